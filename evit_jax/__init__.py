@@ -1,0 +1,1 @@
+"""Search photos that stay encrypted."""

@@ -1,0 +1,1 @@
+"""What the cipher hides and what it leaks."""

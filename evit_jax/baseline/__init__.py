@@ -1,0 +1,1 @@
+"""The authors' PyTorch checkpoints and feature files, in and out."""

@@ -1,0 +1,14 @@
+"""Errors that a user can put right."""
+
+import importlib.util
+
+
+class EvitError(ValueError):
+    """A mistake in the input. The message is one line that names the cause and the cure."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raises, saying how to install `extra`, unless all of `modules` can be imported."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise EvitError(f"this needs {module}: install it with pip install 'evit-jax[{extra}]'")

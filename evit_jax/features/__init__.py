@@ -1,0 +1,1 @@
+"""Length sequences and Huffman counts, read from cipher JPEGs without a key."""

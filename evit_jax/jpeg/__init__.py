@@ -1,0 +1,1 @@
+"""Keyless bit work on JPEG scans and on the cipher file's header."""

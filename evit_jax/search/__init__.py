@@ -1,0 +1,1 @@
+"""The index and the server. Neither ever holds a key."""

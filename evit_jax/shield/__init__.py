@@ -1,0 +1,1 @@
+"""Protection for exported embeddings."""

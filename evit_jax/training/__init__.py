@@ -1,0 +1,1 @@
+"""MoCo and ArcFace training."""

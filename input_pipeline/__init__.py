@@ -1,0 +1,1 @@
+"""The feature store, the sampler and tf.data. Yields NumPy batches."""

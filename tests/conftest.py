@@ -1,0 +1,88 @@
+"""Settings and fixtures for the whole suite."""
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from evit_jax.cli.main import main
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["NO_GCE_CHECK"] = "true"
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def evit(capsys):
+    """Runs a command in this process and returns its status and output."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _plain_loggers():
+    """Undoes `main`'s logging set-up, whose handler holds the stream of a test that has ended."""
+    yield
+    for name in ("evit_jax", "input_pipeline"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Returns a folder of the public data beside the checkout, or skips the test."""
+
+    def folder(name):
+        path = Path(__file__).parents[2] / "shared" / "data" / name
+        if not path.is_dir():
+            pytest.skip(f"../shared/data/{name} is absent")
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_photo():
+    """Draws a textured picture. Pictures of one `kind` look alike; `seed` tells them apart."""
+
+    def draw(kind=0, seed=0, size=(240, 160)):
+        style, own = np.random.default_rng([0, kind]), np.random.default_rng([1, kind, seed])
+        picture = np.zeros((size[1], size[0], 3))
+        for cells in (3, 8, 20, 50, 120):
+            shape = (int(cells * style.uniform(0.5, 2)), int(cells * style.uniform(0.5, 2)), 3)
+            noise = Image.fromarray(own.integers(0, 256, shape, dtype=np.uint8))
+            layer = np.asarray(noise.resize(size, Image.Resampling.BICUBIC)) - 127.5
+            picture += layer @ style.normal(0, style.uniform(0.03, 0.3), (3, 3)) * own.uniform(0.7, 1.3)
+        return Image.fromarray(np.clip(picture + 128, 0, 255).astype(np.uint8))
+
+    return draw
+
+
+@pytest.fixture(scope="session")
+def photo_folder(tmp_path_factory, make_photo):
+    """24 JPEGs, `kind<k>/photo<n>.jpg`, six of each of four kinds. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("photos")
+    for kind in range(4):
+        (folder / f"kind{kind}").mkdir()
+        for seed in range(6):
+            make_photo(kind, seed).save(folder / f"kind{kind}" / f"photo{seed}.jpg", quality=90)
+    return folder

@@ -1,0 +1,82 @@
+"""Runs a model over any number of images, on every local device."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Float
+
+from evit_jax.errors import EvitError
+from evit_jax.models.model import Model
+from input_pipeline.records import Features
+
+IMAGES_PER_DEVICE = 64
+_SMALL_BATCH_PER_DEVICE = 8
+
+
+class Embedder:
+    """Turns features into unit vectors. Several threads may call one embedder at once.
+
+    It compiles at most three shapes, each on first use: one image on one device, a small batch and a
+    full batch. Other counts are cut up and padded.
+
+    Args:
+        model: The encoder.
+        dim: One of `model.dims`; None is the full width.
+        batch_size: Images in one call over all devices, rounded up to a multiple of their number.
+    """
+
+    def __init__(self, model: Model, dim: int | None = None, batch_size: int | None = None) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise EvitError(f"the batch size is {batch_size}: give 1 or more")
+        devices = jax.local_devices()
+        per_device = IMAGES_PER_DEVICE if batch_size is None else -(-batch_size // len(devices))
+        self.model = model
+        self.dim = model.dims[-1] if dim is None else model.check_dim(dim)
+        self.batch_size = per_device * len(devices)
+        self._small_batch_size = min(per_device, _SMALL_BATCH_PER_DEVICE) * len(devices)
+
+        mesh = Mesh(np.array(devices), ("images",))
+        whole, split = PartitionSpec(), PartitionSpec("images")
+        embed = partial(model.embed, dim=self.dim)
+        self._replicated, self._split = NamedSharding(mesh, whole), NamedSharding(mesh, split)
+        self._embed_one = jax.jit(embed)
+        self._embed_many = jax.jit(
+            jax.shard_map(embed, mesh=mesh, in_specs=(whole, split, split), out_specs=split, check_vma=False)
+        )
+        self.set_variables(model.variables)
+
+    def set_variables(self, variables: Any) -> None:
+        """Embeds with other weights of the same shapes from now on, without compiling again."""
+        self._variables = jax.device_put(variables, self._replicated)
+        self._first_device_variables = jax.tree.map(lambda leaf: leaf.addressable_data(0), self._variables)
+
+    def __call__(self, features: Features) -> Float[np.ndarray, "images dim"]:
+        count = len(features.lengths)
+        if count == 1:
+            return np.array(self._embed_one(self._first_device_variables, *features))
+        embeddings = np.empty((count, self.dim), np.float32)
+        # The devices work on one batch while the next is copied in; a longer queue would only hold memory.
+        running: list[tuple[slice, jax.Array]] = []
+        for start in range(0, count, self.batch_size):
+            rows = slice(start, min(start + self.batch_size, count))
+            running.append((rows, self._start(Features(features.lengths[rows], features.huffman[rows]))))
+            if len(running) == 2:
+                _collect(*running.pop(0), embeddings)
+        for rows, result in running:
+            _collect(rows, result, embeddings)
+        return embeddings
+
+    def _start(self, batch: Features) -> jax.Array:
+        count = len(batch.lengths)
+        size = self._small_batch_size if count <= self._small_batch_size else self.batch_size
+        if count < size:
+            repeat_last = np.minimum(np.arange(size), count - 1)
+            batch = Features(batch.lengths[repeat_last], batch.huffman[repeat_last])
+        return self._embed_many(self._variables, *jax.device_put(batch, self._split))
+
+
+def _collect(rows: slice, padded: jax.Array, embeddings: Float[np.ndarray, "images dim"]) -> None:
+    embeddings[rows] = np.asarray(padded)[: rows.stop - rows.start]

@@ -1,0 +1,51 @@
+"""What every encoder has in common."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from input_pipeline.records import Features
+
+Variables = dict[str, Any]
+
+
+class EncoderConfig:
+    """The base of the frozen dataclasses that describe an encoder.
+
+    `build` returns a module called as `module(lengths, huffman, keys=None)`, which gives float32
+    [batch, width], not normalised. `keys` holds one random key for each example and turns training on:
+    all randomness comes from it, so an example is treated alike on any device and in any batch.
+    """
+
+    kind: ClassVar[str]
+    uses_positions: ClassVar[bool] = False
+    width: int
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The prefix sizes trained to work alone (Matryoshka), ending with the whole width."""
+        return (self.width,)
+
+    def build(self, dtype: Any = jnp.float32, remat: bool = False) -> nn.Module:
+        """The module, computing in `dtype`. `remat` trades time for memory in the backward pass."""
+        raise NotImplementedError
+
+    def fit_statistics(self, sample: Features) -> Variables:
+        """The `statistics` collection: what is fitted to training images and then left alone."""
+        return {}
+
+    def training_flops(self) -> float:
+        """Floating-point operations in one image's forward pass during training."""
+        raise NotImplementedError
+
+    def finish(self, variables: Variables, lengths: Array, huffman: Array, encoded: Array) -> Array:
+        """Turns the module's output into the vector that is searched."""
+        return encoded
+
+
+def unit(vectors: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    """Scales to unit length, with a finite gradient at zero."""
+    return vectors * jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))

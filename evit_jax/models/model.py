@@ -1,0 +1,102 @@
+"""An encoder with its weights, ready to embed."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Float, UInt8
+
+from evit_jax.errors import EvitError
+from evit_jax.models.encoder import EncoderConfig, Variables, unit
+from input_pipeline.records import Tags
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """An encoder with its weights.
+
+    Attributes:
+        config: The architecture.
+        variables: The Flax collections, `params` and `statistics`.
+        tags: The kind of features that it was trained on.
+        head: What only further training needs: `key_encoder` (parameters), `queue` ([size, width]),
+            `pointer`, `centres` ([classes, width]). Any may be absent.
+    """
+
+    config: EncoderConfig
+    variables: Variables
+    tags: Tags
+    head: Variables = dataclasses.field(default_factory=dict)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The embedding sizes that it was trained for. The last is the default."""
+        return self.config.dims
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The architecture and tags, as plain JSON values."""
+        return {"encoder": {"kind": self.config.kind, **vars(self.config)}, "tags": vars(self.tags)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the kind and the weights, which tells one model's vectors from another's."""
+        digest = hashlib.sha256(json.dumps([self.config.kind, getattr(self.config, "heads", 0)]).encode())
+        for name, array in sorted(flatten_dict(self.variables, sep="/").items()):
+            digest.update(f"{name}{array.shape}".encode() + np.asarray(array, "<f4").tobytes())
+        return digest.hexdigest()[:32]
+
+    def check_dim(self, dim: int | None) -> int:
+        """Returns `dim`, or the whole width for None. Refuses a size that was not trained."""
+        if dim is not None and dim not in self.dims:
+            trained = ", ".join(map(str, self.dims))
+            raise EvitError(f"this model was not trained for --dim {dim}: choose from {trained}")
+        return dim or self.dims[-1]
+
+    def check_features(self, tags: Tags) -> None:
+        """Refuses features on which this model would give wrong results; warns if it cannot tell."""
+        check_positions(self.config, tags)
+        if tags.scheme is None:
+            logger.warning("warning: the features are untagged, so they cannot be checked against the model")
+        elif self.tags.scheme is None:
+            logger.warning("warning: the model was trained on untagged features, so they may not match these")
+        elif (tags.scheme == "baseline") != (self.tags.scheme == "baseline"):
+            raise EvitError(
+                f"the model was trained on {self.tags.scheme} features and these are {tags.scheme}: the "
+                "PyTorch baseline counts differently, so its features and its models belong together"
+            )
+        elif None not in (tags.quality, self.tags.quality) and tags.quality != self.tags.quality:
+            raise EvitError(
+                f"the model was trained at quality {self.tags.quality} and these files have quality "
+                f"{tags.quality}: encrypt with --quality {self.tags.quality}, or train a model on them"
+            )
+
+    def embed(
+        self,
+        variables: Variables,
+        lengths: UInt8[Array, "batch 384 128"],
+        huffman: Array,
+        dim: int | None = None,
+        dtype: Any = jnp.float32,
+    ) -> Float[Array, "batch dim"]:
+        """Unit-length embeddings. Pure, so it can be compiled; pass `self.variables`."""
+        encoded = self.config.build(dtype).apply(variables, lengths, huffman)
+        finished = self.config.finish(variables, lengths, huffman, jnp.asarray(encoded))
+        return unit(finished[:, : self.check_dim(dim)])
+
+
+def check_positions(config: EncoderConfig, tags: Tags) -> None:
+    """Refuses an encoder that depends on block order where the cipher has shuffled the blocks."""
+    if config.uses_positions and tags.scheme == "shuffled":
+        raise EvitError(
+            f"the {config.kind} model uses block positions, which the shuffled scheme removes: "
+            "encrypt with --scheme paper, or use a compact model"
+        )

@@ -1,0 +1,79 @@
+"""The saved-model format: `model.safetensors` for the arrays and `model.json` for the rest."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from evit_jax.errors import EvitError
+from evit_jax.models.kinds import config_class
+from evit_jax.models.model import Model
+from input_pipeline.atomic import atomic_file
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
+
+FORMAT = "evit-model"
+VERSION = 1
+PACKAGED = Path(__file__).parent / "weights"
+
+
+def save_model(model: Model, folder: str | Path | epath.Path, *, half: bool = False) -> None:
+    """Writes `model` into `folder`, replacing any model there. `half` stores parameters as float16."""
+    tree = {**model.variables, "head": model.head}
+    arrays = {name: np.array(array, order="C") for name, array in flatten_dict(tree, sep="/").items()}
+    if half:
+        arrays |= {name: a.astype(np.float16) for name, a in arrays.items() if name.startswith("params/")}
+    description = {"format": FORMAT, "version": VERSION, **model.description}
+    files = {
+        "model.safetensors": safetensors.numpy.save(arrays),
+        "model.json": json.dumps(description, indent=2).encode() + b"\n",
+    }
+    for name, content in files.items():
+        if "://" in str(folder):
+            # An object store shows a file only once it is whole.
+            (epath.Path(folder) / name).write_bytes(content)
+        else:
+            with atomic_file(Path(folder) / name) as file:
+                file.write(content)
+
+
+def load_model(source: str | Path | epath.Path | None = None) -> Model:
+    """Opens a saved model or a workdir's best model.
+
+    None and `default` name the packaged model, and `histogram` the packaged training-free descriptor.
+    """
+    name = "default" if source is None else str(source)
+    folder = epath.Path(PACKAGED / name if name in ("default", "histogram") else name)
+    if (folder / "model" / "model.json").exists():
+        folder /= "model"
+    if not (folder / "model.json").exists():
+        raise EvitError(f"{name} holds no model: give a trained workdir, a saved model, default or histogram")
+    try:
+        return _decode(json.loads((folder / "model.json").read_bytes()), folder)
+    except EvitError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        raise EvitError(f"the model in {folder} is damaged ({error}): copy or train it again") from error
+
+
+def _decode(description: dict[str, Any], folder: epath.Path) -> Model:
+    if description.get("format") != FORMAT:
+        raise EvitError(f"{folder} holds another project's model: give one that evit saved")
+    if description["version"] > VERSION:
+        raise EvitError(f"{folder} has model format {description['version']}: upgrade evit-jax to open it")
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in description["encoder"].items()}
+    config = config_class(fields.pop("kind"))(**fields)
+    arrays = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    arrays = {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in arrays.items()}
+    variables = unflatten_dict(arrays, sep="/")
+    head = variables.pop("head", {})
+    example = np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32)
+    expected = jax.eval_shape(lambda: config.build().init(jax.random.key(0), *example))
+    for name, wanted in flatten_dict(expected, sep="/").items():
+        if name not in arrays or arrays[name].shape != wanted.shape:
+            raise ValueError(f"its weights and model.json disagree about {name}")
+    return Model(config, variables, Tags(**description["tags"]), head)

@@ -1,0 +1,87 @@
+"""Which rows of a feature store each step trains on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from evit_jax.errors import EvitError
+from evit_jax.models.encoder import Variables
+from evit_jax.training.config import Config
+from evit_jax.training.neighbours import histogram_neighbours
+from input_pipeline.records import FeatureStore
+from input_pipeline.sampler import batch_positions
+
+STATISTICS_SAMPLE = 8192
+
+
+class Draw(NamedTuple):
+    """A global batch: store `rows` [batch, sources] and int32 `labels` [batch]."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The training photos, each with its label, its views and its neighbours.
+
+    Attributes:
+        labels: For each photo, its class (ArcFace) or its own number (MoCo).
+        classes: The class names, in the order of the ArcFace centres.
+        rows: Store rows, grouped by photo: the photo's own and those of its views.
+        starts: Where each photo's group begins in `rows`, and where the last ends.
+        neighbours: [photos, count], the photos that may serve as each one's positive, itself included.
+    """
+
+    config: Config
+    labels: np.ndarray
+    classes: np.ndarray
+    rows: np.ndarray
+    starts: np.ndarray
+    neighbours: np.ndarray
+
+    @property
+    def sources(self) -> int:
+        """Rows read for one example: two if MoCo's positive may be another file."""
+        other_files = len(self.rows) > len(self.labels) or self.neighbours.shape[1] > 1
+        return 2 if self.config.objective == "moco" and other_files else 1
+
+    def draw(self, step: int) -> Draw:
+        """The global batch at `step` (from 0): a pure function of the seed and the step."""
+        config = self.config
+        photos = batch_positions(config.seed, step, len(self.labels), config.batch_size)
+        random = np.random.default_rng([config.seed, step, 1])
+        positives = self.neighbours[photos, random.integers(self.neighbours.shape[1], size=len(photos))]
+        chosen = np.stack([photos, positives][: self.sources], axis=1)
+        rows = self.rows[random.integers(self.starts[chosen], self.starts[chosen + 1])]
+        return Draw(rows, self.labels[photos])
+
+
+def training_examples(config: Config, store: FeatureStore, photo_rows: np.ndarray) -> Examples:
+    """Gathers the photos at `photo_rows` and their views. No other row is ever read."""
+    catalogue, photo_rows = store.catalogue, np.sort(photo_rows)
+    classes, labels = np.array([], str), np.arange(len(photo_rows))
+    if config.objective == "arcface":
+        if catalogue.labels is None:
+            raise EvitError("ArcFace needs labels: extract with --labels, or train compact-moco without")
+        photo_rows = photo_rows[catalogue.labels[photo_rows] != ""]
+        classes, labels = np.unique(catalogue.labels[photo_rows], return_inverse=True)
+        if len(classes) < 2:
+            raise EvitError("ArcFace needs training photos of two labels or more: check the labels file")
+    if len(photo_rows) < 2:
+        raise EvitError(f"training needs two photos or more, and the train rows hold {len(photo_rows)}")
+    rows = np.flatnonzero(np.isin(catalogue.photos, photo_rows))
+    rows = rows[np.argsort(catalogue.photos[rows], kind="stable")]
+    starts = np.append(np.searchsorted(catalogue.photos[rows], photo_rows), len(rows))
+    count = config.moco.neighbours if config.objective == "moco" else 0
+    neighbours = histogram_neighbours(store, photo_rows, count)
+    return Examples(config, labels.astype(np.int32), classes, rows, starts, neighbours)
+
+
+def fit_statistics(examples: Examples, store: FeatureStore) -> Variables:
+    """The encoder's whitening, fitted to a seeded sample of the training rows."""
+    random = np.random.default_rng([examples.config.seed, 2])
+    return examples.config.model.fit_statistics(
+        store.read(np.sort(random.permutation(examples.rows)[:STATISTICS_SAMPLE]))
+    )

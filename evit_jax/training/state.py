@@ -1,0 +1,129 @@
+"""Everything that a run carries from one step to the next."""
+
+import logging
+from typing import Any, NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array
+
+from evit_jax.errors import EvitError
+from evit_jax.models.encoder import Variables, unit
+from evit_jax.models.model import Model
+from evit_jax.training.config import Config
+from evit_jax.training.optimiser import make_optimiser
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
+
+logger = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    """One step's examples. Every array is split over devices along its first axis.
+
+    Attributes:
+        lengths: uint8 [batch, sources, 384, 128]. With two sources, MoCo makes one view from each.
+        huffman: int32 [batch, sources, 522].
+        labels: int32 [batch]: the class for ArcFace, the photo for MoCo.
+    """
+
+    lengths: Any
+    huffman: Any
+    labels: Any
+
+
+@flax.struct.dataclass
+class TrainState:
+    """The same on every device.
+
+    Attributes:
+        params: `encoder`, and for ArcFace `centres` ([classes, width]).
+        statistics: The encoder's fitted constants.
+        moco: For MoCo, `key_encoder`, `queue` ([size, width]) and `pointer`; otherwise empty.
+    """
+
+    step: Array
+    params: Variables
+    statistics: Variables
+    opt_state: Any
+    moco: Variables
+
+
+def keys_per_step(config: Config) -> int:
+    """How many keys one MoCo step adds to the queue."""
+    return config.batch_size * (2 if config.moco.symmetric else 1)
+
+
+def initial_state(
+    config: Config, classes: int, statistics: Variables | None = None, init: Model | None = None
+) -> TrainState:
+    """A state at step 0, from the seed or from the weights of `init`.
+
+    Without `statistics` or `init`, the statistics are placeholders of the right shapes, which is all
+    that restoring a checkpoint needs.
+    """
+    if config.objective == "moco" and config.moco.queue_size < keys_per_step(config):
+        raise EvitError(
+            f"moco.queue_size is {config.moco.queue_size} but one step makes {keys_per_step(config)} keys: "
+            "raise moco.queue_size or lower batch_size"
+        )
+    encoder_key, head_key = jax.random.split(jax.random.key(config.seed))
+    example = np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32)
+    variables = dict(jax.jit(config.model.build().init)(encoder_key, *example))
+    if init is not None:
+        variables = _adopt(config, variables, init)
+    elif statistics:
+        variables["statistics"] = statistics
+    head = init.head if init else {}
+
+    def vectors(name: str, count: int) -> Array:
+        shape = (count, config.model.width)
+        if name in head and head[name].shape == shape:
+            return head[name]
+        if name in head:
+            logger.info(
+                "the %s of --init: %d rows where %d are needed, so starting afresh",
+                name,
+                len(head[name]),
+                count,
+            )
+        return unit(jax.random.normal(head_key, shape))
+
+    params, moco = {"encoder": variables["params"]}, {}
+    if config.objective == "arcface":
+        params["centres"] = vectors("centres", classes)
+    else:
+        moco = {
+            "key_encoder": head.get("key_encoder", variables["params"]),
+            "queue": vectors("queue", config.moco.queue_size),
+            "pointer": np.int32(head.get("pointer", 0) % config.moco.queue_size),
+        }
+    opt_state = jax.jit(make_optimiser(config).init)(params)
+    state = TrainState(jnp.int32(0), params, variables.get("statistics", {}), opt_state, moco)
+    # Copies, because a step donates its state and no two leaves may then share a buffer.
+    return jax.tree.map(np.array, state)
+
+
+def _adopt(config: Config, fresh: Variables, init: Model) -> Variables:
+    """The weights of `init`, if they fit the configured encoder."""
+    advice = "match it with --set model.FIELD=VALUE, or start without --init"
+    if init.config.kind != config.model.kind:
+        raise EvitError(f"--init is a {init.config.kind} model and the config trains a {config.model.kind}")
+    given, wanted = flatten_dict(init.variables, sep="/"), flatten_dict(fresh, sep="/")
+    shapes = [{name: array.shape for name, array in tree.items()} for tree in (given, wanted)]
+    if shapes[0] != shapes[1] or getattr(init.config, "heads", 0) != getattr(config.model, "heads", 0):
+        ours = vars(config.model)
+        changed = [
+            f"model.{name}={value}" for name, value in vars(init.config).items() if ours[name] != value
+        ]
+        raise EvitError(f"--init has another architecture ({', '.join(changed)}): {advice}")
+    return unflatten_dict(given, sep="/")
+
+
+def state_model(config: Config, state: TrainState, tags: Tags) -> Model:
+    """The encoder in `state`, with the head that `--init` can go on from."""
+    variables = {"params": state.params["encoder"], "statistics": state.statistics}
+    head = state.moco or {"centres": state.params["centres"]}
+    return Model(config.model, {name: tree for name, tree in variables.items() if tree}, tags, head)

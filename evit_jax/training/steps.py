@@ -1,0 +1,181 @@
+"""The MoCo and ArcFace steps: pure per-device functions with collectives on the axis `AXIS`.
+
+Gradients are averaged by hand, so under `shard_map` they need `check_vma=False`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from evit_jax.models.encoder import Variables, unit
+from evit_jax.training.augment import augment
+from evit_jax.training.config import Config
+from evit_jax.training.losses import arcface_logits, info_nce, smoothed_cross_entropy
+from evit_jax.training.optimiser import make_optimiser, schedule
+from evit_jax.training.state import Batch, TrainState
+
+AXIS = "devices"
+Metrics = dict[str, Array]
+Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+
+
+def make_step(config: Config) -> Step:
+    """The configured objective's step. Its metrics are scalars, the same on every device."""
+    return partial(moco_step if config.objective == "moco" else arcface_step, config)
+
+
+def step_flops(config: Config) -> float:
+    """Floating-point operations in one step's encoders, counting a backward pass as two forward ones."""
+    passes = 3 if config.objective == "arcface" else 8 if config.moco.symmetric else 4
+    return passes * config.batch_size * config.model.training_flops()
+
+
+def arcface_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    """Pulls each image towards its class's centre, by an angular margin."""
+    settings = config.arcface
+
+    def loss(params: Variables, part: tuple[Batch, Array]) -> tuple[Array, Array]:
+        examples, keys = part
+        encoded = _encode(
+            config, state, params["encoder"], examples.lengths[:, 0], examples.huffman[:, 0], keys
+        )
+        losses = []
+        for dim in config.model.dims:
+            centres = params["centres"][:, :dim]
+            logits = arcface_logits(
+                encoded[:, :dim], centres, examples.labels, settings.scale, settings.margin
+            )
+            losses.append(smoothed_cross_entropy(logits, examples.labels, settings.label_smoothing))
+        return jnp.mean(jnp.stack(losses)), encoded
+
+    return _descend(config, state, loss, (batch, _example_keys(config, state, batch, use=0)))
+
+
+def moco_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    """Moves the key encoder, contrasts queries with keys, and only then adds those keys to the queue."""
+    settings, queue = config.moco, state.moco["queue"]
+    key_encoder = optax.incremental_update(
+        state.params["encoder"], state.moco["key_encoder"], 1 - settings.momentum
+    )
+    key_views = (0, 1) if settings.symmetric else (1,)
+    keys = {view: _keys(config, state, key_encoder, batch, view) for view in key_views}
+    all_keys = {view: _gather(keys[view]) for view in key_views}
+    all_photos = _gather(batch.labels)
+
+    def loss(params: Variables, part: tuple[Batch, dict, dict]) -> tuple[Array, Array]:
+        examples, positives, random_keys = part
+        total = jnp.zeros(())
+        for key_view in key_views:
+            view = 1 - key_view
+            lengths, huffman = _source(examples, view)
+            queries = _encode(config, state, params["encoder"], lengths, huffman, *random_keys[view])
+            negatives, excluded = queue, None
+            if settings.batch_negatives:
+                negatives = jnp.concatenate([all_keys[key_view], queue])
+                excluded = jnp.pad(examples.labels[:, None] == all_photos[None], ((0, 0), (0, len(queue))))
+            for dim in config.model.dims:
+                prefixes = queries[:, :dim], positives[key_view][:, :dim], negatives[:, :dim]
+                total += info_nce(*prefixes, settings.temperature, excluded).mean()
+        return total / len(config.model.dims), queries
+
+    random_keys = {
+        1 - view: tuple(_example_keys(config, state, batch, use) for use in (1 - view, 3 - view))
+        for view in key_views
+    }
+    stepped, metrics = _descend(config, state, loss, (batch, keys, random_keys))
+    arrivals = jnp.concatenate([all_keys[view] for view in key_views])
+    slots = (state.moco["pointer"] + jnp.arange(len(arrivals))) % len(queue)
+    moco = {
+        "key_encoder": key_encoder,
+        "queue": queue.at[slots].set(arrivals, unique_indices=True),
+        "pointer": (state.moco["pointer"] + len(arrivals)) % len(queue),
+    }
+    return stepped.replace(moco=moco), metrics  # type: ignore[attr-defined]
+
+
+def _keys(config: Config, state: TrainState, key_encoder: Variables, batch: Batch, view: int) -> Array:
+    """One view through the key encoder: the view that the query encoder sees, under other dropout."""
+    lengths, huffman = _source(batch, view)
+    if config.moco.shuffle_key_huffman:
+        shuffled = jax.random.permutation(_step_key(config, state, use=6 + view), _gather(huffman))
+        huffman = shuffled[_places(batch)]
+    inputs = lengths, huffman, *(_example_keys(config, state, batch, use) for use in (4 + view, 2 + view))
+    encoded = jax.lax.map(lambda part: _encode(config, state, key_encoder, *part), _parts(config, inputs))
+    return unit(encoded.reshape(len(lengths), -1))
+
+
+def _descend(
+    config: Config, state: TrainState, loss: Callable[[Variables, Any], tuple[Array, Array]], inputs: Any
+) -> tuple[TrainState, Metrics]:
+    """Averages the gradient of `loss` over the parts of `inputs` and over devices, and applies it."""
+    differentiate = jax.value_and_grad(loss, has_aux=True)
+
+    def add_part(total: Variables, part: Any) -> tuple[Variables, tuple[Array, Array]]:
+        outputs, gradients = differentiate(state.params, part)
+        return optax.tree.add_scale(total, 1 / config.accumulate, gradients), outputs
+
+    if config.accumulate == 1:
+        (losses, encoded), gradients = differentiate(state.params, inputs)
+    else:
+        zeros = optax.tree.zeros_like(state.params)
+        gradients, (losses, encoded) = jax.lax.scan(add_part, zeros, _parts(config, inputs))
+    centroid = unit(encoded).reshape(-1, encoded.shape[-1]).mean(axis=0)
+    gradients, mean_loss, centroid = jax.lax.pmean((gradients, losses.mean(), centroid), AXIS)
+    updates, opt_state = make_optimiser(config).update(gradients, state.opt_state, state.params)
+    metrics = {
+        "loss": mean_loss,
+        "learning_rate": schedule(config)(state.step),
+        "gradient_norm": optax.tree.norm(gradients),
+        # The collapse monitor: near 1 when embeddings fill the sphere, 0 when they are all one point.
+        "spread": jnp.sqrt(jnp.maximum(1 - jnp.sum(centroid**2), 0)),
+    }
+    params = optax.apply_updates(state.params, updates)
+    return TrainState(state.step + 1, params, state.statistics, opt_state, state.moco), metrics
+
+
+def _encode(
+    config: Config,
+    state: TrainState,
+    params: Variables,
+    lengths: Array,
+    huffman: Array,
+    keys: Array,
+    augment_keys: Array | None = None,
+) -> Array:
+    if augment_keys is None:
+        keys, augment_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+    module = config.model.build(jnp.dtype(config.dtype), config.remat)
+    variables = {"params": params, "statistics": state.statistics}
+    return jnp.asarray(module.apply(variables, augment(config.augment, lengths, augment_keys), huffman, keys))
+
+
+def _source(batch: Batch, view: int) -> tuple[Array, Array]:
+    source = min(view, batch.lengths.shape[1] - 1)
+    return batch.lengths[:, source], batch.huffman[:, source]
+
+
+def _parts(config: Config, inputs: Any) -> Any:
+    return jax.tree.map(lambda array: array.reshape(config.accumulate, -1, *array.shape[1:]), inputs)
+
+
+def _gather(array: Array) -> Array:
+    return jax.lax.all_gather(array, AXIS, tiled=True)
+
+
+def _places(batch: Batch) -> Array:
+    """Where this device's examples stand in the global batch."""
+    return jax.lax.axis_index(AXIS) * len(batch.labels) + jnp.arange(len(batch.labels))
+
+
+def _step_key(config: Config, state: TrainState, use: int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), state.step), use)
+
+
+def _example_keys(config: Config, state: TrainState, batch: Batch, use: int) -> Array:
+    """Random keys that depend on the seed, the step and the example, and not on the device count."""
+    return jax.vmap(partial(jax.random.fold_in, _step_key(config, state, use)))(_places(batch))

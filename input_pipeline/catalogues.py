@@ -1,0 +1,102 @@
+"""A store's catalogue and tags as named arrays, which is how both kinds of store keep them."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.locations import Location
+from input_pipeline.records import Catalogue, Features, Tags
+
+FORMAT_VERSION = 1
+_SPLITS = ("train", "validation", "test", "")
+
+
+def to_arrays(catalogue: Catalogue, tags: Tags) -> dict[str, np.ndarray]:
+    """What is unknown or absent is left out."""
+    values = {"format_version": FORMAT_VERSION, **vars(catalogue), **vars(tags)}
+    arrays = {name: np.asarray(value) for name, value in values.items() if value is not None}
+    for name in {"ids", "labels", "splits"} & set(arrays):
+        arrays[name] = arrays[name].astype(str, copy=False)
+    return arrays
+
+
+def check_version(path: Location, arrays: Mapping[str, np.ndarray]) -> None:
+    """Refuses a store written by a later release."""
+    if (version := int(arrays.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
+        raise DataError(
+            f"{path} is in features format {version}, and this release reads {FORMAT_VERSION}: upgrade evit-jax"
+        )
+
+
+def from_arrays(path: Location, arrays: Mapping[str, np.ndarray], count: int) -> tuple[Catalogue, Tags]:
+    """Checks `arrays` against `count` rows. Where there are no ids, row numbers stand in."""
+    columns = {name: arrays[name] for name in ("ids", "labels", "splits", "photos") if name in arrays}
+    for name, column in columns.items():
+        if column.shape != (count,):
+            raise DataError(
+                f"{path}: {name} has shape {list(column.shape)} for {count} images; give one for each"
+            )
+    rows = np.arange(count)
+    photos = np.array(columns.pop("photos", rows))
+    if photos.dtype.kind not in "iu" or not np.isin(photos, rows[photos == rows]).all():
+        raise DataError(f"{path}: photos must give the row of a photo for each image; extract it again")
+    text = {name: np.array(column).astype(str, copy=False) for name, column in columns.items()}
+    if "splits" in text and len(unknown := np.setdiff1d(text["splits"], _SPLITS)):
+        raise DataError(f"{path}: {str(unknown[0])!r} is not a split; write train, validation or test")
+    ids = text["ids"] if "ids" in text else np.array([str(row) for row in range(count)], str)
+    tags = Tags(
+        str(arrays["scheme"]) if "scheme" in arrays else None,
+        int(arrays["quality"]) if "quality" in arrays else None,
+    )
+    return Catalogue(ids, text.get("labels"), text.get("splits"), photos.astype(np.int64)), tags
+
+
+def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catalogue, Tags]:
+    """The catalogue of the shards of one run, in order."""
+    filled = [part for part in parts if len(part[0].ids)]
+    if not filled:
+        raise DataError(f"no shard of {path} holds an image: see what each of them reported")
+    catalogues, tags = zip(*filled, strict=True)
+    for other in tags:
+        if other != tags[0]:
+            raise DataError(
+                f"the shards of {path} mix {describe(tags[0])} with {describe(other)}: "
+                "encrypt all photos with the same --scheme and --quality"
+            )
+    starts = np.cumsum([0] + [len(catalogue.ids) for catalogue in catalogues[:-1]])
+
+    def column(name: str) -> np.ndarray | None:
+        values = [getattr(catalogue, name) for catalogue in catalogues]
+        return None if values[0] is None else np.concatenate(values)
+
+    ids = np.concatenate([catalogue.ids for catalogue in catalogues])
+    photos = np.concatenate([part.photos + start for part, start in zip(catalogues, starts, strict=True)])
+    return Catalogue(ids, column("labels"), column("splits"), photos), tags[0]
+
+
+def describe(tags: Tags) -> str:
+    """`tags` in words, for messages."""
+    return f"scheme {tags.scheme} at quality {tags.quality}"
+
+
+def row_checksums(features: Features) -> np.ndarray:
+    """A CRC-32 for each image, so that a fingerprint does not depend on how the rows were sharded."""
+    rows = zip(*features, strict=True)
+    sums = (
+        zlib.crc32(np.ascontiguousarray(lengths).data, zlib.crc32(huffman.astype("<i4").tobytes()))
+        for lengths, huffman in rows
+    )
+    return np.fromiter(sums, "<u4", len(features.lengths))
+
+
+def fingerprint(catalogue: Catalogue, tags: Tags, checksums: np.ndarray) -> str:
+    """The same for the same rows, in either kind of store."""
+    digest = hashlib.blake2b(f"{tags.scheme},{tags.quality}".encode(), digest_size=16)
+    for column in (catalogue.ids, catalogue.labels, catalogue.splits):
+        text = "" if column is None else "\0".join(map(str, column))
+        digest.update(text.encode(errors="surrogateescape") + b"\1")
+    digest.update(np.asarray(catalogue.photos, "<i8").tobytes() + checksums.astype("<u4").tobytes())
+    return digest.hexdigest()

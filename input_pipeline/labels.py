@@ -1,0 +1,168 @@
+"""Label files: the columns `file` and `label`, and any number of split columns."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.locations import Location
+from input_pipeline.tables import Table, parse_table, read_table, write_table
+
+__all__ = ["Labels", "file_key", "merge_labels", "read_labels", "read_table", "write_table"]
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = {
+    "": "",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_LEADING_DOT = re.compile(r"^(\./)+")
+
+
+def file_key(name: str) -> str:
+    """`name` as label files are matched: NFC, trimmed, with slashes and without a leading `./`."""
+    return _LEADING_DOT.sub("", unicodedata.normalize("NFC", name).strip().replace("\\", "/"))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A label file, with one entry for each file that it names.
+
+    Attributes:
+        source: Where it was read from, for messages.
+        files: Distinct names, as `file_key` gives them.
+        labels: Empty for an unlabelled file.
+        split_columns: `train`, `validation`, `test` or empty, by column name. If a column was asked
+            for, it is the only one.
+    """
+
+    source: str
+    files: list[str]
+    labels: list[str]
+    split_columns: dict[str, list[str]]
+
+    @property
+    def split_is_ambiguous(self) -> bool:
+        """Whether there are several split columns, and none is simply named `split`."""
+        return len(self.split_columns) > 1 and "split" not in self.split_columns
+
+    @property
+    def splits(self) -> list[str] | None:
+        """The one split column, or None if there is none. Raises if a choice has to be made."""
+        if self.split_is_ambiguous:
+            names = ", ".join(self.split_columns)
+            raise DataError(f"{self.source} has several splits ({names}): choose one with --split-column")
+        return self.split_columns.get("split", next(iter(self.split_columns.values()), None))
+
+    def rows_of(self, names: Iterable[str]) -> np.ndarray:
+        """The entry for each path or id in `names`, or -1 where there is none.
+
+        An entry that matches no name exactly may still match one in another letter case, or with the
+        `.jpg` that a kept name gains.
+        """
+        keys = [file_key(name) for name in names]
+        unused = {file: row for row, file in enumerate(self.files)}
+        rows = np.fromiter((unused.get(key, -1) for key in keys), np.int64, len(keys))
+        for key in keys:
+            unused.pop(key, None)
+        folded: dict[str, int] = {}
+        for file, row in unused.items():
+            folded[file.casefold()] = -1 if file.casefold() in folded else row
+        for position in np.flatnonzero(rows < 0) if folded else ():
+            key = keys[position].casefold()
+            rows[position] = folded.get(key, folded.get(key.removesuffix(".jpg"), -1))
+        return rows
+
+    def select(self, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The label and the split of each of `names`; both are empty for a name with no entry."""
+        rows, splits = self.rows_of(names), self.splits
+        return np.array([*self.labels, ""])[rows], None if splits is None else np.array([*splits, ""])[rows]
+
+
+def read_labels(path: Location, split_column: str | None = None) -> Labels:
+    """Reads a label file. With no `split_column`, keeps every column that holds splits."""
+    table = parse_table(path, ("file", "label"))
+    files, labels = table.columns["file"], table.columns["label"]
+    if not files:
+        raise DataError(f"{path} has a header and no rows: add a row for each file")
+    if "" in files:
+        raise DataError(
+            f"{path}, line {table.lines[files.index('')]}: no file is named; add it or drop the row"
+        )
+    splits = {name: _splits(path, table, name) for name in _split_names(path, table, split_column)}
+    _warn_of_case(path, labels)
+    return _distinct(Labels(str(path), [file_key(file) for file in files], labels, splits), table.lines)
+
+
+def merge_labels(parts: Sequence[Labels]) -> Labels:
+    """Joins label files, such as those of the shards of one run. Equal labels are one class."""
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys(name for part in parts for name in part.split_columns)
+    splits = {
+        name: [split for part in parts for split in part.split_columns.get(name, [""] * len(part.files))]
+        for name in names
+    }
+    files = [file for part in parts for file in part.files]
+    labels = [label for part in parts for label in part.labels]
+    return _distinct(Labels(f"{parts[0].source} (with {len(parts) - 1} more)", files, labels, splits), None)
+
+
+def _split_names(path: Location, table: Table, chosen: str | None) -> list[str]:
+    others = [name for name in table.columns if name not in ("file", "label")]
+    if chosen is None:
+        return [name for name in others if _holds_splits(name, table.columns[name])]
+    if chosen.strip().lower() not in others:
+        choice = f"choose one of {', '.join(others)}" if others else "add it, or drop --split-column"
+        raise DataError(f"{path} has no split column {chosen!r}: {choice}")
+    return [chosen.strip().lower()]
+
+
+def _holds_splits(name: str, cells: list[str]) -> bool:
+    """A column with a misspelt cell still counts: passing over it would train on its test rows."""
+    filled = len(cells) - cells.count("")
+    known = sum(cell.lower() in _SPLITS for cell in cells if cell)
+    return filled > 0 and (2 * known > filled or name == "split" or (known > 0 and "split" in name))
+
+
+def _splits(path: Location, table: Table, name: str) -> list[str]:
+    for line, cell in zip(table.lines, table.columns[name], strict=True):
+        if cell.lower() not in _SPLITS:
+            raise DataError(f"{path}, line {line}: {name} is {cell!r}; write train, validation or test")
+    return [_SPLITS[cell.lower()] for cell in table.columns[name]]
+
+
+def _warn_of_case(path: Location, labels: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if (other := seen.setdefault(label.casefold(), label)) != label:
+            logger.warning(
+                "%s: the labels %r and %r differ only in case, and are two classes", path, other, label
+            )
+            return
+
+
+def _distinct(labels: Labels, lines: Sequence[int] | None) -> Labels:
+    """Drops rows that repeat another, and refuses those that contradict one."""
+    first: dict[str, int] = {}
+    columns = {"label": labels.labels, **labels.split_columns}
+    for row, file in enumerate(labels.files):
+        if (earlier := first.setdefault(file, row)) == row:
+            continue
+        for name, cells in columns.items():
+            if cells[earlier] != cells[row]:
+                place = f", lines {lines[earlier]} and {lines[row]}" if lines else ""
+                raise DataError(
+                    f"{labels.source}{place}: {file} has {name} {cells[earlier]!r} and {cells[row]!r}; "
+                    "keep one of the rows"
+                )
+    if len(first) == len(labels.files):
+        return labels
+    kept = {name: [cells[row] for row in first.values()] for name, cells in columns.items()}
+    return Labels(labels.source, list(first), kept.pop("label"), kept)

@@ -1,0 +1,125 @@
+"""CSV files, read as spreadsheets save them and written so that spreadsheets open them safely."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import unicodedata
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, NamedTuple
+
+from etils import epath
+
+from input_pipeline.errors import DataError
+from input_pipeline.locations import Location
+
+_SEPARATORS = ",;\t|"
+_MAX_TITLE_LINES = 50
+_MAX_LINE = 1 << 20
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# Text that already starts with apostrophes gets one more, so that reading can always take one off.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+class Table(NamedTuple):
+    """Cells by lower-cased column name, and the line of the file on which each row ends."""
+
+    columns: dict[str, list[str]]
+    lines: Sequence[int]
+
+
+def parse_table(path: Location, required: Sequence[str]) -> Table:
+    """Reads a UTF-8 or UTF-16 file whose header is the first line that names all of `required`."""
+    with epath.Path(path).open("rb") as file:
+        start = file.read(4)
+        if start in _WORKBOOK_SIGNATURES:
+            raise DataError(f"{path} is a workbook or an archive: save it as CSV UTF-8")
+        file.seek(0)
+        text = io.TextIOWrapper(file, json.detect_encoding(start), newline="")
+        try:
+            return _parse(path, iter(lambda: text.readline(_MAX_LINE), ""), required)
+        except UnicodeError:
+            raise DataError(f"{path} is not UTF-8 or UTF-16 text: save it as CSV UTF-8") from None
+
+
+def read_table(path: Location, required: Sequence[str]) -> dict[str, list[str]]:
+    """The cells of a CSV file by lower-cased column name, trimmed, without its empty rows."""
+    return parse_table(path, required).columns
+
+
+def write_table(file: IO[str] | IO[bytes], columns: Mapping[str, Iterable[object]]) -> None:
+    """Writes `columns` as CSV to a text file, or as UTF-8 to a binary one.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe before it, which `read_table` removes.
+    """
+    line = io.StringIO()
+    # The writer quotes only those line breaks that its terminator holds.
+    writer = csv.writer(line, lineterminator="\r\n")
+    binary = isinstance(file, io.BufferedIOBase | io.RawIOBase)
+    for row in itertools.chain([tuple(columns)], zip(*columns.values(), strict=True)):
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row
+        )
+        text = line.getvalue()[:-2] + "\n"
+        file.write(text.encode(errors="backslashreplace") if binary else text)  # type: ignore[arg-type]
+        line.seek(0)
+        line.truncate()
+
+
+def _clean(cell: str) -> str:
+    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _find_header(path: Location, lines: Iterable[str], required: Sequence[str]) -> tuple[list[str], str, int]:
+    """The column names, the separator and the header's line number."""
+    nearest: list[str] = []
+    for number, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES), 1):
+        for separator in _SEPARATORS:
+            cells = csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
+            names = [_clean(cell).lower() for cell in next(cells, [])]
+            if set(required) <= set(names):
+                return names, separator, number
+            if any(names) and (not nearest or len({*required} & {*names}) > len({*required} & {*nearest})):
+                nearest = names
+    wanted = ",".join(required)
+    if not nearest:
+        raise DataError(f"{path} is empty: it needs the header {wanted} and a row for each file")
+    missing = " or ".join(repr(name) for name in required if name not in nearest)
+    raise DataError(
+        f"{path} has no column {missing}: its header must name {wanted}, but reads {','.join(nearest)[:80]!r}"
+    )
+
+
+def _parse(path: Location, lines: Iterable[str], required: Sequence[str]) -> Table:
+    names, separator, header_line = _find_header(path, lines, required)
+    for name in names:
+        if name and names.count(name) > 1:
+            raise DataError(f"{path} has two columns named {name!r}: rename or remove one")
+    table = Table({name: [] for name in names if name}, numbers := array("L"))
+    # Labels and splits repeat, so one string serves all the cells that hold it.
+    repeated: dict[str, str] = {}
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = header_line
+    try:
+        for row in reader:
+            line = header_line + reader.line_num
+            cells = [repeated.get(cell) or _clean(cell) for cell in row]
+            if not any(cells) or [cell.lower() for cell in cells] == names:
+                continue
+            if any(cells[len(names) :]):
+                raise DataError(
+                    f"{path}, line {line}: more cells than the header has; "
+                    f"put quotes around text that holds {separator!r}"
+                )
+            if len(repeated) < 1 << 14:
+                repeated.update(zip(row, cells, strict=True))
+            for name, cell in itertools.zip_longest(names, cells, fillvalue=""):
+                if name:
+                    table.columns[name].append(cell)
+            numbers.append(line)
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line + 1}: {error}; check the quotes there") from None
+    return table

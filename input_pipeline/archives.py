@@ -71,4 +71,4 @@ def write_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, np.ndarray]) -> 
     """Adds whole arrays to `archive`. It holds no times, so equal arrays give equal files."""
     for name, array in arrays.items():
         with open_member(archive, name, array.shape, array.dtype.str) as member:
-            member.write(np.ascontiguousarray(array).view(np.uint8).data)
+            member.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

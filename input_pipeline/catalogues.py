@@ -11,6 +11,7 @@ from input_pipeline.locations import Location
 from input_pipeline.records import Catalogue, Features, Tags
 
 FORMAT_VERSION = 1
+EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags()
 _SPLITS = ("train", "validation", "test", "")
 
 
@@ -27,7 +28,7 @@ def check_version(path: Location, arrays: Mapping[str, np.ndarray]) -> None:
     """Refuses a store written by a later release."""
     if (version := int(arrays.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
         raise DataError(
-            f"{path} is in features format {version}, and this release reads {FORMAT_VERSION}: upgrade evit-jax"
+            f"{path} has features format {version}; this release reads {FORMAT_VERSION}: upgrade evit-jax"
         )
 
 
@@ -47,25 +48,35 @@ def from_arrays(path: Location, arrays: Mapping[str, np.ndarray], count: int) ->
     if "splits" in text and len(unknown := np.setdiff1d(text["splits"], _SPLITS)):
         raise DataError(f"{path}: {str(unknown[0])!r} is not a split; write train, validation or test")
     ids = text["ids"] if "ids" in text else np.array([str(row) for row in range(count)], str)
-    tags = Tags(
+    return Catalogue(ids, text.get("labels"), text.get("splits"), photos.astype(np.int64)), tags_in(arrays)
+
+
+def tags_in(arrays: Mapping[str, np.ndarray]) -> Tags:
+    return Tags(
         str(arrays["scheme"]) if "scheme" in arrays else None,
         int(arrays["quality"]) if "quality" in arrays else None,
     )
-    return Catalogue(ids, text.get("labels"), text.get("splits"), photos.astype(np.int64)), tags
 
 
-def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catalogue, Tags]:
-    """The catalogue of the shards of one run, in order."""
-    filled = [part for part in parts if len(part[0].ids)]
-    if not filled:
+def common_tags(path: Location, tags: Sequence[Tags]) -> Tags:
+    """Refuses shards that were made in different ways. `tags` are of those that hold any row."""
+    if not tags:
         raise DataError(f"no shard of {path} holds an image: see what each of them reported")
-    catalogues, tags = zip(*filled, strict=True)
     for other in tags:
         if other != tags[0]:
             raise DataError(
                 f"the shards of {path} mix {describe(tags[0])} with {describe(other)}: "
                 "encrypt all photos with the same --scheme and --quality"
             )
+    return tags[0]
+
+
+def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catalogue, Tags]:
+    """The catalogue of the shards of one run, in order."""
+    tags = common_tags(path, [tags for catalogue, tags in parts if len(catalogue.ids)])
+    catalogues = [catalogue for catalogue, _ in parts if len(catalogue.ids)]
+    if len(catalogues) == 1:
+        return catalogues[0], tags
     starts = np.cumsum([0] + [len(catalogue.ids) for catalogue in catalogues[:-1]])
 
     def column(name: str) -> np.ndarray | None:
@@ -74,7 +85,7 @@ def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catal
 
     ids = np.concatenate([catalogue.ids for catalogue in catalogues])
     photos = np.concatenate([part.photos + start for part, start in zip(catalogues, starts, strict=True)])
-    return Catalogue(ids, column("labels"), column("splits"), photos), tags[0]
+    return Catalogue(ids, column("labels"), column("splits"), photos), tags
 
 
 def describe(tags: Tags) -> str:

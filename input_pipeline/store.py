@@ -3,13 +3,36 @@
 from etils import epath
 
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location
+from input_pipeline.locations import Location, names_in
 from input_pipeline.npz_store import read_npz
+from input_pipeline.npz_writer import run_of
+from input_pipeline.parts import find_parts, refuse_incomplete
 from input_pipeline.records import FeatureStore
+from input_pipeline.tfds_format import INFO, OWN_FILE
+
+
+def is_feature_store(path: Location) -> bool:
+    """Whether `path` is meant as features, whole or not, rather than as cipher files."""
+    if epath.Path(path).is_dir():
+        return any(name == INFO or OWN_FILE.match(name) for name in names_in(path))
+    return epath.Path(path).suffix.lower() == ".npz"
 
 
 def open_features(path: Location) -> FeatureStore:
-    """Opens an `.npz` file or a TFDS folder that `evit extract` wrote, locally or under `gs://`."""
-    if not epath.Path(path).exists():
+    """Opens an `.npz` file or a TFDS folder, locally or under `gs://`, unless a shard is missing."""
+    location = epath.Path(path)
+    if location.is_dir():
+        from input_pipeline.tfds_store import TfdsStore
+
+        return TfdsStore(path)
+    if found := find_parts(names_in(location.parent), location.stem):
+        # A shard that ran again after its set was joined leaves a part, which adds nothing.
+        joined = run_of(path) if location.exists() else None
+        if unjoined := {parts: present for parts, present in found.items() if parts.run != joined}:
+            refuse_incomplete(path, unjoined)
+            raise DataError(
+                f"the shards of {path} were not joined: run evit extract with any one --shard again"
+            )
+    if not location.exists():
         raise DataError(f"{path} does not exist: make features with evit extract")
     return read_npz(path)

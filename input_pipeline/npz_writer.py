@@ -1,0 +1,113 @@
+"""Writes an `.npz` of features chunk by chunk, whole or as one shard of several."""
+
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from input_pipeline import catalogues
+from input_pipeline.archives import open_member, read_arrays, write_arrays
+from input_pipeline.errors import DataError
+from input_pipeline.locations import Location, names_in, published
+from input_pipeline.npz_store import ArrayStore, read_npz
+from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Tags
+from input_pipeline.shards import Shard
+
+
+def check_target(out: Location) -> None:
+    """Refuses to replace anything but features."""
+    if epath.Path(out).is_dir():
+        raise DataError(f"{out} is a folder: give another name for the features file")
+    if epath.Path(out).exists() and epath.Path(out).stat().length:
+        with epath.Path(out).open("rb") as file:
+            # A cut file keeps its first member's name, and extracting again is how it is mended.
+            if b"lengths.npy" in file.read(64):
+                return
+            if zipfile.is_zipfile(file) and "lengths.npy" in zipfile.ZipFile(file).namelist():
+                return
+        raise DataError(f"{out} exists and is not a features file: remove it, or give another name")
+
+
+def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard: Shard) -> list[int]:
+    """Writes `chunks`, of at most `capacity` rows in all. The last shard to end joins the parts into `out`.
+
+    Returns the shards that are present.
+    """
+    out = epath.Path(out)
+    target = out if shard.count == 1 else out.parent / part_name(out.stem, run, shard)
+    with published(target) as local:
+        _write_chunks(local, chunks, capacity, run)
+    parts = PartSet(run, shard.count)
+    found = find_parts(names_in(out.parent), out.stem)
+    if shard.count > 1:
+        if parts in found and len(found[parts]) < shard.count:
+            return sorted(found[parts])
+        _join_parts(out, parts)
+    for others, present in found.items():
+        for index in present:
+            name = part_name(out.stem, others.run, Shard(index, others.shard_count))
+            (out.parent / name).unlink(missing_ok=True)
+    return list(range(shard.count))
+
+
+def run_of(path: Location) -> str:
+    """The extraction that wrote the file; empty if something else did."""
+    return str(read_arrays(path, ["run"]).get("run", ""))
+
+
+def _join_parts(out: epath.Path, parts: PartSet) -> None:
+    paths = [out.parent / part_name(out.stem, parts.run, shard) for shard in parts.shards]
+    try:
+        stores = [read_npz(path) for path in paths]
+    except FileNotFoundError:
+        # Another shard ended at the same moment, and has joined and removed them.
+        if run_of(out) == parts.run:
+            return
+        raise
+    catalogues.common_tags(out, [chunk.tags for chunk in _whole(stores)])
+    with published(out, sweep=False) as local:
+        _write_chunks(local, _whole(stores), sum(len(store.catalogue.ids) for store in stores), parts.run)
+
+
+def _whole(stores: Sequence[ArrayStore]) -> Iterator[Chunk]:
+    return (
+        Chunk(store.catalogue, store.features, store.tags) for store in stores if len(store.catalogue.ids)
+    )
+
+
+def _write_chunks(path: Path, chunks: Iterable[Chunk], capacity: int, run: str) -> None:
+    described: list[tuple[Catalogue, Tags]] = []
+    with zipfile.ZipFile(path, "w") as archive, tempfile.TemporaryFile(dir=path.parent) as huffman:
+        with open_member(archive, "lengths", (capacity, BLOCKS, LENGTHS), "|u1") as member:
+            for chunk in chunks:
+                member.write(np.ascontiguousarray(chunk.features.lengths, np.uint8).data)
+                huffman.write(np.ascontiguousarray(chunk.features.huffman, "<i4").data)
+                described.append((chunk.catalogue, chunk.tags))
+        catalogue, tags = catalogues.join(path, described) if described else catalogues.EMPTY
+        count = len(catalogue.ids)
+        huffman.seek(0)
+        with open_member(archive, "huffman", (count, HUFFMAN), "<i4") as member:
+            shutil.copyfileobj(huffman, member)
+        write_arrays(archive, {**catalogues.to_arrays(catalogue, tags), "run": np.array(run)})
+    if count < capacity:
+        _shorten(path, catalogue, tags, run)
+
+
+def _shorten(path: Path, catalogue: Catalogue, tags: Tags, run: str) -> None:
+    """An array's shape precedes its bytes, so a file in which rows were passed over is written again."""
+    count = len(catalogue.ids)
+    huffman = read_arrays(path, (), mapped=["huffman"])["huffman"]
+    with zipfile.ZipFile(path) as archive, archive.open("lengths.npy") as member:
+        path.unlink()
+        np.lib.format.read_magic(member)
+        np.lib.format.read_array_header_1_0(member)
+        with zipfile.ZipFile(path, "w") as shorter:
+            with open_member(shorter, "lengths", (count, BLOCKS, LENGTHS), "|u1") as copy:
+                shutil.copyfileobj(member, copy, 1 << 20)
+            arrays = {"huffman": huffman, **catalogues.to_arrays(catalogue, tags), "run": np.array(run)}
+            write_arrays(shorter, arrays)

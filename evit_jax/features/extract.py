@@ -74,7 +74,7 @@ def extract(
 
 def _chunks(plan: Plan, photos: Sequence[str], count: int, done: Extracted) -> Iterator[Chunk]:
     def report(image: str, error: EvitError) -> None:
-        logger.error("%s", error)
+        logger.error("%s: %s", image, error)
         done.failed.append(image)
 
     failures = Failures(report)

@@ -17,7 +17,7 @@ from evit_jax.jpeg.walker import read_features
 from input_pipeline.catalogues import describe
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags
 
-#: Takes the id of a file that cannot be read, and an error whose message names the file.
+#: Takes the id of a file that cannot be read, and an error that says why.
 OnError = Callable[[str, EvitError], None]
 
 # Opening files holds the interpreter's lock, so more threads gain nothing: use shards instead.
@@ -55,10 +55,10 @@ def read_groups(folder: Path, groups: Iterable[Sequence[str]], on_error: OnError
     """`read_many`, with one batch for each group of ids of which any can be read."""
     first: tuple[str, Tags] | None = None
     for ids, features, tags, failures in _read_ahead(os.fspath(folder), groups):
-        for failure in failures:
+        for image, error in failures:
             if on_error is None:
-                raise failure[1]
-            on_error(*failure)
+                raise EvitError(f"{image}: {error}")
+            on_error(image, error)
         if not ids:
             continue
         first = first or (ids[0], tags[0])
@@ -97,11 +97,11 @@ def _read_group(folder: str, group: Sequence[str]) -> _Outcome:
             data = read_cipher_jpeg(path)
             header = read_header(data)
             if header.is_view and photo_of(image) is None:
-                raise EvitError("is a training view, not a photo: give the folder that evit encrypt wrote")
+                raise EvitError("a training view, not a photo: give the folder that evit encrypt wrote")
             lengths[len(ids)], huffman[len(ids)] = read_features(data)
         except (EvitError, OSError) as error:
             cause = (error.strerror if isinstance(error, OSError) else None) or str(error)
-            failures.append((image, EvitError(cause if path in cause else f"{path}: {cause}")))
+            failures.append((image, EvitError(cause)))
         else:
             ids.append(image)
             tags.append(Tags(header.scheme, header.quality))
@@ -120,7 +120,7 @@ class Failures:
 
     def __call__(self, image: str, error: EvitError) -> None:
         if self._on_error is None:
-            raise error
+            raise EvitError(f"{image}: {error}")
         if self._held is None:
             self._on_error(image, error)
         else:
@@ -138,4 +138,5 @@ class Failures:
             yield batch
         if self._held:
             others = f" (none of the {len(self._held)} files could be read)" if len(self._held) > 1 else ""
-            raise EvitError(f"{self._held[0][1]}{others}")
+            image, error = self._held[0]
+            raise EvitError(f"{image}: {error}{others}")

@@ -1,0 +1,118 @@
+import io
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from input_pipeline.errors import DataError
+from input_pipeline.labels import merge_labels, read_labels, read_table, write_table
+
+CLEAN = "file,label,split\ntrip/café.jpg,plage d'été,train\n猫/b.png,cat,test\nc.jpg,cat,validation\n"
+
+SAVED_AS = {
+    "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 big-endian": CLEAN.encode("utf-16-be"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "title": 'My "labels, 2026",,\n\n' + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "capitals": CLEAN.replace("file,label,split", "File,LABEL,Split").replace("train", "Train"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
+    "backslashes": CLEAN.replace("/", "\\").replace("c.jpg", ".\\c.jpg"),
+    "nfd": unicodedata.normalize("NFD", CLEAN),
+    "twice over": CLEAN + "\ufeff" + CLEAN,
+    "short word": CLEAN.replace("validation", "val"),
+    "other columns": CLEAN.replace("\n", ",note\n", 1).replace("train", "train,blurred"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="labels.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_files_as_spreadsheets_save_them(saved, way):
+    labels = read_labels(saved(SAVED_AS[way]))
+    assert labels.files == ["trip/café.jpg", "猫/b.png", "c.jpg"]
+    assert labels.labels == ["plage d'été", "cat", "cat"]
+    assert labels.split_columns == {"split": ["train", "test", "validation"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("file,label\n", "no rows"),
+        ("file,class\na,b\n", "no column 'label'.*'file,class'"),
+        ("a.jpg,cat\n", "no column 'file' or 'label'"),
+        ("file,label,Label\na,b,c\n", "two columns named 'label'"),
+        ("file,label\na,b\nc,d,e\n", "line 3: more cells"),
+        ('file,label\na,b\n"c,d\ne,f\n', "line 3.*quotes"),
+        ("file,label\na,b\n,c\n", "line 3: no file"),
+        ("title\nfile,label\nx/a,cat\nb,cat\nx\\a,dog\n", "lines 3 and 5: x/a has label 'cat' and 'dog'"),
+        ("file,label,s\na,b,train\na,b,test\n", "has s 'train' and 'test'"),
+        ("file,label,fold\na,b,train\nc,d,test\ne,f,tset\n", "line 4: fold is 'tset'"),
+        ("file,label\né,a\n".encode("cp1252"), "save it as CSV UTF-8"),
+        (b"PK\x03\x04\x14\x00", "workbook"),
+    ],
+)
+def test_what_cannot_be_read_names_the_cause(saved, content, message):
+    with pytest.raises(DataError, match=message):
+        read_labels(saved(content))
+
+
+def test_several_splits_need_a_choice(saved):
+    path = saved("file,label,split_a,split_b,camera\na,x,train,test,one\n")
+    assert list(read_labels(path).split_columns) == ["split_a", "split_b"]
+    with pytest.raises(DataError, match=r"split_a, split_b.*--split-column"):
+        read_labels(path).select(["a"])
+    assert read_labels(path, "Split_B").splits == ["test"]
+    with pytest.raises(DataError, match="no split column 'split_c': choose one of split_a"):
+        read_labels(path, "split_c")
+    assert read_labels(saved("file,label\na,x\n")).splits is None
+
+
+def test_names_match_exactly_before_they_match_loosely(saved):
+    labels = read_labels(saved("file,label\na.jpg,0\nB.JPG,1\nc.png,2\né.jpg,3\nDd.jpg,4\ndD.jpg,5\n"))
+    names = ["A.jpg", "a.jpg", "b.jpg", "c.png.jpg", unicodedata.normalize("NFD", "é.jpg"), "dd.jpg", "z.jpg"]
+    assert labels.rows_of(names).tolist() == [-1, 0, 1, 2, 3, -1, -1]
+
+
+def test_labels_that_differ_in_case_are_pointed_out(saved, caplog):
+    assert read_labels(saved("file,label\na,Cat\nb,cat\n")).labels == ["Cat", "cat"]
+    assert "differ only in case" in caplog.text
+
+
+def test_merged_files_share_their_classes(saved):
+    first = read_labels(saved("file,label,split\na,x,train\n", "first.csv"))
+    merged = merge_labels([first, read_labels(saved("file,label\nb,x\n"))])
+    assert (merged.files, merged.labels, merged.splits) == (["a", "b"], ["x", "x"], ["train", ""])
+    with pytest.raises(DataError, match="a has label 'x' and 'y'"):
+        merge_labels([first, read_labels(saved("file,label\na,y\n"))])
+
+
+def test_formulas_are_written_as_text():
+    file = io.StringIO()
+    write_table(file, {"path": ["=1+1", "@x", "'-a", "plain"], "score": [-1, 2, 3, 4]})
+    assert file.getvalue() == "path,score\n'=1+1,-1\n'@x,2\n''-a,3\nplain,4\n"
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.text("=+-@'\",;\t\r\n a猫", min_size=1).map(str.strip), min_size=1, max_size=5))
+def test_what_is_written_reads_back(tmp_path_factory, cells):
+    path = tmp_path_factory.getbasetemp() / "round-trip.csv"
+    columns = {"id": [str(row) for row in range(len(cells))], "path": cells}
+    with path.open("wb") as file:
+        write_table(file, columns)
+    assert read_table(path, ["id", "path"]) == columns

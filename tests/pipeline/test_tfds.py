@@ -1,0 +1,111 @@
+"""The dataset is written without TFDS, so these tests ask TFDS itself what it finds."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from input_pipeline import tfds_format
+from input_pipeline.errors import DataError
+from input_pipeline.store import open_features
+from input_pipeline.tf_data import import_tensorflow
+
+
+@pytest.fixture
+def tfds(monkeypatch):
+    import_tensorflow()
+    import tensorflow_datasets
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
+    return tensorflow_datasets
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_tfds_opens_the_folder(tmp_path, write, chunk, tfds, count):
+    for index in range(count):
+        write(tmp_path, 5, f"{index}/{count}")
+    builder = tfds.builder_from_directory(tmp_path)
+    source = builder.as_data_source(split="train")
+    catalogue, features, _ = chunk(range(5))
+    assert len(source) == builder.info.splits["train"].num_examples == 10
+    for row in range(10):
+        expected = {
+            "id": catalogue.ids[row].encode(),
+            "label": catalogue.labels[row].encode(),
+            "split": catalogue.splits[row].encode(),
+            "photo": catalogue.ids[catalogue.photos[row]].encode(),
+            "lengths": features.lengths[row],
+            "huffman": features.huffman[row],
+        }
+        np.testing.assert_equal(source[row], expected)
+
+
+def test_the_schema_is_what_tfds_would_save(tmp_path, tfds):
+    schema = {
+        **{name: tfds.features.Text() for name in tfds_format.TEXT_FIELDS},
+        "lengths": tfds.features.Tensor(shape=(384, 128), dtype=np.uint8, encoding="bytes"),
+        "huffman": tfds.features.Tensor(shape=(522,), dtype=np.int32, encoding="bytes"),
+    }
+    tfds.features.FeaturesDict(schema).save_config(str(tmp_path))
+    assert json.loads(tfds_format.features_json()) == json.loads((tmp_path / "features.json").read_text())
+
+
+@pytest.mark.parametrize("size", [0, 1, 120, 127, 128, 20_000])
+def test_a_record_is_an_example_whatever_the_length_of_its_text(chunk, size):
+    lengths, huffman = chunk([0]).features
+    record = tfds_format.serialise(["x" * size, "", "test", "y"], lengths[1], huffman[1])
+    fields = import_tensorflow().train.Example.FromString(record).features.feature
+    assert fields["id"].bytes_list.value == [b"x" * size]
+    assert fields["lengths"].bytes_list.value == [lengths[1].tobytes()]
+    np.testing.assert_equal(tfds_format.parse([record]), (lengths[1:], huffman[1:]))
+
+
+def test_a_lost_shard_is_named(tmp_path, write):
+    for index in range(3):
+        write(tmp_path, 6, f"{index}/3")
+    next(tmp_path.glob("*array_record-00001-*")).unlink()
+    with pytest.raises(DataError, match="shard 1/3 is missing"):
+        open_features(tmp_path)
+
+
+def test_shards_written_apart_can_be_copied_together(tmp_path, write, assert_holds):
+    for index in range(2):
+        write(tmp_path / str(index), 4, f"{index}/2")
+        shutil.copytree(tmp_path / str(index), tmp_path / "all", dirs_exist_ok=True)
+    assert_holds(open_features(tmp_path / "all"), 4)
+
+
+def test_files_put_beside_the_features_outlive_a_new_run(tmp_path, write):
+    write(tmp_path, 2)
+    (tmp_path / "notes.txt").write_text("mine")
+    write(tmp_path, 3, run="1" * 12)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_another_dataset_is_left_alone(tmp_path, write):
+    (tmp_path / "dataset_info.json").write_text('{"name": "mnist", "splits": []}')
+    with pytest.raises(DataError, match="holds other files"):
+        write(tmp_path, 2)
+
+
+def test_an_endless_stream_starts_and_stops_in_silence(tmp_path, write):
+    write(tmp_path, 2)
+    script = """
+import itertools, sys
+from input_pipeline.store import open_features
+store = open_features(sys.argv[1])
+store.read([0])
+assert "tensorflow" not in sys.modules
+stream = store.stream(itertools.repeat([3, 0]))
+print(next(stream).lengths.shape)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, env=environment, timeout=300
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "(2, 384, 128)\n", "")

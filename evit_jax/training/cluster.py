@@ -1,0 +1,127 @@
+"""Joins the other hosts of a run, through `jax.distributed`.
+
+Whether there are any is read from options and environment variables alone. JAX's own search may ask a
+cloud's metadata server, so it is started only on a TPU host.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from evit_jax.errors import EvitError
+
+logger = logging.getLogger(__name__)
+
+JOIN_SECONDS = 120
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+
+
+def cluster_arguments(
+    environment: Mapping[str, str],
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+) -> dict[str, Any] | None:
+    """The arguments for `jax.distributed.initialize`, or None for a process that is alone."""
+    if (coordinator, num_processes, process_id) != (None, None, None):
+        return _given(coordinator, num_processes, process_id)
+    if "JOB_COMPLETION_INDEX" in environment:
+        if "EVIT_NUM_PROCESSES" not in environment:
+            raise EvitError(
+                "this pod of an indexed Job cannot find the others: set EVIT_COORDINATOR and "
+                "EVIT_NUM_PROCESSES as evit launch k8s does, or pass --num-processes 1 to train alone"
+            )
+        count, index = (_whole(environment, name) for name in ("EVIT_NUM_PROCESSES", "JOB_COMPLETION_INDEX"))
+        return _given(environment.get("EVIT_COORDINATOR"), count, index) if count != 1 else None
+    # A batch script has SLURM_NTASKS too, but only the tasks that srun starts have a step.
+    if {"SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"} <= environment.keys():
+        return _slurm(environment)
+    if "TPU_WORKER_HOSTNAMES" in environment:
+        return {} if "," in environment["TPU_WORKER_HOSTNAMES"] else None
+    # JAX sets this as it is imported, if the machine has TPU chips.
+    return {} if "TPU_ML_PLATFORM" in environment and "TPU_SKIP_MDS_QUERY" not in environment else None
+
+
+def join(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    timeout: int = JOIN_SECONDS,
+) -> None:
+    """Joins the cluster that the arguments or the environment describe, if there is one.
+
+    Call it before any other use of JAX. If a host is still missing after `timeout` seconds, it ends this
+    process with a message and status 1: JAX's wait cannot be interrupted, and would end in an abort.
+    """
+    arguments = cluster_arguments(os.environ, coordinator, num_processes, process_id)
+    if arguments is None:
+        return
+    if timeout < 1:
+        raise EvitError(f"--join-timeout must be 1 second or more, not {timeout}")
+    watchdog = threading.Timer(timeout, _give_up, [timeout, arguments.get("coordinator_address")])
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        jax.distributed.initialize(
+            **arguments, initialization_timeout=timeout + 30, shutdown_timeout_seconds=30
+        )
+    except (ValueError, RuntimeError) as error:
+        raise EvitError(f"cannot join the cluster ({error}): check --coordinator and its port") from error
+    finally:
+        watchdog.cancel()
+    logger.info("joined as host %d of %d", jax.process_index(), jax.process_count())
+    if jax.process_index():
+        logging.getLogger("evit_jax").setLevel(logging.WARNING)
+
+
+def _given(coordinator: str | None, count: int | None, index: int | None) -> dict[str, Any] | None:
+    if count == 1 and not index:
+        return None
+    if coordinator is None or count is None or index is None:
+        raise EvitError("--coordinator, --num-processes and --process-id go together: give all three")
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise EvitError(f"--coordinator must be HOST:PORT, as in node0:8476, not {coordinator!r}")
+    if not 0 <= index < count:
+        raise EvitError(f"--process-id counts from 0 and must be below --num-processes {count}, not {index}")
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": count,
+        "process_id": index,
+        "cluster_detection_method": "deactivate",
+        # JAX would listen on every interface, which a run on one machine has no need of.
+        "coordinator_bind_address": coordinator if host in _LOOPBACK else None,
+    }
+
+
+def _slurm(environment: Mapping[str, str]) -> dict[str, Any] | None:
+    tasks = _whole(environment, "SLURM_NTASKS")
+    if tasks == 1 or environment.get("SLURM_STEP_NUM_TASKS") == "1":
+        return None
+    arguments: dict[str, Any] = {"cluster_detection_method": "slurm"}
+    # JAX gives the n-th task of a node its n-th GPU. That is wrong for a task that has the node to
+    # itself, and for one that Slurm has bound to a single GPU.
+    gpus = [gpu for gpu in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    if len(gpus) == 1 or (gpus and environment.get("SLURM_STEP_NUM_NODES") == str(tasks)):
+        arguments["local_device_ids"] = list(range(len(gpus)))
+    return arguments
+
+
+def _whole(environment: Mapping[str, str], name: str) -> int:
+    if not environment[name].isdecimal():
+        raise EvitError(f"{name} must be a whole number, not {environment[name]!r}")
+    return int(environment[name])
+
+
+def _give_up(timeout: int, coordinator: str | None) -> None:
+    logger.error(
+        "evit: timed out after %d s waiting for the other hosts to join: check that all were started and "
+        "can reach %s, or raise --join-timeout",
+        timeout,
+        f"the coordinator {coordinator}" if coordinator else "the first one",
+    )
+    os._exit(1)

@@ -1,0 +1,53 @@
+"""TensorBoard's event format, for scalars: protocol buffers in TFRecord frames.
+
+The libraries that write it import PyTorch or TensorFlow wherever one is installed, which would add seconds
+to every start. The tests read these files back with TensorFlow.
+"""
+
+import struct
+import time
+
+
+def opening(step: int) -> bytes:
+    """The start of a file whose first step is `step`. TensorBoard drops earlier files' values from there."""
+    version, session_start = _field(3, b"brain.Event:2"), _field(7, b"\x08\x01")
+    return _event(0, version) + _event(step, session_start)
+
+
+def scalars(step: int, values: dict[str, float]) -> bytes:
+    """One step's values."""
+    entries = (
+        _field(1, tag.encode()) + struct.pack("<Bf", 2 << 3 | 5, value) for tag, value in values.items()
+    )
+    return _event(step, _field(5, b"".join(_field(1, entry) for entry in entries)))
+
+
+def _event(step: int, content: bytes) -> bytes:
+    event = struct.pack("<BdB", 1 << 3 | 1, time.time(), 2 << 3) + _varint(step) + content
+    length = struct.pack("<Q", len(event))
+    return length + _masked_crc32c(length) + event + _masked_crc32c(event)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _remainder(byte: int) -> int:
+    for _ in range(8):
+        byte = byte >> 1 ^ 0x82F63B78 * (byte & 1)
+    return byte
+
+
+_REMAINDERS = [_remainder(byte) for byte in range(256)]
+
+
+def _masked_crc32c(data: bytes) -> bytes:
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = _REMAINDERS[(crc ^ byte) & 255] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,43 @@
+"""Brings each step's batch to the devices ahead of time."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from evit_jax.training.examples import Examples
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.state import Batch
+from input_pipeline.records import FeatureStore
+from input_pipeline.sampler import host_slice
+
+BATCHES_AHEAD = 3
+
+
+def host_batches(examples: Examples, store: FeatureStore, steps: range) -> Iterator[Batch]:
+    """This host's slice of the batch of each of `steps`. It reads no other rows."""
+    host = jax.process_index(), jax.process_count()
+    # The store may ask for rows from a thread of its own, always before it yields their features.
+    labels: deque = deque()
+
+    def rows() -> Iterator:
+        for draw in map(examples.draw, steps):
+            labels.append(host_slice(draw.labels, *host))
+            yield host_slice(draw.rows, *host).ravel()
+
+    for features in store.stream(rows()):
+        lengths, huffman = (array.reshape(-1, examples.sources, *array.shape[1:]) for array in features)
+        yield Batch(lengths, huffman, labels.popleft())
+
+
+def device_batches(batches: Iterator[Batch], count: int, parallel: Parallel) -> Generator[Batch, None, None]:
+    """The first `count` of `batches`, copied to the devices by a background thread."""
+    with ThreadPoolExecutor(1) as pool:
+        requests = (pool.submit(lambda: parallel.place_batch(next(batches))) for _ in range(count))
+        ahead = deque(itertools.islice(requests, BATCHES_AHEAD))
+        while ahead:
+            batch = ahead.popleft().result()
+            ahead.extend(itertools.islice(requests, 1))
+            yield batch

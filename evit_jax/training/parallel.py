@@ -1,0 +1,113 @@
+"""Runs the per-device step on every device: under `jit` and `shard_map`, or under `pmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from evit_jax.errors import EvitError
+from evit_jax.training.config import Config
+from evit_jax.training.state import Batch, TrainState
+from evit_jax.training.steps import AXIS, make_step
+
+
+class Parallel:
+    """One step over `devices`, with the moves of state and batches to and from them.
+
+    Attributes:
+        step: `(state, batch) -> (state, metrics)`, which consumes the state and returns before the devices
+            finish. The metrics come as one array, so that they cost one transfer.
+    """
+
+    step: Callable[[TrainState, Batch], tuple[TrainState, jax.Array]]
+
+    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
+        self.devices = devices
+        self._device_step = make_step(config)
+        self._metric_names: list[str] = []
+
+    def place_state(self, state: TrainState) -> TrainState:
+        """Copies a state of NumPy arrays, which every host holds, to each device."""
+        raise NotImplementedError
+
+    def place_batch(self, batch: Batch) -> Batch:
+        """Splits this host's part of a batch over its devices."""
+        raise NotImplementedError
+
+    def fetch_state(self, state: TrainState) -> TrainState:
+        """Waits for a state, and copies it into NumPy arrays."""
+        raise NotImplementedError
+
+    def fetch_metrics(self, metrics: jax.Array) -> dict[str, float]:
+        """Waits for one step's metrics."""
+        return dict(zip(self._metric_names, np.ravel(metrics.addressable_data(0)).tolist(), strict=True))
+
+    def _packed_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
+        state, metrics = self._device_step(state, batch)
+        self._metric_names = list(metrics)
+        return state, jnp.array(list(metrics.values()), jnp.float32)
+
+
+class ShardMap(Parallel):
+    """The state and the batch are global arrays on a mesh of one axis."""
+
+    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
+        super().__init__(config, devices)
+        mesh, whole, split = Mesh(np.array(devices), (AXIS,)), PartitionSpec(), PartitionSpec(AXIS)
+        self._whole, self._split = NamedSharding(mesh, whole), NamedSharding(mesh, split)
+        mapped = jax.shard_map(
+            self._packed_step, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
+        )
+        self.step = jax.jit(mapped, donate_argnums=0)
+
+    def place_state(self, state: TrainState) -> TrainState:
+        return jax.make_array_from_process_local_data(self._whole, jax.tree.map(np.array, state))
+
+    def place_batch(self, batch: Batch) -> Batch:
+        return jax.make_array_from_process_local_data(self._split, batch)
+
+    def fetch_state(self, state: TrainState) -> TrainState:
+        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), state)
+
+
+class Pmap(Parallel):
+    """Every array has a leading axis, with one entry for each of this host's devices."""
+
+    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
+        super().__init__(config, devices)
+        local = [device for device in devices if device.process_index == jax.process_index()]
+        self._copies = len(local)
+        self._split = NamedSharding(Mesh(np.array(local), (AXIS,)), PartitionSpec(AXIS))
+        self.step = jax.pmap(self._packed_step, AXIS, devices=devices, donate_argnums=0)
+
+    def place_state(self, state: TrainState) -> TrainState:
+        return jax.device_put(jax.tree.map(lambda leaf: np.stack([leaf] * self._copies), state), self._split)
+
+    def place_batch(self, batch: Batch) -> Batch:
+        parts = jax.tree.map(lambda leaf: leaf.reshape(self._copies, -1, *leaf.shape[1:]), batch)
+        return jax.device_put(parts, self._split)
+
+    def fetch_state(self, state: TrainState) -> TrainState:
+        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)).reshape(leaf.shape[1:]), state)
+
+
+def make_parallel(config: Config, devices: Sequence[Any] | None = None) -> Parallel:
+    """The configured wrapper, on `devices` or on all those of all hosts."""
+    # Each host's devices stand together, so that its slice of the batch is one run of examples.
+    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    check_batch(config, len(ordered))
+    return (ShardMap if config.parallel == "shard_map" else Pmap)(config, ordered)
+
+
+def check_batch(config: Config, devices: int) -> None:
+    """Refuses a batch that cannot be cut into equal parts for this many devices."""
+    parts = devices * config.accumulate
+    if config.batch_size % parts:
+        each = f" with accumulate={config.accumulate}" if config.accumulate > 1 else ""
+        raise EvitError(
+            f"batch_size={config.batch_size} cannot be split over {devices} device{'s' * (devices > 1)}"
+            f"{each}: set batch_size to a multiple of {parts}"
+        )

@@ -1,0 +1,110 @@
+"""Opens a run: checks its inputs, claims the workdir, and finds the state to go on from."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from evit_jax.errors import EvitError
+from evit_jax.models.model import Model, check_positions
+from evit_jax.models.saved import load_model
+from evit_jax.training.checkpoints import Checkpoints
+from evit_jax.training.config import Config
+from evit_jax.training.examples import Examples, fit_statistics, training_examples
+from evit_jax.training.holdout import split_photos
+from evit_jax.training.hosts import from_leader, gather_text, is_leader, together
+from evit_jax.training.identity import Identity, differences, identify
+from evit_jax.training.logbook import Logbook
+from evit_jax.training.parallel import Parallel, make_parallel
+from evit_jax.training.state import TrainState, initial_state
+from evit_jax.training.tracing import cached_compilation
+from evit_jax.training.validation import Validator, validation_steps
+from evit_jax.training.workdir import Workdir
+from input_pipeline.records import FeatureStore
+from input_pipeline.store import open_features
+
+logger = logging.getLogger(__name__)
+
+Data = str | os.PathLike | FeatureStore
+Init = str | os.PathLike | Model | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the loop works with. Only the leading host has `checkpoints` and a `logbook`."""
+
+    config: Config
+    store: FeatureStore
+    examples: Examples
+    parallel: Parallel
+    validator: Validator
+    validation_steps: set[int]
+    workdir: Workdir
+    checkpoints: Checkpoints | None
+    logbook: Logbook | None
+
+
+def open_store(data: Data) -> FeatureStore:
+    """Opens `data` if it is a path."""
+    return open_features(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
+
+
+def open_run(
+    config: Config, data: Data, workdir: Workdir, init: Init, devices: Sequence[Any] | None, stack: ExitStack
+) -> tuple[Run, TrainState]:
+    """Returns the run and its state, the same on every host. `stack` closes what is opened."""
+    with together():
+        parallel = make_parallel(config, devices)
+        store = open_store(data)
+        check_positions(config.model, store.tags)
+        model = _starting_model(init, store)
+        split = split_photos(store.catalogue, config.validation, config.seed)
+        examples = training_examples(config, store, split.train)
+        identity = identify(config, store, model)
+    _check_hosts_agree(identity)
+
+    checkpoints = logbook = None
+    with together():
+        if is_leader():
+            stack.enter_context(workdir.held())
+            workdir.claim(identity)
+            checkpoints = Checkpoints(workdir.checkpoints, config.keep_checkpoints)
+    with together():
+        stack.enter_context(cached_compilation(workdir.compilation_cache))
+        if checkpoints and not checkpoints.latest:
+            statistics = None if model else fit_statistics(examples, store)
+            state = initial_state(config, len(examples.classes), statistics, model)
+        else:
+            state = initial_state(config, len(examples.classes))
+            state = checkpoints.restore(state) if checkpoints else state
+        if is_leader():
+            logbook = Logbook(workdir, int(state.step))
+            stack.callback(logbook.sync)
+
+    counts = len(examples.labels), len(examples.rows) - len(examples.labels), len(split.validation)
+    hardware = f"{len(parallel.devices)} x {parallel.devices[0].device_kind}"
+    logger.info("%d training photos, %d views, %d validation photos; %s", *counts, hardware)
+    validation = Validator(store, split.validation), validation_steps(config, len(split.validation))
+    run = Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook)
+    return run, from_leader(state)
+
+
+def _starting_model(init: Init, store: FeatureStore) -> Model | None:
+    if init is None:
+        return None
+    model = init if isinstance(init, Model) else load_model(os.fspath(init))
+    model.check_features(store.tags)
+    return model
+
+
+def _check_hosts_agree(identity: Identity) -> None:
+    leader, *others = map(json.loads, gather_text(json.dumps(identity)))
+    for host, other in enumerate(others, 1):
+        if changes := differences(leader, other, free=()):
+            raise EvitError(
+                f"host {host} was given another run than host 0 ({'; '.join(changes)}): "
+                "start every host with the same config and data"
+            )

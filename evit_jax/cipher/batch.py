@@ -1,0 +1,162 @@
+"""Encrypts and decrypts whole trees."""
+
+import logging
+import os
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from evit_jax.cipher.encryption import Encryption, Options
+from evit_jax.cipher.keys import Key, OwnerKey, SharedKeys
+from evit_jax.cipher.pool import Workers
+from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, Report, attempt, progress
+from evit_jax.cipher.restoration import Restoration, Staged, stage_photo
+from evit_jax.cipher.sources import Source
+from evit_jax.cipher.staging import writing_into
+from evit_jax.cipher.stored import Archive, decrypt_file
+from evit_jax.cipher.survey import names_to_do, survey
+from evit_jax.errors import EvitError
+from evit_jax.jpeg import folder
+from evit_jax.jpeg.header import read_file_header
+from input_pipeline.atomic import atomic_file
+from input_pipeline.shards import Shard
+
+__all__ = ["Options", "Report", "Workers", "decrypt_tree", "encrypt_tree"]
+
+logger = logging.getLogger(__name__)
+
+
+def _mark(out: Path, shard: Shard, job_name: str) -> None:
+    with atomic_file(folder.shard_marker(out, shard.index, shard.count)) as file:
+        file.write(job_name.encode())
+
+
+def _finish_shard(out: Path, shard: Shard, job_name: str) -> bool:
+    """Records that this shard is done, and returns whether all of its set are."""
+    if shard.count > 1:
+        _mark(out, shard, job_name)
+    sets = folder.shard_jobs(out)
+    if shard.count > 1 and list(sets.pop(shard.count).values()) != [job_name] * shard.count:
+        return False
+    # A complete run has done whatever an abandoned set of another size left undone.
+    for count, jobs in sets.items():
+        for index in jobs:
+            folder.shard_marker(out, index, count).unlink(missing_ok=True)
+    return True
+
+
+def _warn_of_leaks(job: Encryption) -> None:
+    if job.options.scheme == "paper":
+        logger.warning("warning: the paper scheme shows anyone each photo's outlines; use it only to compare")
+    with (
+        suppress(OSError, EvitError, StopIteration),
+        closing(folder.iter_cipher_ids(job.out)) as ids,
+        open(Path(job.out, next(ids)), "rb") as file,
+    ):
+        if read_file_header(file).fingerprint != job.key.fingerprint:
+            logger.warning("warning: %s already holds cipher files made under another key", job.out)
+
+
+def encrypt_tree(
+    src: str | Path,
+    out: str | Path,
+    key: OwnerKey,
+    options: Options | None = None,
+    *,
+    labels: str | Path | None = None,
+    shard: Shard | None = None,
+    workers: Workers | None = None,
+) -> Report:
+    """Encrypts a photo, or every photo in a tree, into the folder `out`. What is done is skipped.
+
+    A bad file is logged and the rest are done: see the report's `ok`. EvitError is for mistakes that
+    concern the whole run.
+
+    Args:
+        labels: A CSV file, or the string "folders" to label each photo by the folder that it is in.
+        shard: Do only this part. The shard that completes the set writes the labels.
+    """
+    out, shard, source = Path(out), shard or Shard(), Source.open(src, out)
+    if source.only is None and Path(source.root).is_relative_to(out.resolve()):
+        raise EvitError(
+            f"the plain photos would lie inside the cipher folder {out}: choose another output folder"
+        )
+    job, report = Encryption(source, str(out), key, options or Options()), Report()
+    found = survey(job, shard, labels is not None)
+    if not found.files and shard.count == 1 and next(source.walk(), None) is None:
+        raise EvitError(f"{src} holds no files: give a photo, or a folder with photos in it")
+    if labels is not None:
+        from evit_jax.cipher.labelling import match_labels, write_labels
+
+        matched = match_labels(job, labels)
+    _warn_of_leaks(job)
+    with writing_into(out):
+        if shard.count > 1:
+            _mark(out, shard, "")
+        names = names_to_do(job, shard, found, report)
+        with closing((workers or Workers()).map(partial(attempt, job), names, found.files)) as outcomes:
+            for outcome in progress(outcomes, found.files, "encrypting"):
+                report.add(outcome)
+        if shard.count == 1 and not report.done and not report.failed:
+            raise EvitError(f"{src} holds no photos, {report.summary()}: give a folder with photos in it")
+        complete = (source.only is not None and shard.count == 1) or _finish_shard(out, shard, found.name)
+        if labels is not None and complete and (report.done or shard.count > 1):
+            write_labels(job, matched, report.failed)
+    remarks = ["skipped files are not encrypted and not backed up"] if report.skipped else []
+    remarks += ["search-only files hold no originals"] if job.options.search_only and report.done else []
+    report.log("".join(f"; {remark}" for remark in remarks))
+    return report
+
+
+def _stage(archive: Archive, key: Key, out: str, image_id: str) -> Outcome:
+    if folder.photo_of(image_id) is None:
+        photo = decrypt_file(archive.folder / image_id, key)
+        if not photo.header.is_view:
+            return Outcome(image_id, DONE, "", stage_photo(photo, out))
+    if archive.only is not None:
+        raise EvitError("a training view, which holds no photo: decrypt the photo's own cipher file")
+    return Outcome(image_id, SKIPPED, "training views")
+
+
+def _finish(restoration: Restoration, staged: Staged, image_id: str) -> Outcome:
+    return Outcome(image_id, DONE, restoration.finish(staged))
+
+
+def settle_locked(report: Report, key: Key) -> None:
+    """With a share file, the images that were not shared are no failure, so long as some were."""
+    if isinstance(key, SharedKeys) and report.done and report.locked:
+        report.skipped["not shared with you"] = sum(map(len, report.locked.values()))
+        report.locked.clear()
+
+
+def decrypt_tree(
+    src: str | Path, out: str | Path, key: Key, *, overwrite: bool = False, workers: Workers | None = None
+) -> Report:
+    """Restores the originals of a cipher file or tree, with their times, at their paths under `out`.
+
+    Nothing is written until it verifies, and a different file is replaced only with `overwrite`.
+    A bad file is logged and the rest are done: see the report's `ok`.
+    """
+    archive, report, real = Archive.open(src), Report(), os.path.realpath(out)
+    total, restoration = archive.count(), Restoration(real, overwrite)
+    if archive.only is None and Path(real).is_relative_to(archive.folder.resolve()):
+        raise EvitError(
+            f"plain photos would land inside the cipher folder {src}: choose another output folder"
+        )
+    try:
+        archive.check_complete()
+    except EvitError as error:
+        # Whatever is there must still be recoverable.
+        report.add(Outcome(str(src), FAILED, str(error).removeprefix(f"{archive.folder} is ")))
+    work = partial(attempt, partial(_stage, archive, key, real))
+    with writing_into(Path(out)), closing((workers or Workers()).map(work, archive.ids(), total)) as outcomes:
+        for outcome in progress(outcomes, total, "decrypting"):
+            is_staged = outcome.state == DONE
+            report.add(
+                attempt(partial(_finish, restoration, outcome.value), outcome.name) if is_staged else outcome
+            )
+    settle_locked(report, key)
+    if not report.done and report.ok:
+        raise EvitError(f"{src} holds only training views: give the folder with the photos' cipher files")
+    report.log()
+    return report

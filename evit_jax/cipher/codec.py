@@ -1,0 +1,206 @@
+"""One photo to one cipher file and back, in memory. docs/format.md is the specification."""
+
+import hashlib
+import struct
+from typing import NamedTuple, Self
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+from evit_jax.cipher.keys import ZERO_NONCE, Key, OwnerKey, subkey
+from evit_jax.cipher.rendition import Rendition, decode, render
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import (
+    DEFAULT_QUALITY,
+    DEFAULT_SCHEME,
+    END_OF_IMAGE,
+    MAX_RECORD_BYTES,
+    RECORD_STEP,
+    SCAN_START,
+    SCHEMES,
+    TAG_BYTES,
+    DamagedError,
+    Header,
+    check_length,
+    read_header,
+    read_scan,
+)
+
+MAX_PATH_BYTES = 4096
+_RECORD = struct.Struct(">qIQ32sH")
+assert _RECORD.size + MAX_PATH_BYTES <= MAX_RECORD_BYTES
+
+
+class Record(NamedTuple):
+    """What the first seal says of the original: relative path, modification time, size and SHA-256."""
+
+    path: str
+    mtime_ns: int
+    size: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, photo: bytes, path: str, mtime_ns: int = 0) -> Self:
+        return cls(path, mtime_ns, len(photo), hashlib.sha256(photo).digest())
+
+    def pack(self) -> bytes:
+        """Padded, to hide the path's length."""
+        path = self.path.encode("utf-8", "surrogateescape")
+        if len(path) > MAX_PATH_BYTES:
+            raise EvitError(f"its path is over the limit of {MAX_PATH_BYTES:,} bytes: shorten it")
+        packed = _RECORD.pack(*divmod(self.mtime_ns, 10**9), self.size, self.digest, len(path)) + path
+        return packed + bytes(-len(packed) % RECORD_STEP)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        seconds, nanoseconds, size, digest, length = _RECORD.unpack_from(packed)
+        path = packed[_RECORD.size :][: min(length, MAX_PATH_BYTES)].decode("utf-8", "surrogateescape")
+        record = cls(path, seconds * 10**9 + nanoseconds, size, digest)
+        if nanoseconds >= 10**9 or record.pack() != packed:
+            raise DamagedError("a malformed record")
+        return record
+
+
+class Decrypted(NamedTuple):
+    """A cipher file's content.
+
+    Attributes:
+        path: Relative, with slashes, and with no part that leads out of a folder.
+        data: The original file; from a search-only cipher file, the rendition as a JPEG.
+    """
+
+    path: str
+    data: bytes
+    record: Record
+    header: Header
+
+
+def padme(length: int) -> int:
+    """The length after Padmé padding, which adds at most 12% and hides the low bits."""
+    exponent = max(length.bit_length() - 1, 0)
+    mask = (1 << (exponent - exponent.bit_length())) - 1
+    return (length + mask) & ~mask
+
+
+def check_settings(scheme: str, quality: int) -> None:
+    """Raises unless the format can hold this scheme and quality."""
+    if scheme not in SCHEMES:
+        raise EvitError(f"unknown scheme {scheme!r}: choose shuffled or paper")
+    if quality not in range(1, 101):
+        raise EvitError(f"quality {quality} is out of range: choose from 1 to 100")
+
+
+def _nonce(key: OwnerKey, header: Header, plain_scan: bytes, record: bytes) -> bytes:
+    """Covers all that is encrypted under it, so a keystream is reused only for the very same file."""
+    return key.hash("nonce", header.settings, header.fingerprint, plain_scan, record)
+
+
+def _seal(image_key: bytes, label: str) -> ChaCha20Poly1305:
+    return ChaCha20Poly1305(subkey(image_key, f"seal/{label}"))
+
+
+def seal(
+    key: OwnerKey,
+    rendition: Rendition,
+    record: Record,
+    original: bytes | None,
+    scheme: str,
+    *,
+    is_view: bool = False,
+) -> list[bytes]:
+    """The parts of a cipher file, in order. With no `original` it is search-only."""
+    # Numba takes half a second to load, which listing, sharing and skipping can do without.
+    from evit_jax.cipher.scramble import scramble
+
+    packed = record.pack()
+    header = Header(scheme, rendition.quality, original is None, is_view, rendition.portrait, key.fingerprint)
+    header = header._replace(nonce=_nonce(key, header, rendition.scan, packed))
+    image_key = key.image_key(header)
+    scan = scramble(rendition.scan, image_key, scheme)
+    header = header._replace(
+        jpeg_length=SCAN_START + len(scan) + len(END_OF_IMAGE),
+        record_seal_length=len(packed) + TAG_BYTES,
+        original_seal_length=0 if original is None else padme(len(original)) + TAG_BYTES,
+    )
+    jpeg = b"".join([header.pack(), scan, END_OF_IMAGE])
+    first = _seal(image_key, "record").encrypt(ZERO_NONCE, packed, jpeg)
+    if original is None:
+        return [jpeg, first]
+    padded = original.ljust(padme(len(original)), b"\0")
+    return [jpeg, first, _seal(image_key, "original").encrypt(ZERO_NONCE, padded, first)]
+
+
+def encrypt_bytes(
+    photo: bytes,
+    key: OwnerKey,
+    path: str = "photo.jpg",
+    *,
+    mtime_ns: int = 0,
+    scheme: str = DEFAULT_SCHEME,
+    quality: int = DEFAULT_QUALITY,
+    search_only: bool = False,
+) -> bytes:
+    """The cipher file of a photo. `path` and `mtime_ns` are what decryption restores."""
+    check_settings(scheme, quality)
+    rendition, record = render(decode(photo), quality), Record.of(photo, path, mtime_ns)
+    return b"".join(seal(key, rendition, record, None if search_only else photo, scheme))
+
+
+def encrypt_query(photo: bytes, scheme: str = DEFAULT_SCHEME, quality: int = DEFAULT_QUALITY) -> bytes:
+    """A search-only cipher file under a fresh key, which is then forgotten."""
+    return encrypt_bytes(photo, OwnerKey.generate(), scheme=scheme, quality=quality, search_only=True)
+
+
+def open_record(data: bytes, key: Key) -> Record:
+    """Opens the first seal, which vouches for the JPEG part too. `data` may end after that seal."""
+    header, _ = read_scan(data)
+    cipher, view = _seal(key.image_key(header), "record"), memoryview(data)
+    first = view[header.jpeg_length :][: header.record_seal_length]
+    try:
+        return Record.unpack(cipher.decrypt(ZERO_NONCE, first, view[: header.jpeg_length]))
+    except InvalidTag:
+        raise DamagedError("the first seal does not verify") from None
+
+
+def _open_original(data: bytes, header: Header, record: Record, image_key: bytes) -> bytes:
+    seals = memoryview(data)[header.jpeg_length :]
+    first, second = seals[: header.record_seal_length], seals[header.record_seal_length :]
+    try:
+        padded = _seal(image_key, "original").decrypt(ZERO_NONCE, second, first)
+    except InvalidTag:
+        raise DamagedError("the second seal does not verify") from None
+    original = padded[: record.size]
+    if (
+        len(padded) != padme(record.size)
+        or padded.count(0, record.size) != len(padded) - record.size
+        or hashlib.sha256(original).digest() != record.digest
+    ):
+        raise DamagedError("the original does not match its record")
+    return original
+
+
+def check_path(path: str) -> str:
+    """Returns `path` if it is relative and cannot climb."""
+    if "\0" in path or any(part in ("", ".", "..") for part in path.split("/")):
+        raise EvitError(
+            f"its sealed path {path!r} could lead out of the output folder: do not trust this file"
+        )
+    return path
+
+
+def decrypt_bytes(data: bytes, key: Key) -> Decrypted:
+    """Verifies a whole cipher file and opens it. Raises WrongKeyError, or another EvitError."""
+    from evit_jax.cipher.scramble import unscramble
+
+    header = read_header(data)
+    check_length(header, len(data))
+    record, image_key = open_record(data, key), key.image_key(header)
+    scan = unscramble(read_scan(data)[1], image_key, header.scheme)
+    # Whoever was given this image's key can make seals that verify, but not a nonce that does.
+    if isinstance(key, OwnerKey) and _nonce(key, header, scan, record.pack()) != header.nonce:
+        raise DamagedError("sealed again by a holder of its shared key")
+    path = check_path(record.path)
+    if not header.search_only:
+        return Decrypted(path, _open_original(data, header, record, image_key), record, header)
+    suffix = "" if path.lower().endswith((".jpg", ".jpeg")) else ".jpg"
+    return Decrypted(path + suffix, Rendition(scan, header.quality, header.portrait).jpeg(), record, header)

@@ -1,0 +1,162 @@
+"""Brings the cipher files of one photo up to date: what is done stays, and nothing else is lost."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from evit_jax.cipher.codec import Record, check_settings, seal
+from evit_jax.cipher.keys import OwnerKey, WrongKeyError, canonical
+from evit_jax.cipher.rendition import decode, render
+from evit_jax.cipher.report import DONE, Outcome, printable
+from evit_jax.cipher.sources import Source
+from evit_jax.cipher.staging import publish, stage
+from evit_jax.cipher.stored import decrypt_file, kept_id, opaque_id, read_record
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import PASSED_OVER, VIEWS, view_id
+from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, DamagedError
+
+MAX_VIEWS = 1000
+ENCRYPTED, ALREADY_DONE, GIVEN_VIEWS = "encrypted", "already done", "given new views"
+
+_ABSENT, _CURRENT, _STALE = range(3)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to encrypt.
+
+    Attributes:
+        scheme: `shuffled`, or `paper`, which shows outlines.
+        quality: The rendition's JPEG quality.
+        keep_names: Use the photos' paths as ids, which shows them to the server.
+        search_only: Leave the originals out.
+        views: How many altered, search-only copies of each photo to add for training.
+        overwrite: Replace a cipher file that holds another photo, has other settings or is damaged.
+    """
+
+    scheme: str = DEFAULT_SCHEME
+    quality: int = DEFAULT_QUALITY
+    keep_names: bool = False
+    search_only: bool = False
+    views: int = 0
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        check_settings(self.scheme, self.quality)
+        if not 0 <= self.views <= MAX_VIEWS:
+            raise EvitError(f"--views is {self.views}: choose from 0 to {MAX_VIEWS}")
+
+
+def _check_kept(image_id: str) -> None:
+    parts = image_id.split("/")
+    if parts[0] == VIEWS or any(part.startswith(PASSED_OVER) for part in parts):
+        raise EvitError("its name is reserved in a cipher folder: rename it, or drop --keep-names")
+    if any("\ud800" <= character <= "\udfff" for character in image_id):
+        raise EvitError("its name is not UTF-8, as an id must be: rename it, or drop --keep-names")
+    if len(parts[-1].encode()) > 255:
+        raise EvitError("its name is too long to take .jpg as well: shorten it, or drop --keep-names")
+
+
+@dataclass(frozen=True)
+class Encryption:
+    """One run's fixed parts. Calling it with a relative path does that file."""
+
+    source: Source
+    out: str
+    key: OwnerKey
+    options: Options
+
+    def id_of(self, name: str) -> str:
+        return kept_id(name) if self.options.keep_names else opaque_id(self.key, name)
+
+    def __call__(self, name: str) -> Outcome:
+        found = self.source.read(name)
+        if isinstance(found, Outcome):
+            return found
+        (photo, mtime_ns), image_id, options = found, self.id_of(name), self.options
+        if options.keep_names:
+            _check_kept(image_id)
+        record, target = Record.of(photo, name, mtime_ns), f"{self.out}/{image_id}"
+        state, picture = self._state(target, record), partial(decode, photo)
+        if options.views:
+            picture = cache(picture)  # type: ignore[assignment]
+        note = ALREADY_DONE
+        if state != _CURRENT:
+            original = None if options.search_only else photo
+            parts = seal(self.key, render(picture(), options.quality), record, original, options.scheme)
+            if state == _STALE:
+                self._drop_stale_views(image_id, record)
+            publish(stage(self.out, parts), target, replacing=state == _STALE)
+            note = ENCRYPTED
+        for number in range(options.views):
+            from evit_jax.cipher.views import make_view
+
+            target = f"{self.out}/{view_id(image_id, number)}"
+            if not self._is_current_view(target, record):
+                seed = int.from_bytes(self.key.hash("view", canonical(name), number.to_bytes(4)))
+                view = render(make_view(picture(), np.random.default_rng(seed), number), options.quality)
+                parts = seal(self.key, view, record, None, options.scheme, is_view=True)
+                publish(stage(self.out, parts), target, replacing=False)
+                note = GIVEN_VIEWS if note == ALREADY_DONE else note
+        return Outcome(name, DONE, note)
+
+    def _state(self, target: str, record: Record) -> int:
+        """Whether the photo's cipher file must be written. Raises if that would destroy something."""
+        options = self.options
+        if not os.path.lexists(target):
+            return _ABSENT
+        try:
+            header, stored = read_record(target, self.key)
+        except WrongKeyError:
+            obstacle = "was encrypted under another key"
+        except DamagedError:
+            # A power cut can leave an empty file, which holds nothing to lose.
+            if os.path.getsize(target) == 0:
+                return _STALE
+            obstacle = "is damaged"
+        except EvitError:
+            raise EvitError(
+                f"{printable(target)} is in the way, and is no cipher file of this version: "
+                "move it, or choose another output folder"
+            ) from None
+        else:
+            if stored.digest != record.digest or canonical(stored.path) != canonical(record.path):
+                obstacle = "holds another photo of that name"
+            elif (header.scheme, header.quality) != (options.scheme, options.quality):
+                obstacle = f"has scheme {header.scheme} and quality {header.quality}"
+            elif header.search_only == options.search_only:
+                return _STALE if options.overwrite and not self._verifies(target) else _CURRENT
+            else:
+                return _STALE if header.search_only or options.overwrite else _CURRENT
+        if not options.overwrite:
+            raise EvitError(
+                f"its cipher file {printable(target)} {obstacle}: "
+                "choose another output folder, or pass --overwrite to replace it"
+            )
+        return _STALE
+
+    def _verifies(self, target: str) -> bool:
+        try:
+            decrypt_file(target, self.key)
+        except DamagedError:
+            return False
+        return True
+
+    def _is_current_view(self, target: str | Path, record: Record) -> bool:
+        try:
+            header, stored = read_record(target, self.key)
+        except (FileNotFoundError, EvitError):
+            return False
+        wanted = record.digest, self.options.scheme, self.options.quality
+        return (stored.digest, header.scheme, header.quality) == wanted
+
+    def _drop_stale_views(self, image_id: str, record: Record) -> None:
+        """Views of the photo that is being replaced would be trained on as views of the new one."""
+        for folder in Path(self.out, VIEWS).glob("[0-9]*"):
+            if not self._is_current_view(folder / image_id, record):
+                with suppress(FileNotFoundError):
+                    os.unlink(folder / image_id)

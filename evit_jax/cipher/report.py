@@ -1,0 +1,109 @@
+"""What became of each file of a batch."""
+
+import errno
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from evit_jax.cipher.keys import WrongKeyError
+from evit_jax.errors import EvitError
+
+logger = logging.getLogger(__name__)
+
+DONE, SKIPPED, FAILED, LOCKED = "done", "skipped", "failed", "locked"
+
+
+class Outcome(NamedTuple):
+    """`note` is the kind of success, the kind of file skipped, or the cause of the failure."""
+
+    name: str
+    state: str
+    note: str
+    value: Any = None
+
+
+def printable(name: str) -> str:
+    """A file's name, quoted if it could break a line or steer a terminal."""
+    return name if name.isprintable() else repr(name)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def attempt(work: Callable[[str], Outcome], name: str) -> Outcome:
+    """Turns one file's error into its outcome. A full disk would fail every file, so it ends the batch."""
+    try:
+        return work(name)
+    except WrongKeyError as error:
+        return Outcome(name, LOCKED, str(error))
+    except EvitError as error:
+        return Outcome(name, FAILED, str(error))
+    except MemoryError:
+        return Outcome(name, FAILED, "not enough memory: free some, or use fewer --jobs")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise EvitError(f"{error.strerror}: make room, then run again to finish") from None
+        return Outcome(name, FAILED, error.strerror or str(error))
+
+
+@dataclass
+class Report:
+    """The tally of a batch.
+
+    Attributes:
+        done: Successes, by kind.
+        skipped: Files that the batch was not for, by kind.
+        failed: The cause of each failure, by file. Each has been logged.
+        locked: Cipher files that the key does not open, by cause.
+    """
+
+    done: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    failed: dict[str, str] = field(default_factory=dict)
+    locked: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed and not self.locked
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.state == FAILED:
+            self.failed[outcome.name] = outcome.note
+            with tqdm.external_write_mode(file=sys.stderr):
+                logger.error("%s: %s", printable(outcome.name), outcome.note)
+        elif outcome.state == LOCKED:
+            self.locked.setdefault(outcome.note, []).append(outcome.name)
+        else:
+            (self.done if outcome.state == DONE else self.skipped)[outcome.note] += 1
+
+    def summary(self) -> str:
+        """One line that accounts for every file."""
+        parts = [f"{number:,} {kind}" for kind, number in self.done.items()]
+        if failures := len(self.failed) + sum(map(len, self.locked.values())):
+            parts.append(f"{failures:,} failed")
+        if self.skipped:
+            common = self.skipped.most_common(12)
+            kinds = [f"{number:,} {printable(kind)}" for kind, number in common]
+            if rest := self.skipped.total() - sum(number for _, number in common):
+                kinds.append(f"{rest:,} other")
+            parts.append(f"{counted(self.skipped.total(), 'file')} skipped ({', '.join(kinds)})")
+        return ", ".join(parts)
+
+    def log(self, remark: str = "") -> None:
+        """Logs the summary. A wrong key gets one line however many files it failed to open."""
+        for cause, names in self.locked.items():
+            more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+            logger.error("%s%s: %s", ", ".join(map(printable, names[:3])), more, cause)
+        if self.done or len(self.failed) > 1 or (self.skipped and remark):
+            logger.info("%s%s", self.summary(), remark)
+
+
+def progress(outcomes: Iterable[Outcome], total: int, verb: str) -> Iterator[Outcome]:
+    """Shows a bar, on a terminal, as `outcomes` arrive."""
+    yield from tqdm(outcomes, desc=verb, total=total, unit="file", disable=None, leave=False)

@@ -1,0 +1,96 @@
+"""Finds the photos in a folder as people keep one, and accounts for everything else."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from evit_jax.cipher.formats import is_named_as_picture
+from evit_jax.cipher.rendition import check_file_size, is_picture
+from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, is_cipher
+from input_pipeline.atomic import PARTIAL_PREFIX
+
+
+def _kind(name: str) -> str:
+    if name.startswith("._"):
+        return "._*"
+    return name if name == ".DS_Store" else os.path.splitext(name)[1].lower() or "with no extension"
+
+
+def _other_kind(entry: os.DirEntry[str]) -> str:
+    if not entry.is_symlink():
+        return "special files"
+    return "links to folders" if os.path.isdir(entry.path) else "broken links"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tree of photos, or the file `only` in `root`. `exclude` is the cipher folder, if it lies inside."""
+
+    root: str
+    only: str | None = None
+    exclude: str | None = None
+
+    @classmethod
+    def open(cls, path: str | Path, cipher_folder: str | Path | None = None) -> Self:
+        path = Path(path)
+        if path.is_file():
+            return cls(str(path.parent), path.name)
+        if not path.is_dir():
+            raise EvitError(f"{path}: no such photo or folder; check the path")
+        return cls(str(path.resolve()), None, os.path.realpath(cipher_folder) if cipher_folder else None)
+
+    def walk(self) -> Iterator[str | Outcome]:
+        """Each file's relative path, or the outcome for what is no file, in the file system's order.
+
+        Links to files are followed. Links to folders are not: they may loop, or lead anywhere.
+        """
+        if self.only is not None:
+            yield self.only
+            return
+        pending = [""]
+        while pending:
+            prefix = pending.pop()
+            try:
+                with os.scandir(os.path.join(self.root, prefix)) as entries:
+                    for entry in entries:
+                        name = prefix + entry.name
+                        if entry.is_dir(follow_symlinks=False):
+                            if entry.path != self.exclude:
+                                pending.append(name + "/")
+                        elif entry.name.startswith(PARTIAL_PREFIX):
+                            yield Outcome(name, SKIPPED, "partial files")
+                        elif os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file():
+                            yield name
+                        else:
+                            yield Outcome(name, SKIPPED, _other_kind(entry))
+            except OSError as error:
+                yield Outcome(prefix or "./", FAILED, f"this folder cannot be read: {error.strerror}")
+
+    def files(self) -> Iterator[str]:
+        """The relative paths alone."""
+        return (found for found in self.walk() if isinstance(found, str))
+
+    def read(self, name: str) -> tuple[bytes, int] | Outcome:
+        """A picture's bytes and modification time, or the outcome for a file that is not meant as one.
+
+        Content decides. The name only decides whether an unreadable file is a failure, or is skipped.
+        """
+        base = name.rpartition("/")[2]
+        expected = self.only is not None or (is_named_as_picture(base) and not base.startswith("._"))
+        with open(f"{self.root}/{name}", "rb", buffering=0 if expected else -1) as file:
+            if not expected and not is_picture(file):
+                return Outcome(name, SKIPPED, _kind(base))
+            status = os.fstat(file.fileno())
+            check_file_size(status.st_size)
+            photo = file.read(min(status.st_size, MAX_ORIGINAL_BYTES) + 1)
+        if len(photo) != status.st_size:
+            raise EvitError("it changed while it was read: run again once it is written")
+        if is_cipher(photo):
+            if self.only is not None:
+                raise EvitError("already a cipher file: give the photo")
+            return Outcome(name, SKIPPED, "cipher files")
+        return photo, status.st_mtime_ns

@@ -1,0 +1,72 @@
+"""Cipher files on disk: their names, and reading no more of one than a job needs."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record
+from evit_jax.cipher.keys import Key, OwnerKey, canonical
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import check_complete, iter_cipher_ids
+from evit_jax.jpeg.header import Header, check_length, read_file_header
+
+
+def opaque_id(key: OwnerKey, path: str) -> str:
+    """The default id of the photo at a relative `path`."""
+    return key.hash("name", canonical(path))[:16].hex() + ".jpg"
+
+
+def kept_id(path: str) -> str:
+    """The id under `--keep-names`."""
+    return unicodedata.normalize("NFC", path if path.endswith(".jpg") else path + ".jpg")
+
+
+def read_record(path: str | Path, key: Key) -> tuple[Header, Record]:
+    """Opens a cipher file's first seal, without reading the original."""
+    with open(path, "rb") as file:
+        header = read_file_header(file)
+        check_length(header, os.fstat(file.fileno()).st_size)
+        return header, open_record(file.read(header.jpeg_length + header.record_seal_length), key)
+
+
+def decrypt_file(path: str | Path, key: Key) -> Decrypted:
+    """`decrypt_bytes` of a file, which is read only if its header and length are right."""
+    with open(path, "rb") as file:
+        header = read_file_header(file)
+        check_length(header, os.fstat(file.fileno()).st_size)
+        key.image_key(header)
+        return decrypt_bytes(file.read(header.file_length), key)
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A folder of cipher files, or the file `only` in it."""
+
+    folder: Path
+    only: str | None = None
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        path = Path(path)
+        if path.is_file():
+            return cls(path.parent, path.name)
+        if not path.is_dir():
+            raise EvitError(f"{path}: no such cipher file or folder; check the path")
+        return cls(path)
+
+    def ids(self) -> Iterator[str]:
+        """In the file system's order, views included."""
+        return iter_cipher_ids(self.folder) if self.only is None else iter([self.only])
+
+    def count(self) -> int:
+        """The number of ids. Raises if there are none."""
+        if not (total := sum(1 for _ in self.ids())):
+            raise EvitError(f"{self.folder} holds no cipher files: give a folder that evit encrypt wrote")
+        return total
+
+    def check_complete(self) -> None:
+        if self.only is None:
+            check_complete(self.folder)

@@ -1,0 +1,50 @@
+"""Encrypt a photo or a tree of photos into a folder of cipher JPEGs.
+
+Run again, it skips what is done.
+"""
+
+import argparse
+from pathlib import Path
+
+from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("src", metavar="SRC", type=Path, help="a photo, or a folder of them")
+    add("out", metavar="OUT", type=Path, help="the cipher folder")
+    add("--key", required=True, type=Path, help="the owner's key file, from evit keygen")
+    add(
+        "--scheme",
+        choices=SCHEMES,
+        default=DEFAULT_SCHEME,
+        help="paper leaves blocks in place, which shows outlines (default: %(default)s)",
+    )
+    add(
+        "--quality",
+        type=int,
+        default=DEFAULT_QUALITY,
+        help="of the rendition, 1 to 100 (default: %(default)s)",
+    )
+    add("--keep-names", action="store_true", help="use paths as ids, which shows them to the server")
+    add("--search-only", action="store_true", help="leave the originals out: the result is no backup")
+    add("--labels", metavar="CSV|folders", help="write OUT/labels.csv from a CSV file, or from folder names")
+    add("--views", metavar="N", type=int, default=0, help="add N altered copies of each photo for training")
+    add("--shard", metavar="I/N", help="do only part I (from 0) of N; all parts write to the same OUT")
+    add("--overwrite", action="store_true", help="replace cipher files that differ or are damaged")
+    add("--jobs", metavar="N", type=int, help="files to work on at once (default: one for each core)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from evit_jax.cipher.batch import Options, Workers, encrypt_tree
+    from evit_jax.cipher.keys import load_owner_key
+    from input_pipeline.shards import Shard
+
+    options = Options(
+        args.scheme, args.quality, args.keep_names, args.search_only, args.views, args.overwrite
+    )
+    shard = None if args.shard is None else Shard.parse(args.shard)
+    workers = Workers(args.jobs, processes=True)
+    key = load_owner_key(args.key)
+    report = encrypt_tree(args.src, args.out, key, options, labels=args.labels, shard=shard, workers=workers)
+    return 0 if report.ok else 1

@@ -1,0 +1,144 @@
+"""The part of a cipher file that anyone can read. docs/format.md is its specification."""
+
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.tables import frame_segments, segment
+
+VERSION = 1
+SCHEMES = ("paper", "shuffled")
+DEFAULT_SCHEME = "shuffled"
+DEFAULT_QUALITY = 100
+LANDSCAPE, PORTRAIT = (192, 128), (128, 192)
+
+JFIF = b"\xff\xd8" + segment(0xE0, b"JFIF\0\x01\x01\0\0\x01\0\x01\0\0")
+END_OF_IMAGE = b"\xff\xd9"
+_APP9, _SIGNATURE = 0xE9, b"EViT\0"
+_FIELDS = struct.Struct(">4B8s32s3I")
+_FIELDS_START = len(JFIF) + 4 + len(_SIGNATURE)
+_SEARCH_ONLY, _VIEW, _PORTRAIT = 1, 2, 4
+
+HEADER_BYTES = _FIELDS_START + _FIELDS.size
+SCAN_START = HEADER_BYTES + len(frame_segments(100, *LANDSCAPE))
+TAG_BYTES = 16
+RECORD_STEP = 256
+MAX_RECORD_BYTES = 17 * RECORD_STEP
+MAX_ORIGINAL_BYTES = 512 << 20
+# Above the longest scan that the tables can code, even were every byte stuffed.
+MAX_JPEG_BYTES = 512 << 10
+MAX_CIPHER_BYTES = MAX_JPEG_BYTES + MAX_RECORD_BYTES + MAX_ORIGINAL_BYTES + 2 * TAG_BYTES
+
+
+class DamagedError(EvitError):
+    """A cipher file was cut or changed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"damaged cipher file ({cause}): restore it from a copy, or encrypt its photo again")
+
+
+class Header(NamedTuple):
+    """The public fields of a cipher file. The lengths, in bytes, are of its three parts in turn."""
+
+    scheme: str
+    quality: int
+    search_only: bool
+    is_view: bool
+    portrait: bool
+    fingerprint: bytes
+    nonce: bytes = bytes(32)
+    jpeg_length: int = 0
+    record_seal_length: int = 0
+    original_seal_length: int = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The rendition's width and height."""
+        return PORTRAIT if self.portrait else LANDSCAPE
+
+    @property
+    def file_length(self) -> int:
+        return self.jpeg_length + self.record_seal_length + self.original_seal_length
+
+    @property
+    def settings(self) -> bytes:
+        """The version, scheme, flags and quality, as they are stored."""
+        flags = self.search_only * _SEARCH_ONLY | self.is_view * _VIEW | self.portrait * _PORTRAIT
+        return bytes([VERSION, SCHEMES.index(self.scheme), flags, self.quality])
+
+    def pack(self) -> bytes:
+        """The `SCAN_START` bytes before the scan."""
+        lengths = self.jpeg_length, self.record_seal_length, self.original_seal_length
+        fields = _FIELDS.pack(*self.settings, self.fingerprint, self.nonce, *lengths)
+        return JFIF + segment(_APP9, _SIGNATURE + fields) + frame_segments(self.quality, *self.size)
+
+
+def is_cipher(data: bytes) -> bool:
+    """Whether `data` starts as a cipher file of any version does."""
+    return data.startswith(JFIF + bytes([0xFF, _APP9])) and data.startswith(_SIGNATURE, len(JFIF) + 4)
+
+
+def read_header(data: bytes) -> Header:
+    """Parses the first `HEADER_BYTES` bytes of a cipher file, or raises EvitError."""
+    data = bytes(data[:HEADER_BYTES])
+    if not is_cipher(data):
+        if len(data) < _FIELDS_START and JFIF.startswith(data[: len(JFIF)]):
+            raise DamagedError("cut short" if data else "empty")
+        if data.startswith(b"\xff\xd8\xff"):
+            raise EvitError("a plain JPEG, not a cipher file: encrypt it first with evit encrypt")
+        raise EvitError("not a JPEG, so not a cipher file: cipher files are made by evit encrypt")
+    if len(data) > _FIELDS_START and (version := data[_FIELDS_START]) > VERSION:
+        raise EvitError(f"cipher format version {version} is newer than version {VERSION}: upgrade evit-jax")
+    if len(data) < HEADER_BYTES:
+        raise DamagedError("cut short")
+    version, scheme, flags, quality, *rest = _FIELDS.unpack_from(data, _FIELDS_START)
+    if version != VERSION or scheme >= len(SCHEMES) or flags > 7 or not 1 <= quality <= 100:
+        raise DamagedError("a header field is out of range")
+    switches = bool(flags & _SEARCH_ONLY), bool(flags & _VIEW), bool(flags & _PORTRAIT)
+    header = Header(SCHEMES[scheme], quality, *switches, *rest)
+    record, original = header.record_seal_length - TAG_BYTES, header.original_seal_length - TAG_BYTES
+    if not (
+        SCAN_START + len(END_OF_IMAGE) < header.jpeg_length <= MAX_JPEG_BYTES
+        and record in range(RECORD_STEP, MAX_RECORD_BYTES + 1, RECORD_STEP)
+        and (header.original_seal_length == 0 if header.search_only else 0 <= original <= MAX_ORIGINAL_BYTES)
+        and (header.search_only or not header.is_view)
+    ):
+        raise DamagedError("a header field is out of range")
+    return header
+
+
+def check_length(header: Header, length: int) -> None:
+    """Raises unless `length` is that of the whole file which `header` begins."""
+    if length != header.file_length:
+        cause = "cut short" if length < header.file_length else "too long"
+        raise DamagedError(f"{cause}: {length:,} bytes instead of {header.file_length:,}")
+
+
+def read_scan(data: bytes) -> tuple[Header, bytes]:
+    """The header and the entropy-coded bytes of a cipher file, or of its JPEG part alone."""
+    header = read_header(data)
+    if len(data) < header.jpeg_length:
+        raise DamagedError("cut short")
+    end = header.jpeg_length - len(END_OF_IMAGE)
+    if data[:SCAN_START] != header.pack() or data[end : header.jpeg_length] != END_OF_IMAGE:
+        raise DamagedError("its JPEG markers were changed")
+    return header, data[SCAN_START:end]
+
+
+def read_file_header(file: BinaryIO) -> Header:
+    """The header of an open cipher file, which is left at its start."""
+    return read_header(os.pread(file.fileno(), HEADER_BYTES, 0))
+
+
+def read_cipher_jpeg(path: str | Path) -> bytes:
+    """Reads the JPEG part of a cipher file, which is all that search needs.
+
+    The file must be whole, or be that part alone.
+    """
+    with open(path, "rb", buffering=0) as file:
+        header = read_file_header(file)
+        if (length := os.fstat(file.fileno()).st_size) != header.jpeg_length:
+            check_length(header, length)
+        return file.read(header.jpeg_length)

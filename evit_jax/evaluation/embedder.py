@@ -34,7 +34,7 @@ class Embedder:
         devices = jax.local_devices()
         per_device = IMAGES_PER_DEVICE if batch_size is None else -(-batch_size // len(devices))
         self.model = model
-        self.dim = model.dims[-1] if dim is None else model.check_dim(dim)
+        self.dim = model.check_dim(dim)
         self.batch_size = per_device * len(devices)
         self._small_batch_size = min(per_device, _SMALL_BATCH_PER_DEVICE) * len(devices)
 

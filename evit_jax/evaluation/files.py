@@ -87,7 +87,7 @@ def read_embeddings(path: str | Path) -> Embeddings:
         raise
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise EvitError(
-            f"{path} is cut, damaged or not plain {path.suffix} arrays: make it again with evit embed"
+            f"{path} is cut, damaged, pickled or no {path.suffix} file: make it again with evit embed"
         ) from error
     if version > FORMAT_VERSION:
         raise EvitError(

@@ -15,8 +15,14 @@ CURVE_QUERIES = 3000
 
 def retrieval_scores(embeddings: Float[np.ndarray, "rows dim"], labels: ArrayLike) -> dict[str, float]:
     """The mean of each of `query_scores`, with the numbers of `queries` and `classes`."""
-    means = {name: float(values.mean()) for name, values in query_scores(embeddings, labels).items()}
-    return {**means, "queries": len(embeddings), "classes": len(np.unique(np.asarray(labels)))}
+    return mean_scores(query_scores(embeddings, labels), labels)
+
+
+def mean_scores(scores: dict[str, Float[np.ndarray, " rows"]], labels: ArrayLike) -> dict[str, float]:
+    """`retrieval_scores` from `query_scores` that are already known."""
+    sizes = np.unique(np.asarray(labels), return_counts=True)[1]
+    means = {name: float(values.mean()) for name, values in scores.items()}
+    return {**means, "queries": int(sizes.sum()), "classes": len(sizes)}
 
 
 def query_scores(

@@ -1,0 +1,30 @@
+"""Turn cipher files or features into unit vectors.
+
+It needs no key, streams in flat memory, uses every local device, and leaves views out.
+"""
+
+import argparse
+import logging
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help="a cipher file, a cipher folder, or features")
+    parser.add_argument("out", metavar="OUT", help=".npz, .parquet, or .npy (with NAME.ids.txt beside it)")
+    parser.add_argument(
+        "--model", metavar="DIR", help="a workdir, a saved model or 'histogram' (default: the packaged model)"
+    )
+    parser.add_argument("--dim", type=int, help="a smaller size that the model was trained for, such as 64")
+    parser.add_argument(
+        "--batch-size", type=int, metavar="N", help="images in one call of the model (default: 64 a device)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from evit_jax.evaluation.embed import embed
+
+    report = embed(args.src, args.out, args.model, args.dim, args.batch_size)
+    failures = f"; {report.failed} failed" if report.failed else ""
+    logger.info("embedded %d in %d dimensions to %s%s", report.embedded, report.dim, args.out, failures)
+    return 1 if report.failed else 0

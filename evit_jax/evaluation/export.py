@@ -1,0 +1,43 @@
+"""The encoder as StableHLO, for programs that do not have this package."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from evit_jax.evaluation.outputs import check_output, model_files
+from evit_jax.models.saved import load_model
+from input_pipeline.atomic import atomic_file
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def export_encoder(
+    out: str | Path, model: str | Path | None = None, dim: int | None = None
+) -> jax.export.Exported:
+    """Writes a model, weights included, in the form that `jax.export.deserialize` reads.
+
+    The function takes `lengths`, uint8 [batch, 384, 128], and `huffman`, int32 [batch, 522], for any
+    batch size, and gives unit vectors, float32 [batch, dim].
+
+    Args:
+        out: The file to write.
+        model: A workdir, a saved model or `histogram`; None is the packaged model.
+        dim: A size that the model was trained for; None is the full width.
+    """
+    check_output(out, model_files(model))
+    encoder = load_model(model)
+    width = encoder.check_dim(dim)
+
+    def embed(lengths: jax.Array, huffman: jax.Array) -> jax.Array:
+        return encoder.embed(encoder.variables, lengths, huffman, dim=width)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    exported = jax.export.export(jax.jit(embed), platforms=PLATFORMS)(
+        jax.ShapeDtypeStruct((batch, BLOCKS, LENGTHS), np.uint8),
+        jax.ShapeDtypeStruct((batch, HUFFMAN), np.int32),
+    )
+    with atomic_file(Path(out)) as file:
+        file.write(exported.serialize())
+    return exported

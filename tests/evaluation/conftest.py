@@ -1,0 +1,64 @@
+"""Small features and an untrained model, made without the cipher."""
+
+import jax
+import numpy as np
+import pytest
+
+from evit_jax.cli.main import main
+from evit_jax.jpeg.folder import view_id
+from evit_jax.models.compact import CompactConfig
+from evit_jax.models.model import Model
+from evit_jax.models.saved import save_model
+from input_pipeline.npz_store import write_npz
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
+
+TAGS = Tags("shuffled", 100)
+
+
+@pytest.fixture(scope="session")
+def features():
+    """130 images, all different."""
+    generator = np.random.default_rng(0)
+    rates = generator.uniform(0.05, 0.6, (130, 1, LENGTHS))
+    lengths = generator.binomial(9, rates, (130, BLOCKS, LENGTHS)).astype(np.uint8)
+    return Features(lengths, generator.integers(0, 200, (130, HUFFMAN), np.int32))
+
+
+@pytest.fixture(scope="session")
+def model(features):
+    config = CompactConfig(width=32, depth=1, mlp=32, matryoshka=(8,))
+    variables = jax.jit(config.build().init)(jax.random.key(0), features.lengths[:1], features.huffman[:1])
+    return Model(config, {**variables, "statistics": config.fit_statistics(features)}, TAGS)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("model")
+    save_model(model, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(model, features):
+    """The embeddings of `features`, from one call of the model."""
+    return np.asarray(jax.jit(model.embed)(model.variables, *features))
+
+
+@pytest.fixture(scope="session")
+def feature_file(tmp_path_factory, features):
+    """Rows `0.jpg` to `119.jpg` are photos, and the last ten are views of the first."""
+    path = tmp_path_factory.mktemp("features") / "features.npz"
+    ids = [f"{row}.jpg" for row in range(120)] + [view_id("0.jpg", view) for view in range(10)]
+    photos = np.array([*range(120), *[0] * 10])
+    write_npz(path, Catalogue(np.array(ids), None, None, photos), features, TAGS)
+    return path
+
+
+@pytest.fixture(scope="session")
+def cipher_folder(tmp_path_factory, photo_folder):
+    """The 24 photos of `photo_folder` under their own names, with a view of each."""
+    root = tmp_path_factory.mktemp("owner")
+    assert main(["keygen", str(root / "key")]) == 0
+    options = ["--key", str(root / "key"), "--keep-names", "--views", "1"]
+    assert main(["encrypt", str(photo_folder), str(root / "cipher"), *options]) == 0
+    return root / "cipher"

@@ -1,0 +1,92 @@
+"""Identities and attributes from a CSV file, for the rows of some embeddings."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from evit_jax.errors import EvitError
+from evit_jax.shield.vectors import Vectors
+from input_pipeline.errors import DataError
+from input_pipeline.labels import Labels, file_key, read_table
+
+logger = logging.getLogger(__name__)
+
+IDENTITY_COLUMNS = ("identity", "label")
+ID_COLUMNS = ("file", "id")
+
+
+class Annotations(NamedTuple):
+    """One string for each row of the embeddings, empty where nothing is known. `others` is by column."""
+
+    identities: np.ndarray
+    others: dict[str, np.ndarray]
+
+
+def read_annotations(path: str | Path, vectors: Vectors, identity_column: str | None = None) -> Annotations:
+    """Matches rows by the column `file` or `id`, or in row order if the CSV or the embeddings have no ids.
+
+    Identities are in `identity_column`, by default `identity` or else `label`.
+    """
+    identity, columns = _read(path, identity_column)
+    id_column = next((name for name in ID_COLUMNS if name in columns and name != identity), None)
+    count = len(columns[identity])
+    rows = _rows_by_id(path, columns, id_column, vectors) if id_column else None
+    if rows is None:
+        if count != len(vectors.ids):
+            raise EvitError(
+                f"{path} has {count:,} rows and {vectors.name} has {len(vectors.ids):,}: "
+                "give one row for each, in order, or ids in both (the column file)"
+            )
+        logger.info("matching %s to %s in row order", path, vectors.name)
+        rows = np.arange(count)
+    cells = {name: np.array([*column, ""])[rows] for name, column in columns.items() if name != id_column}
+    if unlabelled := int((cells[identity] == "").sum()):
+        logger.warning(
+            "%d of %d rows have no %s in %s, and are left out", unlabelled, len(rows), identity, path
+        )
+    return Annotations(cells.pop(identity), cells)
+
+
+def identity_groups(identities: np.ndarray) -> list[np.ndarray]:
+    """The rows of each identity that has two or more, in the order of the identities' first rows."""
+    groups: dict[str, list[int]] = {}
+    for row, identity in enumerate(identities.tolist()):
+        groups.setdefault(identity, []).append(row)
+    return [np.array(rows) for identity, rows in groups.items() if identity != "" and len(rows) > 1]
+
+
+def _read(path: str | Path, identity_column: str | None) -> tuple[str, dict[str, list[str]]]:
+    names = [identity_column.strip().lower()] if identity_column else IDENTITY_COLUMNS
+    for name in names:
+        try:
+            return name, read_table(path, [name])
+        except DataError as error:
+            if f"has no column {name!r}" not in str(error):
+                raise
+    raise EvitError(f"{path} has no column {' or '.join(names)}: name its identities with --identity-column")
+
+
+def _rows_by_id(
+    path: str | Path, columns: dict[str, list[str]], id_column: str, vectors: Vectors
+) -> np.ndarray | None:
+    """The CSV's row for each embedding, or -1. None if row order is the only thing to go by."""
+    files = [file_key(name) for name in columns[id_column]]
+    numbered = vectors.ids == list(map(str, range(len(vectors.ids))))
+    # Ids such as 1..n beside rows numbered from 0 would otherwise match, each one row off.
+    if numbered and not set(files) <= set(vectors.ids) and len(files) == len(vectors.ids):
+        return None
+    seen: dict[str, tuple[str, ...]] = {}
+    for file, *cells in zip(
+        files, *(cells for name, cells in columns.items() if name != id_column), strict=True
+    ):
+        if file and seen.setdefault(file, tuple(cells)) != tuple(cells):
+            raise EvitError(f"{path} has two different rows for {file!r}: keep one")
+    rows = Labels(str(path), files, [], {}).rows_of(vectors.ids)
+    if (rows < 0).all():
+        raise EvitError(
+            f"the column {id_column} of {path} names no id of {vectors.name}, such as {vectors.ids[0]!r}: "
+            "give the labels of these embeddings, or drop that column to match in row order"
+        )
+    return rows

@@ -1,0 +1,90 @@
+"""PolyProtect (Hahn and Marcel, 2022): a keyed polynomial over sliding windows of an embedding.
+
+Idiap lists the patents US 11,514,918 and EP 3719679 for it, so nothing uses it unless asked.
+"""
+
+import functools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from evit_jax.errors import EvitError
+
+MAX_WINDOW = 16
+MAX_COEFFICIENT = 10_000
+
+
+@dataclass(frozen=True)
+class HashSettings:
+    """The paper's m (`window`), C (`coefficient_range`) and overlap."""
+
+    window: int = 5
+    coefficient_range: int = 50
+    overlap: int = 4
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.window <= MAX_WINDOW:
+            raise EvitError(f"PolyProtect's window is {self.window}: choose from 2 to {MAX_WINDOW}")
+        if not 0 <= self.overlap < self.window:
+            raise EvitError(f"the overlap is {self.overlap}: choose from 0 to {self.window - 1}")
+        least = -(-self.window // 2)
+        if not least <= self.coefficient_range <= MAX_COEFFICIENT:
+            raise EvitError(
+                f"the coefficient range is {self.coefficient_range}: choose from {least} to {MAX_COEFFICIENT}"
+            )
+
+    def draw(self, source: random.Random) -> "PolyProtect":
+        """A key. Pass `secrets.SystemRandom()` for one that is to stay secret."""
+        candidates = [*range(-self.coefficient_range, 0), *range(1, self.coefficient_range + 1)]
+        exponents = source.sample(range(1, self.window + 1), self.window)
+        return PolyProtect(tuple(source.sample(candidates, self.window)), tuple(exponents), self.overlap)
+
+
+@dataclass(frozen=True)
+class PolyProtect:
+    """One key. With stride s = m - overlap, p_j = sum over i of c_i * v[j * s + i] ^ e_i."""
+
+    coefficients: tuple[int, ...]
+    exponents: tuple[int, ...]
+    overlap: int
+
+    @property
+    def stride(self) -> int:
+        return len(self.exponents) - self.overlap
+
+    def length(self, dim: int) -> int:
+        """The number of windows, of which the last is padded with zeros."""
+        return max(-(-(dim - len(self.exponents)) // self.stride), 0) + 1
+
+    def positions(self, vectors: Float[np.ndarray, "n dim"]) -> list[Float[np.ndarray, "n length"]]:
+        """For each place i in a window, v[j * s + i] of every window j."""
+        span = (self.length(vectors.shape[1]) - 1) * self.stride + 1
+        padded = np.pad(vectors, ((0, 0), (0, span + len(self.exponents) - 1 - vectors.shape[1])))
+        return [padded[:, i : i + span : self.stride] for i in range(len(self.exponents))]
+
+    def combine(self, positions: Sequence[Float[np.ndarray, "n length"]]) -> Float[np.ndarray, "n length"]:
+        terms = zip(self.coefficients, positions, self.exponents, strict=True)
+        return functools.reduce(np.add, (c * _power(values, e) for c, values, e in terms))
+
+    def __call__(self, vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n length"]:
+        return self.combine(self.positions(vectors))
+
+    def jacobian(self, vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n length dim"]:
+        count, dim = vectors.shape
+        window = np.arange(self.length(dim))
+        slopes = np.zeros((count, len(window), dim + 2 * len(self.exponents)))
+        terms = zip(self.coefficients, self.positions(vectors), self.exponents, strict=True)
+        for i, (c, values, e) in enumerate(terms):
+            slopes[:, window, window * self.stride + i] = c * e * _power(values, e - 1)
+        return slopes[:, :, :dim]
+
+
+def _power(values: np.ndarray, exponent: int) -> np.ndarray:
+    """NumPy's `**` is many times slower on negative numbers."""
+    result = np.ones_like(values)
+    for _ in range(exponent):
+        result *= values
+    return result

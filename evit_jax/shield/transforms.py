@@ -1,0 +1,64 @@
+"""From one embeddings file to another, in the clear: compressing and hashing."""
+
+from pathlib import Path
+
+from evit_jax.errors import EvitError
+from evit_jax.evaluation.files import file_format, write_embeddings
+from evit_jax.evaluation.outputs import check_output
+from evit_jax.shield.keys import OwnerKeys, load_keys
+from evit_jax.shield.projection import load_projection
+from evit_jax.shield.vectors import as_vectors, load_vectors
+
+DEFAULT_DIM = 64
+
+
+def compress(
+    embeddings: str | Path,
+    out: str | Path,
+    *,
+    labels: str | Path | None = None,
+    projection: str | Path | None = None,
+    dim: int | None = None,
+    identity_column: str | None = None,
+    seed: int = 0,
+) -> Path:
+    """Writes smaller embeddings to `out`, and returns the path of the projection that made them.
+
+    With `labels` it fits a projection of `dim` outputs (by default 64) and saves it as `projection`, by
+    default `NAME.projection.safetensors` beside `out`. Without, it applies `projection`, or its first `dim`.
+    """
+    out = Path(out)
+    file_format(out)
+    if labels is None and projection is None:
+        raise EvitError("give --labels CSV to fit a projection, or --projection FILE to apply one")
+    path = Path(projection or out.with_suffix(".projection.safetensors"))
+    if path.resolve() == out.resolve():
+        raise EvitError(f"{out} is named for both the embeddings and the projection: give each its own file")
+    check_output(out, [embeddings])
+    vectors = load_vectors(embeddings)
+    if labels is None:
+        compressed = load_projection(path).apply(vectors, dim)
+    else:
+        from evit_jax.shield.labels import identity_groups, read_annotations
+        from evit_jax.shield.matryoshka import fit_projection
+
+        # A gallery made with the old projection could never be searched again.
+        if path.exists():
+            raise EvitError(f"{path} exists: apply it with --projection and no --labels, or name a new file")
+        groups = identity_groups(read_annotations(labels, vectors, identity_column).identities)
+        fitted = fit_projection(vectors, groups, min(DEFAULT_DIM, vectors.dim) if dim is None else dim, seed)
+        compressed = fitted.apply(vectors)
+        fitted.save(path)
+    write_embeddings(out, compressed.ids, compressed.unit, compressed.metadata)
+    return path
+
+
+def hash_embeddings(embeddings: str | Path, out: str | Path, keys: str | Path | OwnerKeys) -> int:
+    """Writes unencrypted PolyProtect templates, at unit length, and returns how many there are."""
+    check_output(out, [embeddings])
+    vectors, keys = load_vectors(embeddings), load_keys(keys)
+    if keys.polyprotect is None:
+        raise EvitError(f"{keys.name} has no PolyProtect key: make keys with keygen --polyprotect clear")
+    hashes = as_vectors(keys.polyprotect(vectors.unit), vectors.ids, name=f"the hash of {vectors.name}")
+    write_embeddings(out, hashes.ids, hashes.unit, vectors.origin | {"hash": keys.fingerprint})
+    return len(hashes.ids)

@@ -1,0 +1,86 @@
+"""Embeddings, checked and brought to unit length."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from evit_jax.errors import EvitError
+from evit_jax.evaluation.files import read_embeddings
+from evit_jax.shield.geometry import MAX_DIM
+
+MAX_ID_LENGTH = 512
+ORIGIN_PARTS = ("model", "projection", "hash")
+
+
+class Vectors(NamedTuple):
+    """`metadata` is what the file's writer noted, and `name` is what messages call the embeddings."""
+
+    ids: list[str]
+    unit: Float[np.ndarray, "n dim"]
+    metadata: Mapping[str, Any]
+    name: str
+
+    @property
+    def dim(self) -> int:
+        return self.unit.shape[1]
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """The fingerprints, where known, of what made them. Scores across two origins mean nothing."""
+        return {part: str(self.metadata[part]) for part in ORIGIN_PARTS if self.metadata.get(part)}
+
+    def check_distinct(self) -> None:
+        repeated, times = Counter(self.ids).most_common(1)[0]
+        if times > 1:
+            raise EvitError(f"{self.name} has the id {repeated!r} {times} times: give each row its own id")
+
+
+def load_vectors(source: str | Path | Vectors) -> Vectors:
+    """Reads a file as `read_embeddings` does, and checks it as `as_vectors` does."""
+    if isinstance(source, Vectors):
+        return source
+    ids, embeddings, metadata = read_embeddings(source)
+    return as_vectors(embeddings, ids.tolist(), metadata, str(source))
+
+
+def as_vectors(
+    embeddings: Float[np.ndarray, "n dim"],
+    ids: Sequence[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    name: str = "the embeddings",
+) -> Vectors:
+    """Normalises the rows, and refuses any that has no direction. Without `ids`, rows are numbered from 0."""
+    if embeddings.ndim != 2 or not embeddings.size:
+        raise EvitError(f"{name} has the shape {embeddings.shape}: give at least one row of numbers")
+    if embeddings.shape[1] > MAX_DIM:
+        raise EvitError(
+            f"{name} has {embeddings.shape[1]} dimensions, and the limit is {MAX_DIM}: reduce them"
+        )
+    ids = list(map(str, range(len(embeddings)) if ids is None else ids))
+    if len(ids) != len(embeddings):
+        raise EvitError(f"{name} has {len(ids)} ids for {len(embeddings)} rows: give one id a row")
+    if len(longest := max(ids, key=len)) > MAX_ID_LENGTH:
+        raise EvitError(f"{name}: the id {longest[:40]!r}... is over {MAX_ID_LENGTH} characters: shorten it")
+    peaks = np.abs(embeddings).max(axis=1)
+    for fault, bad in (("non-finite (NaN or infinite)", ~np.isfinite(peaks)), ("zero", peaks == 0)):
+        if bad.any():
+            raise EvitError(f"{name} has a {fault} vector at {name_rows(ids, bad)}: remove or embed it again")
+    # Squares of very large or very small float32 numbers would leave the range.
+    scaled = (embeddings / peaks[:, None]).astype(np.float32, copy=False)
+    return Vectors(ids, normalise(scaled), metadata or {}, name)
+
+
+def name_rows(ids: Sequence[str], chosen: np.ndarray) -> str:
+    """The first row of a mask, and how many others there are, for a message."""
+    rows = np.flatnonzero(chosen)
+    more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+    return f"id {ids[rows[0]]!r} (row {rows[0]}){more}"
+
+
+def normalise(vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n dim"]:
+    norms = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))
+    return vectors / np.maximum(norms, np.finfo(vectors.dtype).tiny)[:, None]

@@ -16,6 +16,7 @@ SLACK = 64
 OK, MARKER, BAD_CODE, LONG_BLOCK, SHORT_SCAN, LEFT_OVER = range(6)
 
 _kernel = njit(cache=True, nogil=True)
+_step = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def _decoding_table() -> np.ndarray:
@@ -30,64 +31,94 @@ def _decoding_table() -> np.ndarray:
             spare = (10 if length <= 10 else 16) - length
             first = (code << spare) & 1023
             halves[int(length > 10), first : first + (1 << spare)] = symbol << 8 | length + (symbol & 15)
-    return entries.ravel()
+    return entries.reshape(-1, 2048)
 
 
 DECODING = _decoding_table()
 
 
-@njit(inline="always")
+@_step
+def _refill(words: np.ndarray, window: int, held: int, word: int) -> tuple[int, int, int]:
+    """Tops up the `held` bits at the top of `window` to 32 or more.
+
+    Or-ing in the same word twice is harmless, so this needs no branch, which would be mispredicted
+    once in every few symbols.
+    """
+    window |= (uint64(words[word]) << uint64(32)) >> held
+    return window, held | uint64(32), word + ((held >> uint64(5)) ^ uint64(1))
+
+
+@_step
 def _next_symbol(
     words: np.ndarray, decoding: np.ndarray, table: int, window: int, held: int, word: int
 ) -> tuple[int, int, int, int, int]:
     """Returns the symbol and the bits that it took (0 for a bad code), then the reader's new state.
 
-    `window` has `held` bits at its top. Or-ing in the next word twice is harmless, so the refill
-    needs no branch, which would be mispredicted once in every few symbols.
+    A short code and its VLI take at most 21 bits, which leaves the 10 that the next look-up needs.
+    So that look-up, whose latency sets the pace, does not wait for the refill.
     """
-    window |= (uint64(words[word]) << uint64(32)) >> held
-    word += (held >> uint64(5)) ^ uint64(1)
-    held |= uint64(32)
-    entry = uint64(decoding[table + (window >> uint64(54))])
-    if entry == 0:
-        entry = uint64(decoding[table + uint64(1024) + ((window >> uint64(48)) & uint64(1023))])
-    taken = entry & uint64(63)
-    return entry >> uint64(8), taken, window << taken, held - taken, word
+    entry = uint64(decoding[table, window >> uint64(54)])
+    window, held, word = _refill(words, window, held, word)
+    if entry != 0:
+        taken = entry & uint64(63)
+        window, held = window << taken, held - taken
+    else:
+        entry = uint64(decoding[table, uint64(1024) + ((window >> uint64(48)) & uint64(1023))])
+        taken = entry & uint64(63)
+        window, held, word = _refill(words, window << taken, held - taken, word)
+    return entry >> uint64(8), taken, window, held, word
 
 
-@njit(inline="always")
-def _peek(words: np.ndarray, position: int) -> int:
-    """At least 32 bits from `position` on, at the top of 64."""
+@_step
+def _append(output: np.ndarray, tail: int, position: int, count: int, bits: int) -> tuple[int, int]:
+    """Writes `count` (at most 32) `bits`. Returns the last 64 bits written, and the new position.
+
+    It always stores the last complete word, one place up, so as to need no branch; see `_close`.
+    """
+    tail, position = tail << count | bits, position + count
+    output[position >> uint64(5)] = tail >> (position & uint64(31))
+    return tail, position
+
+
+@_step
+def _close(output: np.ndarray, tail: int, position: int) -> np.ndarray:
+    """The words that `_append` wrote."""
+    _append(output, tail, position, uint64(32), uint64(0))
+    return output[1:]
+
+
+@_step
+def _take(words: np.ndarray, position: int, count: int) -> int:
+    """The `count` (at most 32) bits at `position`."""
     word = position >> uint64(5)
     pair = uint64(words[word]) << uint64(32) | uint64(words[word + uint64(1)])
-    return pair << (position & uint64(31))
+    return pair << (position & uint64(31)) >> uint64(1) >> (uint64(63) - count)
 
 
-@njit(inline="always")
-def _flip(words: np.ndarray, position: int, count: int, bits: int) -> None:
-    """XORs `bits` into the `count` bits (1 to 32) at `position`."""
-    word = position >> uint64(5)
-    pair = bits << (uint64(64) - (position & uint64(31)) - count)
-    words[word] ^= pair >> uint64(32)
-    words[word + uint64(1)] ^= pair
+@_step
+def _block_status(position: int, bits: int, taken: int, index: int) -> int:
+    """Judges a block by where it ended, the bits that its last symbol took, and its last index."""
+    if position > uint64(bits):
+        return SHORT_SCAN
+    if taken == 0:
+        return BAD_CODE
+    return LONG_BLOCK if index > uint64(63) else OK
 
 
-@njit(inline="always")
+@_step
 def _ending(words: np.ndarray, position: int, bits: int) -> int:
     """After the last block there may be only the ones that fill its byte."""
     spare = bits - position
-    if spare > 7 or (spare and ~_peek(words, position) >> (uint64(64) - spare)):
+    if spare > 7 or _take(words, position, spare) + uint64(1) != uint64(1) << spare:
         return LEFT_OVER
     return OK
 
 
 @_kernel
-def to_words(octets: np.ndarray) -> np.ndarray:
-    """Big-endian words of bytes whose number is a multiple of four."""
-    words = np.empty(len(octets) // 4, np.uint32)
-    native = octets.view(np.uint32)
+def swap_bytes(words: np.ndarray) -> np.ndarray:
+    """Turns big-endian words into this machine's, or back, in place. For little-endian machines."""
     for index in range(len(words)):
-        value = native[index]
+        value = words[index]
         words[index] = value >> 24 | (value >> 8) & 0xFF00 | (value << 8) & 0xFF0000 | value << 24
     return words
 
@@ -108,13 +139,13 @@ def unstuff(scan: np.ndarray) -> tuple[int, np.ndarray, int]:
                 status = MARKER
                 break
             read += one
-    return status, to_words(octets), np.int64(written) * 8
+    return status, swap_bytes(octets.view(np.uint32)), np.int64(written) * 8
 
 
 @_kernel
 def stuff(words: np.ndarray, bits: int) -> np.ndarray:
     """The inverse of `unstuff`."""
-    octets = to_words(words.view(np.uint8)).view(np.uint8)
+    octets = swap_bytes(words.copy()).view(np.uint8)
     scan = np.zeros(bits // 4, np.uint8)
     written = uint64(0)
     for index in range(bits // 8):
@@ -133,18 +164,19 @@ def measure(
     Returns a status, and the bit at which each MCU starts, with the end of the last.
     """
     starts = np.zeros(MCUS + 1, np.uint64)
-    window, held, word, position = uint64(0), uint64(0), uint64(0), uint64(0)
+    window, held, word = _refill(words, uint64(0), uint64(0), uint64(0))
+    position = uint64(0)
     block = np.zeros(80, np.uint8)
     for mcu in range(MCUS):
         for component in range(3):
-            table = uint64(4096 if component else 0)
+            table = uint64(2 if component else 0)
             symbol, taken, window, held, word = _next_symbol(words, decoding, table, window, held, word)
             if taken == 0:
                 return BAD_CODE, starts
             block[:] = 0
             block[0] = symbol
             counts[2 * component, symbol] += 1
-            table += uint64(2048)
+            table += uint64(1)
             stream, index = uint64(2 * component + 1), uint64(0)
             while index < uint64(63):
                 symbol, taken, window, held, word = _next_symbol(words, decoding, table, window, held, word)
@@ -154,12 +186,9 @@ def measure(
                 index += (symbol >> uint64(4)) + uint64(1)
                 block[index] = symbol & uint64(15)
             position = (word << uint64(5)) - held
-            if position > uint64(bits):
-                return SHORT_SCAN, starts
-            if taken == 0:
-                return BAD_CODE, starts
-            if index > uint64(63):
-                return LONG_BLOCK, starts
+            status = _block_status(position, bits, taken, index)
+            if status != OK:
+                return status, starts
             first = uint64(32 + 32 * component if component else 0)
             for column in range(32 if component else 64):
                 lengths[mcu, first + uint64(column)] = block[column]
@@ -176,57 +205,48 @@ def xor_vlis(
     `cursors` says at which bit of `streams` each begins; every stream must be able to run for as
     long as `words`. Returns a status, the new words, and the starts as `measure` does.
     """
-    result, starts = words.copy(), np.zeros(MCUS + 1, np.uint64)
-    window, held, word, position = uint64(0), uint64(0), uint64(0), uint64(0)
+    mask, starts = np.zeros(len(words) + 1, np.uint32), np.zeros(MCUS + 1, np.uint64)
+    window, held, word = _refill(words, uint64(0), uint64(0), uint64(0))
+    tail, position = uint64(0), uint64(0)
     for mcu in range(MCUS):
         for component in range(3):
-            table = uint64(4096 if component else 0)
+            table, cursor = uint64(2 if component else 0), cursors[2 * component]
             size, taken, window, held, word = _next_symbol(words, decoding, table, window, held, word)
             if taken == 0:
-                return BAD_CODE, result, starts
-            cursor = cursors[2 * component]
-            _flip(result, position, taken, _peek(streams, cursor) >> uint64(1) >> (uint64(63) - size))
+                return BAD_CODE, words, starts
+            tail, position = _append(mask, tail, position, taken, _take(streams, cursor, size))
             cursors[2 * component] = cursor + size
-            position += taken
-            table += uint64(2048)
-            cursor, index = cursors[2 * component + 1], uint64(0)
+            table, cursor, index = table + uint64(1), cursors[2 * component + 1], uint64(0)
             while index < uint64(63):
                 symbol, taken, window, held, word = _next_symbol(words, decoding, table, window, held, word)
-                if symbol == 0:
-                    position += taken
-                    break
                 size = symbol & uint64(15)
-                _flip(result, position, taken, _peek(streams, cursor) >> uint64(1) >> (uint64(63) - size))
+                tail, position = _append(mask, tail, position, taken, _take(streams, cursor, size))
+                if symbol == 0:
+                    break
                 cursor += size
-                position += taken
                 index += (symbol >> uint64(4)) + uint64(1)
             cursors[2 * component + 1] = cursor
-            if position > uint64(bits):
-                return SHORT_SCAN, result, starts
-            if taken == 0:
-                return BAD_CODE, result, starts
-            if index > uint64(63):
-                return LONG_BLOCK, result, starts
+            status = _block_status(position, bits, taken, index)
+            if status != OK:
+                return status, words, starts
         starts[mcu + 1] = position
-    return _ending(words, position, uint64(bits)), result, starts
+    return _ending(words, position, uint64(bits)), words ^ _close(mask, tail, position), starts
 
 
 @_kernel
 def reorder(words: np.ndarray, starts: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Joins the MCUs in `order`, and fills the last byte with ones."""
-    result = np.zeros_like(words)
-    written = uint64(0)
+    output = np.zeros(len(words) + 1, np.uint32)
+    tail, written = uint64(0), uint64(0)
     for mcu in order:
         position, end = starts[mcu], starts[mcu + 1]
         while position < end:
             count = min(end - position, uint64(32))
-            _flip(result, written, count, _peek(words, position) >> (uint64(64) - count))
+            tail, written = _append(output, tail, written, count, _take(words, position, count))
             position += count
-            written += count
     spare = (uint64(8) - written) & uint64(7)
-    if spare:
-        _flip(result, written, spare, (uint64(1) << spare) - uint64(1))
-    return result
+    tail, written = _append(output, tail, written, spare, (uint64(1) << spare) - uint64(1))
+    return _close(output, tail, written)
 
 
 @_kernel

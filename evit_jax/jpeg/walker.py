@@ -1,6 +1,7 @@
 """Walks a scan from one Huffman code to the next, without decoding the picture."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,8 @@ _CAUSES = {
     kernels.SHORT_SCAN: "the scan ends early",
     kernels.LEFT_OVER: "bits after the last block",
 }
+# A DC VLI has at most 11 bits, and the walk looks two words ahead.
+_DC_STREAM_BYTES = kernels.MCUS * 11 // 8 + 8
 _FEATURE_ORDER = np.array(
     [256 * stream + symbol for stream in range(6) for symbol in (AC_SYMBOLS if stream % 2 else DC_SYMBOLS)]
 )
@@ -49,18 +52,16 @@ class Scan(NamedTuple):
         _check(status)
         return lengths, counts.take(_FEATURE_ORDER), starts
 
-    @property
-    def stream_lengths(self) -> tuple[int, ...]:
-        """How many bytes of each stream are enough for `xor`. A DC VLI has at most 11 bits."""
-        return (kernels.MCUS * 11 // 8 + 8, self.words.nbytes) * 3
+    def xor(self, fill: Callable[[int, np.ndarray], object]) -> Self:
+        """XORs the VLIs with six streams: DC then AC, of Y, Cb and Cr.
 
-    def xor(self, streams: Sequence[bytes]) -> Self:
-        """XORs the VLIs with six streams of `stream_lengths`: DC then AC, of Y, Cb and Cr."""
-        lengths = self.stream_lengths
-        if tuple(map(len, streams)) != lengths:
-            raise ValueError(f"the streams must have {lengths} bytes")
-        cursors = np.array([8 * sum(lengths[:stream]) for stream in range(6)], np.uint64)
-        joined = kernels.to_words(np.frombuffer(bytearray().join(streams), np.uint8))
+        `fill(stream, buffer)` writes the first bytes of one stream.
+        """
+        bounds = [0, *itertools.accumulate((_DC_STREAM_BYTES, self.words.nbytes) * 3)]
+        streams = np.empty(bounds[-1], np.uint8)
+        for stream, (start, end) in enumerate(itertools.pairwise(bounds)):
+            fill(stream, streams[start:end])
+        joined, cursors = kernels.swap_bytes(streams.view(np.uint32)), 8 * np.array(bounds, np.uint64)
         status, words, starts = kernels.xor_vlis(self.words, self.bits, kernels.DECODING, joined, cursors)
         _check(status)
         return type(self)(words, self.bits, starts)

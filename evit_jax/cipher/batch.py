@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from evit_jax.cipher.encryption import Encryption, Options
-from evit_jax.cipher.keys import Key, OwnerKey, SharedKeys
+from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.pool import Workers
-from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, Report, attempt, progress
+from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attempt, progress
 from evit_jax.cipher.restoration import Restoration, Staged, stage_photo
 from evit_jax.cipher.sources import Source
 from evit_jax.cipher.staging import writing_into
@@ -115,18 +115,11 @@ def _stage(archive: Archive, key: Key, out: str, image_id: str) -> Outcome:
             return Outcome(image_id, DONE, "", stage_photo(photo, out))
     if archive.only is not None:
         raise EvitError("a training view, which holds no photo: decrypt the photo's own cipher file")
-    return Outcome(image_id, SKIPPED, "training views")
+    return Outcome(image_id, SKIPPED, VIEWS)
 
 
 def _finish(restoration: Restoration, staged: Staged, image_id: str) -> Outcome:
     return Outcome(image_id, DONE, restoration.finish(staged))
-
-
-def settle_locked(report: Report, key: Key) -> None:
-    """With a share file, the images that were not shared are no failure, so long as some were."""
-    if isinstance(key, SharedKeys) and report.done and report.locked:
-        report.skipped["not shared with you"] = sum(map(len, report.locked.values()))
-        report.locked.clear()
 
 
 def decrypt_tree(
@@ -138,16 +131,11 @@ def decrypt_tree(
     A bad file is logged and the rest are done: see the report's `ok`.
     """
     archive, report, real = Archive.open(src), Report(), os.path.realpath(out)
-    total, restoration = archive.count(), Restoration(real, overwrite)
+    total, restoration = archive.count(report), Restoration(real, overwrite)
     if archive.only is None and Path(real).is_relative_to(archive.folder.resolve()):
         raise EvitError(
             f"plain photos would land inside the cipher folder {src}: choose another output folder"
         )
-    try:
-        archive.check_complete()
-    except EvitError as error:
-        # Whatever is there must still be recoverable.
-        report.add(Outcome(str(src), FAILED, str(error).removeprefix(f"{archive.folder} is ")))
     work = partial(attempt, partial(_stage, archive, key, real))
     with writing_into(Path(out)), closing((workers or Workers()).map(work, archive.ids(), total)) as outcomes:
         for outcome in progress(outcomes, total, "decrypting"):
@@ -155,7 +143,7 @@ def decrypt_tree(
             report.add(
                 attempt(partial(_finish, restoration, outcome.value), outcome.name) if is_staged else outcome
             )
-    settle_locked(report, key)
+    report.settle_locked(key)
     if not report.done and report.ok:
         raise EvitError(f"{src} holds only training views: give the folder with the photos' cipher files")
     report.log()

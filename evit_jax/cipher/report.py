@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from evit_jax.cipher.keys import WrongKeyError
+from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.errors import EvitError
 
 logger = logging.getLogger(__name__)
 
 DONE, SKIPPED, FAILED, LOCKED = "done", "skipped", "failed", "locked"
+VIEWS = "training views"
 
 
 class Outcome(NamedTuple):
@@ -81,6 +82,12 @@ class Report:
             self.locked.setdefault(outcome.note, []).append(outcome.name)
         else:
             (self.done if outcome.state == DONE else self.skipped)[outcome.note] += 1
+
+    def settle_locked(self, key: Key) -> None:
+        """With a share file, the images that were not shared are no failure, so long as some were."""
+        if isinstance(key, SharedKeys) and self.done and self.locked:
+            self.skipped["not shared with you"] = sum(map(len, self.locked.values()))
+            self.locked.clear()
 
     def summary(self) -> str:
         """One line that accounts for every file."""

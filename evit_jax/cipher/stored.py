@@ -1,6 +1,7 @@
 """Cipher files on disk: their names, and reading no more of one than a job needs."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Self
 
 from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record
 from evit_jax.cipher.keys import Key, OwnerKey, canonical
+from evit_jax.cipher.report import FAILED, Outcome, Report, printable
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_complete, iter_cipher_ids
 from evit_jax.jpeg.header import Header, check_length, read_file_header
@@ -22,6 +24,15 @@ def opaque_id(key: OwnerKey, path: str) -> str:
 def kept_id(path: str) -> str:
     """The id under `--keep-names`."""
     return unicodedata.normalize("NFC", path if path.endswith(".jpg") else path + ".jpg")
+
+
+def check_place(key: Key, image_id: str, record: Record) -> None:
+    """Raises if a cipher file lies under the opaque id of another photo, as when a server swaps two."""
+    name = os.path.basename(image_id)
+    if isinstance(key, OwnerKey) and re.fullmatch(r"[0-9a-f]{32}\.jpg", name):
+        own = opaque_id(key, record.path)
+        if name not in (own, os.path.basename(kept_id(record.path))):
+            raise EvitError(f"it holds {printable(record.path)}, whose id is {own}: give it that name")
 
 
 def read_record(path: str | Path, key: Key) -> tuple[Header, Record]:
@@ -61,12 +72,17 @@ class Archive:
         """In the file system's order, views included."""
         return iter_cipher_ids(self.folder) if self.only is None else iter([self.only])
 
-    def count(self) -> int:
-        """The number of ids. Raises if there are none."""
+    def count(self, report: Report) -> int:
+        """The number of ids. Raises if there are none.
+
+        An incomplete set of shards is a failure in `report`, not an error: what is there must stay
+        recoverable.
+        """
+        if self.only is None:
+            try:
+                check_complete(self.folder)
+            except EvitError as error:
+                report.add(Outcome(str(self.folder), FAILED, str(error).removeprefix(f"{self.folder} is ")))
         if not (total := sum(1 for _ in self.ids())):
             raise EvitError(f"{self.folder} holds no cipher files: give a folder that evit encrypt wrote")
         return total
-
-    def check_complete(self) -> None:
-        if self.only is None:
-            check_complete(self.folder)

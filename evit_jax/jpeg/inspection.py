@@ -1,0 +1,38 @@
+"""What anyone can read from a cipher file without a key."""
+
+from pathlib import Path
+
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import TAG_BYTES, VERSION, read_cipher_jpeg, read_header
+from evit_jax.jpeg.walker import read_features
+
+
+def inspect_file(path: str | Path) -> dict[str, str | int | float | bool]:
+    """The header's fields, and a summary of the features. Only a key can tell whether the file is genuine."""
+    if not Path(path).is_file():
+        raise EvitError(f"{path}: not a file; give one cipher file")
+    try:
+        jpeg = read_cipher_jpeg(path)
+        lengths, huffman = read_features(jpeg)
+    except EvitError as error:
+        raise EvitError(f"{path}: {error}") from None
+    header = read_header(jpeg)
+    return {
+        "version": VERSION,
+        "scheme": header.scheme,
+        "quality": header.quality,
+        "width": header.size[0],
+        "height": header.size[1],
+        "search_only": header.search_only,
+        "is_view": header.is_view,
+        "key_fingerprint": header.fingerprint.hex(),
+        "nonce": header.nonce.hex(),
+        "file_bytes": Path(path).stat().st_size,
+        "jpeg_bytes": header.jpeg_length,
+        "padded_record_bytes": header.record_seal_length - TAG_BYTES,
+        "padded_original_bytes": max(header.original_seal_length - TAG_BYTES, 0),
+        "blocks": len(lengths),
+        "huffman_codes": int(huffman.sum()),
+        "mean_luma_vli_bits": round(float(lengths[:, :64].mean()), 3),
+        "mean_chroma_vli_bits": round(float(lengths[:, 64:].mean()), 3),
+    }

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from evit_jax.errors import EvitError
-from evit_jax.evaluation.files import read_embeddings
+from evit_jax.evaluation.files import Embeddings, ids_path, read_embeddings
 from evit_jax.evaluation.metrics import mean_scores, query_scores
 from evit_jax.jpeg.folder import photo_of
 from input_pipeline.labels import Labels, read_labels
@@ -60,7 +60,7 @@ def load_runs(
     paths_once = list(dict.fromkeys(Path(path).resolve() for path in paths))
     files = [read_embeddings(path) for path in paths_once]
     rows = np.stack(
-        [_rows_of(wanted, table, file.ids, path) for file, path in zip(files, paths_once, strict=True)]
+        [_rows_of(wanted, table, file, path) for file, path in zip(files, paths_once, strict=True)]
     )
     present = (rows >= 0).all(axis=0)
     classes = np.array(table.labels)[wanted[present]]
@@ -97,9 +97,9 @@ def _wanted_entries(table: Labels, split: str) -> np.ndarray:
     return np.array(entries)
 
 
-def _rows_of(entries: np.ndarray, table: Labels, ids: np.ndarray, path: Path) -> np.ndarray:
-    """The row of `ids` for each of the label file's `entries`, or -1."""
-    entry_of_row = table.rows_of(ids.tolist())
+def _rows_of(entries: np.ndarray, table: Labels, file: Embeddings, path: Path) -> np.ndarray:
+    """The row of `file` for each of the label file's `entries`, or -1."""
+    entry_of_row = table.rows_of(file.ids.tolist())
     known = np.flatnonzero(entry_of_row >= 0)
     repeated = entries[np.bincount(entry_of_row[known], minlength=len(table.files))[entries] > 1]
     if len(repeated):
@@ -109,6 +109,8 @@ def _rows_of(entries: np.ndarray, table: Labels, ids: np.ndarray, path: Path) ->
     rows = row_of_entry[entries]
     missing = entries[rows < 0]
     if len(missing) == len(entries):
+        if file.metadata.get("numbered"):
+            raise EvitError(f"{path} has no ids beside it: write one id a line to {ids_path(path)}")
         raise EvitError(
             f"{path} has none of the rows to score in {table.source}, such as {table.files[missing[0]]}: "
             "give the labels.csv in the cipher folder that was embedded, which names files by id"

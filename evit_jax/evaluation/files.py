@@ -7,13 +7,14 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from evit_jax.errors import EvitError
+from input_pipeline.archives import open_member, write_arrays
 from input_pipeline.atomic import atomic_file
 
 FORMAT_VERSION = 1
@@ -74,7 +75,10 @@ def write_batches(
 
 
 def read_embeddings(path: str | Path) -> Embeddings:
-    """Reads a file of any of the three formats, whoever wrote it."""
+    """Reads a file of any of the three formats, whoever wrote it.
+
+    An `.npy` with no ids beside it gets its row numbers as ids, and `numbered` in its metadata.
+    """
     path = Path(path)
     read = {".npz": _read_npz, ".npy": _read_npy, ".parquet": _read_parquet}[file_format(path)]
     try:
@@ -108,13 +112,11 @@ def _plain_batch(batch: Batch) -> tuple[list[str], np.ndarray]:
     return ids, embeddings
 
 
-def _array_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
-    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
-
-
 def _write_npz(path: Path, batches: Iterable[Batch], dim: int, note: str) -> int:
     # A member's header holds its shape and the longest id, which are known only at the end.
-    with atomic_file(path) as file, _spool(path) as vectors, _spool(path) as names:
+    # They wait beside the output, because the system's temporary folder is often in memory.
+    spool = partial(tempfile.TemporaryFile, dir=path.parent)
+    with atomic_file(path) as file, spool() as vectors, spool() as names:
         rows, longest = 0, 1
         for ids, embeddings in batches:
             vectors.write(embeddings.tobytes())
@@ -123,29 +125,19 @@ def _write_npz(path: Path, batches: Iterable[Batch], dim: int, note: str) -> int
         vectors.seek(0)
         names.seek(0)
         with zipfile.ZipFile(file, "w") as archive:
-            with archive.open("ids.npy", "w", force_zip64=True) as member:
-                _array_header(member, f"<U{longest}", (rows,))
+            with open_member(archive, "ids", (rows,), f"<U{longest}") as member:
                 for line in names:
                     member.write(np.array(json.loads(line), f"<U{longest}").tobytes())
-            with archive.open("embeddings.npy", "w", force_zip64=True) as member:
-                _array_header(member, "<f4", (rows, dim))
+            with open_member(archive, "embeddings", (rows, dim), "<f4") as member:
                 shutil.copyfileobj(vectors, member)
-            with archive.open(f"{METADATA_KEY}.npy", "w") as member:
-                np.save(member, np.array(note))
+            write_arrays(archive, {METADATA_KEY: np.array(note)})
     return rows
-
-
-@contextmanager
-def _spool(path: Path) -> Iterator[IO[bytes]]:
-    """A nameless file beside `path`; the system's temporary folder is often in memory."""
-    with tempfile.TemporaryFile(dir=path.parent) as file:
-        yield file
 
 
 def _write_npy(path: Path, batches: Iterable[Batch], dim: int, note: str) -> int:
     with atomic_file(path) as file, atomic_file(ids_path(path)) as names:
-        rows = 0
-        _array_header(file, "<f4", (rows, dim))
+        rows, header = 0, {"descr": "<f4", "fortran_order": False}
+        np.lib.format.write_array_header_1_0(file, {**header, "shape": (rows, dim)})
         for ids, embeddings in batches:
             for image in ids:
                 if "\n" in image or "\r" in image:
@@ -155,7 +147,7 @@ def _write_npy(path: Path, batches: Iterable[Batch], dim: int, note: str) -> int
             rows += len(ids)
         # NumPy pads the header so that the first axis can grow in place.
         file.seek(0)
-        _array_header(file, "<f4", (rows, dim))
+        np.lib.format.write_array_header_1_0(file, {**header, "shape": (rows, dim)})
         file.flush()
     return rows
 
@@ -202,10 +194,11 @@ def _read_npz(path: Path, file: IO[bytes]) -> tuple[np.ndarray, np.ndarray, str]
 
 
 def _read_npy(path: Path, file: IO[bytes]) -> tuple[np.ndarray, np.ndarray, str]:
-    if not ids_path(path).is_file():
-        raise EvitError(f"{path} has no ids beside it: write one id a line to {ids_path(path)}")
+    embeddings = np.lib.format.read_array(file)
+    if not ids_path(path).exists():
+        return np.arange(len(embeddings)), embeddings, json.dumps({"numbered": True})
     text = ids_path(path).read_text("utf-8-sig", errors="surrogateescape")
-    return np.array(text.rstrip("\n").split("\n")), np.lib.format.read_array(file), "{}"
+    return np.array(text.rstrip("\n").split("\n")), embeddings, "{}"
 
 
 def _read_parquet(path: Path, file: IO[bytes]) -> tuple[np.ndarray, np.ndarray, str]:

@@ -83,6 +83,12 @@ def test_views_and_unlabelled_rows_are_left_out(folder):
     assert evaluate("more.npz", "more.csv") == evaluate("e.npz", "all.csv")
 
 
+def test_an_array_without_ids_is_labelled_by_row_number(folder):
+    np.save("bare.npy", VECTORS)
+    write_labels(folder / "rows.csv", file=map(str, range(40)))
+    assert evaluate("bare.npy", "rows.csv") == evaluate("e.npz", "all.csv")
+
+
 def test_runs_are_compared_on_the_rows_that_all_have(evit, folder):
     write_embeddings("half/e.npz", IDS[:20], VECTORS[:20])
     result = evit("evaluate", "e.npz", "half/e.npz", "--labels", "all.csv", "--json")
@@ -100,6 +106,7 @@ def test_runs_are_compared_on_the_rows_that_all_have(evit, folder):
         (["e.npz", "--labels", "two.csv"], "--split-column"),
         (["e.npz", "--labels", "all.csv", "--split", "validation"], "no labelled validation rows"),
         (["strangers.npz", "--labels", "all.csv"], "none of the rows"),
+        (["bare.npy", "--labels", "all.csv"], "bare.ids.txt"),
         (["twice.npz", "--labels", "all.csv"], "0.jpg more than once"),
         (["e.npz", "--labels", "all.csv", "--report", "all.csv"], "is also an input"),
         (["e.npz", "--labels", "all.csv", "--report", "r.html", "--workdir", "."], "no metrics.jsonl"),
@@ -107,6 +114,7 @@ def test_runs_are_compared_on_the_rows_that_all_have(evit, folder):
 )
 def test_mistakes_get_one_line(evit, folder, arguments, cause):
     write_embeddings("strangers.npz", ["x", "y"], VECTORS[:2])
+    np.save("bare.npy", VECTORS)
     write_embeddings("twice.npz", [*IDS[:-1], IDS[0]], VECTORS)
     result = evit("evaluate", *arguments)
     assert result.status != 0

@@ -1,0 +1,53 @@
+"""A photo's query vector, for searching exported embeddings in any vector store."""
+
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from evit_jax.cipher.codec import encrypt_query
+from evit_jax.client.search import read_query
+from evit_jax.errors import EvitError
+from evit_jax.evaluation.embedder import Embedder
+from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, is_cipher, read_header
+from evit_jax.jpeg.walker import read_features
+from evit_jax.models.model import Model
+from evit_jax.models.saved import load_model
+from input_pipeline.records import Features, Tags
+
+
+class QueryEncoder:
+    """`query_vector` for many photos: the model is loaded and compiled once."""
+
+    def __init__(self, model: Model | str | Path | None = None, dim: int | None = None) -> None:
+        self._model = model if isinstance(model, Model) else load_model(model)
+        self._embedder = Embedder(self._model, dim)
+
+    def __call__(self, photo: str | Path | bytes) -> Float[np.ndarray, " dim"]:
+        data = photo if isinstance(photo, bytes) else read_query(photo)
+        try:
+            cipher = data if is_cipher(data) else self._encrypt(data)
+            header = read_header(cipher)
+            self._model.check_features(Tags(header.scheme, header.quality))
+            lengths, huffman = read_features(cipher)
+        except EvitError as error:
+            raise EvitError(f"{'the query' if isinstance(photo, bytes) else photo}: {error}") from None
+        return self._embedder(Features(lengths[None], huffman[None]))[0]
+
+    def _encrypt(self, photo: bytes) -> bytes:
+        tags = self._model.tags
+        scheme = "paper" if self._model.config.uses_positions else DEFAULT_SCHEME
+        return encrypt_query(photo, scheme, tags.quality or DEFAULT_QUALITY)
+
+
+def query_vector(
+    photo: str | Path | bytes, model: Model | str | Path | None = None, dim: int | None = None
+) -> Float[np.ndarray, " dim"]:
+    """The float32 unit vector that `evit embed` gives for the photo's cipher file. It needs no key.
+
+    Args:
+        photo: A photo or a cipher file: its path or its bytes.
+        model: As given to `evit embed --model`; None is the packaged model.
+        dim: As given to `evit embed --dim`.
+    """
+    return QueryEncoder(model, dim)(photo)

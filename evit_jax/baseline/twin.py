@@ -64,7 +64,7 @@ class TwinEncoder(nn.Module):
         self.huffman_code = nn.Sequential(
             nn.Linear(HUFFMAN, config.huffman_width),
             nn.LayerNorm(config.huffman_width),
-            nn.GELU() if config.huffman_activation == "gelu" else nn.ReLU(),
+            nn.GELU("tanh") if config.huffman_activation == "gelu" else nn.ReLU(),
             nn.Linear(config.huffman_width, width),
         )
         self.position_encoding = nn.ModuleDict({"pe": nn.Embedding(TOKENS, width)})

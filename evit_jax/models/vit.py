@@ -92,7 +92,7 @@ class HuffmanToken(nn.Module):
     @nn.compact
     def __call__(self, huffman: Array) -> Float[Array, "batch width"]:
         c = self.config
-        activation = nn.relu if c.huffman_activation == "relu" else partial(nn.gelu, approximate=False)
+        activation = nn.relu if c.huffman_activation == "relu" else nn.gelu
         hidden = _torch_dense(HUFFMAN, c.huffman_width, "hidden")(huffman.astype(jnp.float32))
         return _torch_dense(c.huffman_width, c.width, "output")(activation(LayerNorm(name="norm")(hidden)))
 
@@ -134,9 +134,12 @@ def _attend(config: ViTConfig, query: Array, key: Array, value: Array, seeds: An
     if config.attention == "auto" and not rate and _cudnn_fits(query):
         # cuDNN takes an odd number of tokens as long as there is neither mask nor bias.
         return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    logits = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
-    weights = nn.softmax(logits.astype(jnp.float32)).astype(value.dtype)
-    return jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, rate, seeds), value)
+    query, key, value = (array.swapaxes(1, 2) for array in (query, key, value))
+    logits = ((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # Dividing after the product saves a pass over the tokens x tokens weights, in both directions.
+    pooled = dropout(weights.astype(value.dtype), rate, seeds) @ value
+    return (pooled / weights.sum(axis=-1, keepdims=True)).astype(value.dtype).swapaxes(1, 2)
 
 
 def _cudnn_fits(query: Array) -> bool:
@@ -154,10 +157,21 @@ class ViT(nn.Module):
     dtype: Any = jnp.float32
     remat: bool = False
 
-    @nn.compact
     def __call__(
         self, lengths: UInt8[Array, "batch 384 128"], huffman: Array, keys: Array | None = None
     ) -> Float[Array, "batch width"]:
+        if keys is not None or self.is_initializing():
+            return self.encode(lengths, huffman, keys)
+        together = partial(self.clone().apply, self.variables, method="encode")
+
+        def in_turn(*batch: Array) -> Array:
+            """One image's activations stay in a CPU's cache; a batch's do not."""
+            return jax.lax.map(lambda image: together(image[0][None], image[1][None])[0], batch)
+
+        return jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=together)
+
+    @nn.compact
+    def encode(self, lengths: Array, huffman: Array, keys: Array | None = None) -> Array:
         c = self.config
         seeds = [None] * (c.depth + 1) if keys is None else site_seeds(keys, (c.depth + 1, 4))
         blocks = lengths.astype(self.dtype)
@@ -165,7 +179,9 @@ class ViT(nn.Module):
         if c.huffman_token:
             token = HuffmanToken(c, name="huffman_token")(huffman)
         else:
-            token = jnp.tile(self.param("class_token", nn.initializers.ones, (1, c.width)), (len(blocks), 1))
+            token = jnp.broadcast_to(
+                self.param("class_token", nn.initializers.ones, (c.width,)), blocks[:, 0].shape
+            )
         positions = self.param("positions", nn.initializers.normal(1.0), (TOKENS, c.width))
         x = jnp.concatenate([token[:, None].astype(self.dtype), blocks], axis=1)
         x = dropout(x + positions[None].astype(self.dtype), c.dropout, None if keys is None else seeds[-1][0])

@@ -1,0 +1,124 @@
+"""The baseline's `.pth` checkpoints, in and out. Needs the `torch` extra."""
+
+import dataclasses
+import logging
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evit_jax.baseline.names import POSITION_IDS, State, model_state, state_model
+from evit_jax.errors import EvitError, require_extra
+from evit_jax.models.model import Model
+from evit_jax.models.saved import load_model, save_model
+from evit_jax.models.vit import ViTConfig
+from input_pipeline.atomic import atomic_file
+from input_pipeline.records import Tags
+
+logger = logging.getLogger(__name__)
+
+# Where an export notes what its shapes cannot show. The baseline's loader passes over this entry.
+NOTES = "evit_jax"
+NOTES_VERSION = 1
+_NOTED = ("heads", "huffman_activation", "dropout", "dropout_layout")
+
+
+def read_checkpoint(path: str | Path, heads: int | None = None) -> Model:
+    """The model in a checkpoint of either trainer. Only tensors and plain values are ever unpickled.
+
+    `heads` cannot be read from the shapes: the default is what an export noted, or else 8.
+    """
+    require_extra("torch", "torch")
+    try:
+        checkpoint = _load(Path(path))
+        notes = _notes(checkpoint)
+        heads = notes.get("heads", ViTConfig.heads) if heads is None else heads
+        model = state_model(_arrays(checkpoint.get("state_dict", checkpoint)), heads)
+    except EvitError as error:
+        raise EvitError(f"cannot import {path}: {error}") from error
+    if isinstance(checkpoint.get("epoch"), int):
+        model.head["epoch"] = np.array(checkpoint["epoch"])
+    if not notes:
+        return model
+    config = ViTConfig(**vars(model.config) | {name: notes[name] for name in _NOTED} | {"heads": heads})
+    return dataclasses.replace(model, config=config, tags=Tags(notes["scheme"], notes["quality"]))
+
+
+def import_checkpoint(checkpoint: str | Path, folder: str | Path, heads: int | None = None) -> Model:
+    """Saves a checkpoint's model in `folder`, with the key encoder, queue or centres that `--init` uses."""
+    if (Path(folder) / "model").is_dir():
+        raise EvitError(f"{folder} is a workdir, whose own model would hide the import: name a new folder")
+    model = read_checkpoint(checkpoint, heads)
+    save_model(model, folder)
+    return model
+
+
+def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
+    """Writes a saved model or workdir as the baseline's trainers would, with an optimiser yet to step."""
+    require_extra("torch", "torch")
+    import torch
+
+    if Path(checkpoint).name in ("model.json", "model.safetensors"):
+        raise EvitError(f"{checkpoint} is a saved model's own file: name a .pth file")
+    model = load_model(source)
+    state = {name: torch.from_numpy(array) for name, array in model_state(model).items()}
+    trained = [v for name, v in state.items() if not name.startswith("queue") and POSITION_IDS not in name]
+    content = {
+        "epoch": int(model.head.get("epoch", 0)),
+        "state_dict": state,
+        "optimizer": torch.optim.SGD(trained, lr=1e-3, momentum=0.9, weight_decay=5e-5).state_dict(),
+    }
+    notes, assumed = _describe(model), _describe(state_model(model_state(model), heads=1))
+    if notes != assumed | {"heads": ViTConfig.heads}:
+        content[NOTES] = {"version": NOTES_VERSION, **notes}
+    if notes["huffman_activation"] != "gelu":
+        logger.warning("warning: this model's Huffman token uses ReLU: change the baseline's GELU to match")
+    if model.tags.scheme not in ("baseline", None):
+        logger.warning(
+            "warning: it was trained on evit's features: convert those with evit baseline features"
+        )
+    with atomic_file(Path(checkpoint)) as file:
+        torch.save(content, file)
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    return {name: getattr(model.config, name) for name in _NOTED} | vars(model.tags)
+
+
+def _notes(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    notes = checkpoint.get(NOTES, {})
+    if isinstance(notes, dict) and isinstance(notes.get("version"), int) and notes["version"] > NOTES_VERSION:
+        raise EvitError(f"it has export format {notes['version']}: upgrade evit-jax to open it")
+    if not isinstance(notes, dict) or (notes and not {*_NOTED, "scheme", "quality"} <= set(notes)):
+        raise EvitError(f"its {NOTES!r} entry is damaged: export it again")
+    return notes
+
+
+def _load(path: Path) -> dict[str, Any]:
+    import torch
+
+    with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # PyTorch raises a dozen kinds for a damaged file.
+            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+                raise EvitError(
+                    "it holds pickled Python objects, which could run code: save only its state_dict"
+                ) from error
+            raise EvitError("it is cut short, damaged or not a PyTorch file: copy it again") from error
+    if not isinstance(checkpoint, dict):
+        raise EvitError("it holds no state_dict, so it is not a checkpoint of the EViT baseline")
+    return checkpoint
+
+
+def _arrays(state: Any) -> State:
+    import torch
+
+    if not isinstance(state, dict) or not all(
+        isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+        for value in state.values()
+    ):
+        raise EvitError("it holds no state_dict of tensors, so it is not a checkpoint of the EViT baseline")
+    return {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}

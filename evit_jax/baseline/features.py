@@ -1,0 +1,245 @@
+"""The baseline's `.npy` feature files, in and out.
+
+It keeps them as two matrices, or as two folders with one file for each image.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+from urllib.parse import quote
+
+import numpy as np
+from numpy.lib import format as npy
+from tqdm import tqdm
+
+from evit_jax.errors import EvitError
+from input_pipeline import npz_writer
+from input_pipeline.atomic import PARTIAL_PREFIX, atomic_file
+from input_pipeline.labels import read_labels, write_table
+from input_pipeline.parts import Chunk
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
+from input_pipeline.shards import Shard
+from input_pipeline.store import is_feature_store, open_features
+
+logger = logging.getLogger(__name__)
+
+NAMES = ("difffeature_matrix", "huffman_feature")
+SHAPES = ((BLOCKS, LENGTHS), (HUFFMAN,))
+DTYPES = (np.uint8, np.int32)
+CHUNK = 256
+Layout = Literal["matrices", "folders"]
+
+
+def baseline_folder(source: str | Path) -> Path | None:
+    """The folder that holds the baseline's features, if `source` is that folder or one of its two entries."""
+    source = Path(source)
+    if source.name.removesuffix(".npy") in NAMES and source.exists():
+        return source.parent
+    found = any((source / f"{name}{suffix}").exists() for name in NAMES for suffix in ("", ".npy"))
+    return source if found else None
+
+
+def check_npz_target(out: str | Path) -> None:
+    """Refuses any other name, and a file that is not features."""
+    if Path(out).suffix.lower() != ".npz":
+        raise EvitError(f"{out} is not an .npz: give the output a name that ends in .npz")
+    npz_writer.check_target(str(out))
+
+
+def convert_features(
+    source: str | Path,
+    out: str | Path,
+    labels: str | Path | None = None,
+    split_column: str | None = None,
+    layout: Layout = "matrices",
+) -> int:
+    """`export_features` if `source` is one of our stores, and otherwise `import_features`."""
+    if not is_feature_store(str(source)):
+        return import_features(source, out, labels, split_column)
+    if labels or split_column:
+        raise EvitError("the baseline's files hold no labels: drop --labels and --split-column")
+    return export_features(source, out, layout)
+
+
+def import_features(
+    source: str | Path, out: str | Path, labels: str | Path | None = None, split_column: str | None = None
+) -> int:
+    """Writes the baseline's features as an `.npz` tagged as the baseline's, and returns their number.
+
+    Ids are row numbers, from 0, for matrices, and file stems for folders.
+    """
+    folder = baseline_folder(source)
+    if folder is None:
+        raise EvitError(f"{source} holds neither {NAMES[0]}.npy nor a folder {NAMES[0]}: give their folder")
+    check_npz_target(out)
+    matrices = (folder / f"{NAMES[0]}.npy").exists() or not (folder / NAMES[0]).is_dir()
+    ids, batches = (
+        _read_matrices(folder) if matrices and Path(source) != folder / NAMES[0] else _read_folders(folder)
+    )
+    if not ids:
+        raise EvitError(f"the features in {folder} hold no image")
+    _write_store(out, ids, batches, Tags("baseline"), *_label_columns(ids, labels, split_column))
+    return len(ids)
+
+
+def _label_columns(
+    ids: Sequence[str], labels: str | Path | None, split_column: str | None
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The label and the split of each id. The CSV may add an extension to an id, as in `12.jpg`."""
+    if labels is None:
+        if split_column:
+            raise EvitError("--split-column names a column of the labels file: give --labels too")
+        return None, None
+    table = read_labels(str(labels), split_column)
+    longer = {Path(file).stem: file for file in table.files}
+    names = [
+        name if row >= 0 else longer.get(name, name)
+        for name, row in zip(ids, table.rows_of(ids), strict=True)
+    ]
+    missing = int((table.rows_of(names) < 0).sum())
+    if missing == len(ids):
+        raise EvitError(
+            f"{labels} names none of these images: its file column must hold ids such as {ids[0]}"
+        )
+    if missing:
+        logger.warning("warning: %s has no row for %d of the %d images", labels, missing, len(ids))
+    return table.select(names)
+
+
+def _write_store(
+    out: str | Path,
+    ids: Sequence[str],
+    batches: Iterator[Features],
+    tags: Tags,
+    labels: np.ndarray | None,
+    splits: np.ndarray | None,
+) -> None:
+    """Writes an `.npz` from batches of `CHUNK` images, one batch in memory at a time."""
+
+    def chunks() -> Iterator[Chunk]:
+        for start, features in zip(tqdm(range(0, len(ids), CHUNK), disable=None), batches, strict=True):
+            rows = slice(start, start + CHUNK)
+            own_labels, own_splits = (None if column is None else column[rows] for column in (labels, splits))
+            photos = np.arange(len(features.lengths))
+            yield Chunk(Catalogue(np.array(ids[rows]), own_labels, own_splits, photos), features, tags)
+
+    npz_writer.write(str(out), chunks(), len(ids), "", Shard())
+
+
+def _open(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise EvitError(f"{path} is missing: the baseline's features need both {' and '.join(NAMES)}")
+    try:
+        return npy.open_memmap(path, "r")
+    except (ValueError, EOFError) as error:
+        raise EvitError(f"{path} is cut short, or is not an .npy file of numbers: copy it again") from error
+
+
+def _shaped(path: Path, array: np.ndarray, shape: tuple[int, ...], many: bool) -> np.ndarray:
+    """[images, *shape]. Axes of length one make no difference."""
+    if tuple(size for size in array.shape[many:] if size != 1) != shape:
+        wanted = ", ".join(["N"] * many + [str(size) for size in shape])
+        raise EvitError(f"{path} has shape {list(array.shape)}, and the baseline's features have [{wanted}]")
+    return array.reshape(-1, *shape)
+
+
+def _whole(path: Path, array: np.ndarray, dtype: type[np.integer]) -> np.ndarray:
+    limit = np.iinfo(dtype).max
+    if (
+        array.dtype.kind not in "iuf"
+        or not ((array >= 0) & (array <= limit) & (array == array.round())).all()
+    ):
+        raise EvitError(f"{path} must hold whole numbers from 0 to {limit}: give raw, unscaled features")
+    return array.astype(dtype)
+
+
+def _read_matrices(folder: Path) -> tuple[list[str], Iterator[Features]]:
+    paths = [folder / f"{name}.npy" for name in NAMES]
+    arrays = [_shaped(path, _open(path), shape, many=True) for path, shape in zip(paths, SHAPES, strict=True)]
+    count = len(arrays[0])
+    if len(arrays[1]) != count:
+        raise EvitError(f"{paths[0]} has {count} images and {paths[1]} has {len(arrays[1])}: give a pair")
+    batches = (
+        Features(*map(_whole, paths, [array[start : start + CHUNK] for array in arrays], DTYPES))
+        for start in range(0, count, CHUNK)
+    )
+    return [str(row) for row in range(count)], batches
+
+
+def _read_folders(folder: Path) -> tuple[list[str], Iterator[Features]]:
+    stems = [{path.stem for path in (folder / name).glob("[!.]*.npy")} for name in NAMES]
+    if lone := stems[0] ^ stems[1]:
+        raise EvitError(f"{min(lone)}.npy is in only one of {' and '.join(NAMES)}: each image needs both")
+    # In the order of their numbers, 2 before 10, as the rows of the baseline's matrices are.
+    ids = sorted(stems[0], key=lambda stem: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), stem), stem))
+
+    def read(chosen: list[str], name: str, shape: tuple[int, ...], dtype: type[np.integer]) -> np.ndarray:
+        paths = (folder / name / f"{stem}.npy" for stem in chosen)
+        return np.concatenate([_whole(p, _shaped(p, _open(p), shape, many=False), dtype) for p in paths])
+
+    chunks = ([ids[start : start + CHUNK]] * 2 for start in range(0, len(ids), CHUNK))
+    return ids, (Features(*map(read, chunk, NAMES, SHAPES, DTYPES)) for chunk in chunks)
+
+
+def export_features(source: str | Path, folder: str | Path, layout: Layout = "matrices") -> int:
+    """Writes a store's photos in one of the baseline's layouts, and returns their number.
+
+    `rows.csv` gives each row's or file's id, label and split, and serves as `--labels` on the way back.
+    """
+    store, folder = open_features(str(source)), Path(folder)
+    if folder.suffix == ".npz" or folder.is_file():
+        raise EvitError(f"{source} is in evit's format already: name a folder for the baseline's files")
+    if baseline_folder(folder) or (folder / "rows.csv").exists():
+        raise EvitError(f"{folder} holds the baseline's features already: remove them, or name a new folder")
+    if store.tags.scheme != "baseline":
+        logger.warning("warning: the baseline counts differently, so its own checkpoints do not fit these")
+    catalogue, rows = store.catalogue, store.catalogue.photo_rows
+    # Percent signs turn an id with folders in it into one name, inside the folder and like no other.
+    stems = [
+        re.sub(r"^\.", "%2E", quote(name, safe=" ", errors="surrogateescape")) for name in catalogue.ids[rows]
+    ]
+    files = stems if layout == "folders" else [str(row) for row in range(len(rows))]
+    if len(set(files)) < len(files):
+        raise EvitError(
+            f"{source} repeats an id, so its images cannot each have a file: use --layout matrices"
+        )
+    with ExitStack() as stack:
+        (_write_folders if layout == "folders" else _write_matrices)(
+            stack, folder, files, _batches(store, rows)
+        )
+        columns = {"id": catalogue.ids, "label": catalogue.labels, "split": catalogue.splits}
+        known = {name: column[rows].tolist() for name, column in columns.items() if column is not None}
+        write_table(stack.enter_context(atomic_file(folder / "rows.csv")), {"file": files, **known})
+    return len(rows)
+
+
+def _batches(store: FeatureStore, rows: np.ndarray) -> Iterator[Features]:
+    return store.stream(tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None))
+
+
+def _write_matrices(stack: ExitStack, folder: Path, names: list[str], batches: Iterator[Features]) -> None:
+    files = [stack.enter_context(atomic_file(folder / f"{name}.npy")) for name in NAMES]
+    for file, shape, dtype in zip(files, SHAPES, DTYPES, strict=True):
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (len(names), *shape)}
+        npy.write_array_header_1_0(file, header)
+    for features in batches:
+        for file, array in zip(files, features, strict=True):
+            file.write(array.tobytes())
+
+
+def _write_folders(stack: ExitStack, folder: Path, stems: list[str], batches: Iterator[Features]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = Path(stack.enter_context(TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder)))
+    for name in NAMES:
+        (staging / name).mkdir()
+    images = chain.from_iterable(zip(*features, strict=True) for features in batches)
+    for stem, (lengths, huffman) in zip(stems, images, strict=True):
+        np.save(staging / NAMES[0] / f"{stem}.npy", lengths[None])
+        np.save(staging / NAMES[1] / f"{stem}.npy", huffman)
+    for name in NAMES:
+        (staging / name).rename(folder / name)

@@ -1,0 +1,114 @@
+"""Runs the ablations and lays them out as tables. The scores are on test rows, and choose nothing."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from evit_jax.baseline.ablations import COMPACT_STEPS, TITLES, Row, Size, table_rows
+from evit_jax.baseline.runs import Dataset, Run, Scores, run_all, summary
+from evit_jax.errors import EvitError
+from evit_jax.training.config import flat_fields
+from evit_jax.training.config_reader import read_config
+
+logger = logging.getLogger(__name__)
+
+
+class Cell(NamedTuple):
+    """One entry of a table. Without a `run` it cannot be filled, and `note` says why."""
+
+    table: int
+    row: str
+    column: str
+    run: Run | None
+    scores: Scores | None = None
+    note: str = ""
+
+
+def plan(
+    data: Mapping[str, str | Path],
+    pixels: Mapping[str, str | Path] | None = None,
+    tables: Sequence[int] = tuple(TITLES),
+    size: Size = "compact",
+    overrides: Sequence[str] = (),
+) -> list[Cell]:
+    """Every cell of `tables`, with the run that fills it.
+
+    Args:
+        data: Labelled features for each column, by the column's name.
+        pixels: The output of `extract_pixels` for any of those columns, which Table 7 needs.
+        size: At `paper` size, each ArcFace run starts from the matching MoCo run, as in the paper.
+        overrides: `--set` options for every run. A row's own switches win over them.
+    """
+    if unknown := set(pixels or {}) - set(data):
+        raise EvitError(f"--pixels names the column {min(unknown)!r}, and no --data does: use the same NAME=")
+    stores = {(name, False): Dataset.open(path) for name, path in data.items()}
+    stores |= {(name, True): Dataset.open(path) for name, path in (pixels or {}).items()}
+    for (_, wanted), store in stores.items():
+        if wanted != (store.tags.scheme == "pixels"):
+            raise EvitError(f"{store.path}: give features to --data, and cipher pixels to --pixels")
+    cells = []
+    for table in sorted(set(tables)):
+        for row in table_rows(table, size):
+            for column in data:
+                dataset = stores.get((column, row.pixels))
+                run = _run(row, size, dataset, overrides) if dataset else None
+                note = "" if run else "needs --pixels"
+                if run and run.config.model.uses_positions and run.data.tags.scheme == "shuffled":
+                    run, note = None, "needs --scheme paper"
+                cells.append(Cell(table, row.label, column, run, note=note))
+    return cells
+
+
+def _run(row: Row, size: Size, data: Dataset, overrides: Sequence[str]) -> Run:
+    name = f"{size}-{row.objective}"
+    # With nothing held out, every train row is trained on and the last model is the one scored.
+    shared = ["validation.fraction=0", *([f"steps={COMPACT_STEPS}"] if size == "compact" else []), *overrides]
+    if "model.kind=resnet" in row.switches:
+        # Once the base config has accepted them, the fields that a ResNet lacks can safely be left out.
+        read_config(name, shared)
+        fields = flat_fields(read_config(name, row.switches))
+        shared = [option for option in shared if option.partition("=")[0].strip() in fields]
+    config = read_config(name, [*shared, *row.switches])
+    if size == "compact" or row.objective == "moco":
+        return Run(config, data)
+    switches = tuple(switch for switch in row.switches if not switch.startswith("arcface."))
+    return Run(config, data, _run(row._replace(objective="moco", switches=switches), size, data, overrides))
+
+
+def sweep(cells: Sequence[Cell], workdir: str | Path, jobs: int = 1) -> list[Cell]:
+    """Does the runs of `plan` that `workdir` lacks. A cell whose run failed has no scores."""
+    results = {}
+    for run, result in run_all([cell.run for cell in cells if cell.run], workdir, jobs):
+        results[run.name] = result
+        rows = [f"table {c.table}, {c.row} ({c.column})" for c in cells if c.run and c.run.name == run.name]
+        logger.info("%s: %s", rows[0] if rows else run.name, summary(result))
+
+    def filled(cell: Cell) -> Cell:
+        result = results[cell.run.name] if cell.run else cell.note
+        if isinstance(result, str):
+            return cell._replace(note="failed" if cell.run else result)
+        return cell._replace(scores=result)
+
+    return [filled(cell) for cell in cells]
+
+
+def format_tables(cells: Sequence[Cell]) -> str:
+    """The tables in Markdown. A cell that is still to be run shows its run's folder."""
+    sections = []
+    for table in dict.fromkeys(cell.table for cell in cells):
+        own = [cell for cell in cells if cell.table == table]
+        lines = [["", *dict.fromkeys(cell.column for cell in own)]]
+        for row in dict.fromkeys(cell.row for cell in own):
+            lines.append([row, *(_text(cell) for cell in own if cell.row == row)])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * width for width in widths])
+        grid = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
+        sections.append("\n".join([f"Table {table}. {TITLES[table]}: mAP@100, hits / strict", "", *grid]))
+    return "\n\n".join(sections)
+
+
+def _text(cell: Cell) -> str:
+    if cell.scores:
+        return f"{cell.scores['map_at_100_hits']:.3f} / {cell.scores['map_at_100']:.3f}"
+    return cell.run.name if cell.run and not cell.note else cell.note

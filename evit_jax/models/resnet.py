@@ -1,0 +1,102 @@
+"""ResNet-50 over the grid of blocks: the convolutional backbone of the paper's Table 7."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt8
+
+from evit_jax.errors import EvitError
+from evit_jax.models.encoder import EncoderConfig
+from input_pipeline.records import BLOCKS, LENGTHS
+
+GRID = (16, 24)
+
+
+@dataclass(frozen=True)
+class ResNetConfig(EncoderConfig):
+    """A block is one pixel of 128 channels in a 16 x 24 picture, so the stem does not shrink it.
+
+    A portrait photo's rows wrap, since features do not record orientation. GroupNorm stands in for
+    BatchNorm, whose statistics would tie an image to its batch and let MoCo match on them.
+
+    Attributes:
+        stages: The number of bottleneck units at each scale.
+        channels: The first stage's inner width, which doubles with each stage.
+        pixels: The input is cipher pixels, from `evit baseline pixels`, in place of code lengths.
+    """
+
+    kind: ClassVar[str] = "resnet"
+    uses_positions: ClassVar[bool] = True
+    width: int = 256
+    stages: tuple[int, ...] = (3, 4, 6, 3)
+    channels: int = 64
+    pixels: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.stages or min(self.width, self.channels, *self.stages) < 1:
+            raise EvitError("model.width, model.channels and each of model.stages must be 1 or more")
+
+    @property
+    def units(self) -> list[tuple[int, int]]:
+        """The inner width and the stride of each unit."""
+        return [
+            (self.channels << stage, 2 if stage and not index else 1)
+            for stage, count in enumerate(self.stages)
+            for index in range(count)
+        ]
+
+    def build(self, dtype: Any = jnp.float32, remat: bool = False) -> nn.Module:
+        return ResNet(self, dtype, remat)
+
+    def training_flops(self) -> float:
+        (rows, columns), outer = GRID, self.channels
+        products = BLOCKS * 9 * LENGTHS * outer
+        for inner, stride in self.units:
+            products += rows * columns * outer * inner
+            rows, columns = -(-rows // stride), -(-columns // stride)
+            products += rows * columns * inner * (13 * inner + 4 * outer * (outer != 4 * inner))
+            outer = 4 * inner
+        return 2.0 * (products + outer * self.width)
+
+
+def _normed_conv(x: Array, channels: int, size: int, stride: int = 1, scale: float = 1.0) -> Array:
+    conv = partial(nn.Conv, use_bias=False, dtype=x.dtype, kernel_init=nn.initializers.he_normal())
+    norm = partial(nn.GroupNorm, epsilon=1e-5, dtype=x.dtype, scale_init=nn.initializers.constant(scale))
+    return norm(math.gcd(32, channels))(conv(channels, (size, size), stride)(x))
+
+
+class Bottleneck(nn.Module):
+    inner: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch rows columns channels"]) -> Array:
+        y = nn.relu(_normed_conv(x, self.inner, 1))
+        y = nn.relu(_normed_conv(y, self.inner, 3, self.stride))
+        # A branch that starts at zero lets a deep stack train from its first step.
+        y = _normed_conv(y, 4 * self.inner, 1, scale=0.0)
+        return nn.relu(y + (x if x.shape == y.shape else _normed_conv(x, 4 * self.inner, 1, self.stride)))
+
+
+class ResNet(nn.Module):
+    """Has no Huffman token and no dropout, so it uses neither `huffman` nor `keys`."""
+
+    config: ResNetConfig
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def __call__(
+        self, lengths: UInt8[Array, "batch 384 128"], huffman: Array, keys: Array | None = None
+    ) -> Float[Array, "batch width"]:
+        c = self.config
+        x = lengths.astype(self.dtype).reshape(-1, *GRID, LENGTHS)
+        x = nn.relu(_normed_conv(x / 64 - 2 if c.pixels else x, c.channels, 3))
+        unit = nn.remat(Bottleneck) if self.remat else Bottleneck
+        for index, (inner, stride) in enumerate(c.units):
+            x = unit(inner, stride, name=f"unit_{index}")(x)
+        return nn.Dense(c.width, name="output")(x.astype(jnp.float32).mean(axis=(1, 2)))

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from pathlib import Path
 
 from evit_jax.cipher.batch import Options, encrypt_tree
@@ -41,8 +42,11 @@ def run_demo(out: str | Path, photos: str | Path | None = None, steps: int | Non
     """
     picture = Path(out, "demo.png")
     check_replaceable(picture)
+    if steps is not None and steps < 1:
+        raise EvitError(f"--steps is {steps}: give 1 or more")
     source = None if photos is None else _open_photos(Path(photos), Path(out))
-    run = _new_run_folder(Path(out))
+    runs = (Path(out, f"run-{number}") for number in itertools.count(1))
+    run = next(folder for folder in runs if not os.path.lexists(folder))
 
     logger.info("1/5 The owner gathers photos in %s", run / "photos")
     if source is None:
@@ -75,13 +79,6 @@ def _open_photos(photos: Path, out: Path) -> Source:
     return Source.open(photos, out)
 
 
-def _new_run_folder(out: Path) -> Path:
-    folders = (out / f"run-{number}" for number in itertools.count(1))
-    run = next(folder for folder in folders if not folder.exists())
-    run.mkdir(parents=True)
-    return run
-
-
 def _encrypt(run: Path, collection: Collection, key: OwnerKey) -> None:
     heavy = sum((run / "photos" / name).stat().st_size for name in collection.names) > MOST_SEALED_BYTES
     if heavy:
@@ -99,6 +96,8 @@ def _train(run: Path, config_name: str, steps: int) -> None:
     extract(run / "cipher", run / "features.npz")
     if train(config, run / "features.npz", run / "workdir").signal:
         raise KeyboardInterrupt
+    # The largest file of a run, and the index is built from the cipher files.
+    (run / "features.npz").unlink()
 
 
 def _search(index: Searchable, query: Path, key: OwnerKey, run: Path) -> list[Tile]:

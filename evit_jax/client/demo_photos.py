@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from evit_jax.cipher.formats import is_named_as_picture
 from evit_jax.cipher.rendition import decode
 from evit_jax.cipher.report import Outcome
 from evit_jax.cipher.sources import Source
@@ -77,7 +78,7 @@ def own_collection(source: Source, photos: Path, queries: Path) -> Collection:
         if len(first) < QUERIES:
             first.append(picture)
         if len(first_of_folder) < QUERIES:
-            first_of_folder.setdefault(folder_of(name), picture)
+            first_of_folder.setdefault(_folder_of(name), picture)
     if not names:
         raise EvitError(f"{source.root} holds no photo that can be read: give a folder with photos in it")
     if len(names) == 1:
@@ -85,15 +86,15 @@ def own_collection(source: Source, photos: Path, queries: Path) -> Collection:
     for name in names:
         (photos / name).parent.mkdir(parents=True, exist_ok=True)
         (photos / name).symlink_to(Path(source.root, name))
-    sizes = Counter(map(folder_of, names))
-    labelled = sum(size > 1 for size in sizes.values()) > 1 and "." not in sizes
+    classes = [size for folder, size in Counter(map(_folder_of, names)).items() if folder != "." and size > 1]
+    labelled = len(classes) > 1 and 2 * sum(classes) > len(names)
     asked = list(first_of_folder.values()) if len(first_of_folder) == QUERIES else first
     crops = [_piece(picture, 0.92, picture.width / picture.height, random.Random(0)) for picture in asked]
     about = f"{len(names)} of your photos. Each query is one of them, cropped."
     return Collection(names, labelled, _save_queries(crops, queries), about)
 
 
-def folder_of(name: str) -> str:
+def _folder_of(name: str) -> str:
     return str(PurePosixPath(name).parent)
 
 
@@ -102,7 +103,7 @@ def _readable(source: Source) -> Iterator[tuple[str, Image.Image]]:
     names, count = _sampling_order(source), 0
     deadline = time.monotonic() + READING_SECONDS
     for name in names:
-        if count == MOST_PHOTOS or (count and time.monotonic() > deadline):
+        if count == MOST_PHOTOS or time.monotonic() > deadline:
             logger.info("the demo takes %d photos, to stay short; evit encrypt takes them all", count)
             return
         try:
@@ -115,15 +116,19 @@ def _readable(source: Source) -> Iterator[tuple[str, Image.Image]]:
 
 
 def _sampling_order(source: Source) -> list[str]:
-    """Shuffled, but a run of photos from each folder in turn, so that any sample has several of a kind."""
+    """Shuffled, but a run of photos from each folder in turn, so that any sample has several of a kind.
+
+    Files that are not named as pictures come last.
+    """
     deadline, generator = time.monotonic() + LISTING_SECONDS, random.Random(0)
     folders = defaultdict(list)
     for name in sorted(takewhile(lambda _: time.monotonic() < deadline, source.files())):
-        folders[folder_of(name)].append(name)
+        folders[_folder_of(name)].append(name)
     places = {}
     for number, names in enumerate(generator.sample(list(folders.values()), len(folders))):
         generator.shuffle(names)
-        places.update({name: (place // PHOTOS_IN_A_ROW, number) for place, name in enumerate(names)})
+        for place, name in enumerate(sorted(names, key=is_named_as_picture, reverse=True)):
+            places[name] = (not is_named_as_picture(name), place // PHOTOS_IN_A_ROW, number)
     return sorted(places, key=places.__getitem__)
 
 

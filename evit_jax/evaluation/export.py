@@ -30,8 +30,10 @@ def export_encoder(
     encoder = load_model(model)
     width = encoder.check_dim(dim)
 
+    # Mapped over single images, so that no encoder has to cope with a symbolic size.
+    @jax.vmap
     def embed(lengths: jax.Array, huffman: jax.Array) -> jax.Array:
-        return encoder.embed(encoder.variables, lengths, huffman, dim=width)
+        return encoder.embed(encoder.variables, lengths[None], huffman[None], dim=width)[0]
 
     (batch,) = jax.export.symbolic_shape("batch")
     exported = jax.export.export(jax.jit(embed), platforms=PLATFORMS)(

@@ -55,7 +55,7 @@ def map_figure(embeddings: np.ndarray, labels: np.ndarray) -> Figure:
     """A t-SNE map of the embeddings, with a colour and a marker for each label."""
     perplexity = min(30, max(1, (len(labels) - 1) / 3))
     # Starting from principal components divides by their spread, which a collapsed model lacks.
-    tsne = TSNE(perplexity=perplexity, metric="cosine", init="random", random_state=0)
+    tsne = TSNE(perplexity=perplexity, metric="cosine", method="exact", init="random", random_state=0)
     points = tsne.fit_transform(embeddings)
     figure, axes = _figure(5.4, 4)
     classes = np.unique(labels)

@@ -3,16 +3,25 @@
 import jax
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from evit_jax.cli.main import main
 from evit_jax.jpeg.folder import view_id
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
+from evit_jax.models.vit import ViTConfig
 from input_pipeline.npz_store import write_npz
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
 
 TAGS = Tags("shuffled", 100)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_blas_thread():
+    """On products this small, more threads only spin."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -24,11 +33,24 @@ def features():
     return Features(lengths, generator.integers(0, 200, (130, HUFFMAN), np.int32))
 
 
+def random_model(config, tags):
+    """Drawn by NumPy, which spares compiling the initialisers."""
+    example = np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32)
+    shapes = jax.eval_shape(config.build().init, jax.random.key(0), *example)
+    generator = np.random.default_rng(0)
+    return Model(
+        config, jax.tree.map(lambda x: generator.normal(0, 0.3, x.shape).astype(x.dtype), shapes), tags
+    )
+
+
 @pytest.fixture(scope="session")
-def model(features):
-    config = CompactConfig(width=32, depth=1, mlp=32, matryoshka=(8,))
-    variables = jax.jit(config.build().init)(jax.random.key(0), features.lengths[:1], features.huffman[:1])
-    return Model(config, {**variables, "statistics": config.fit_statistics(features)}, TAGS)
+def model():
+    return random_model(CompactConfig(width=32, depth=1, mlp=32, matryoshka=(8,)), TAGS)
+
+
+@pytest.fixture(scope="session")
+def paper_model():
+    return random_model(ViTConfig(width=8, depth=2, heads=1, mlp=8), Tags("paper", 75))
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +63,9 @@ def model_folder(tmp_path_factory, model):
 @pytest.fixture(scope="session")
 def expected(model, features):
     """The embeddings of `features`, from one call of the model."""
-    return np.asarray(jax.jit(model.embed)(model.variables, *features))
+    embeddings = np.asarray(jax.jit(model.embed)(model.variables, *features))
+    assert np.abs(np.diff(embeddings, axis=0)).max(axis=1).min() > 1e-3, "rows must be told apart"
+    return embeddings
 
 
 @pytest.fixture(scope="session")

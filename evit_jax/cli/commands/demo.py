@@ -1,6 +1,6 @@
 """Encrypt a small collection, train on it, search it, and draw the results.
 
-It needs no network. Each run has a new folder under --out, and nothing is deleted.
+It needs no network. Each run has a new folder under --out, and earlier runs are kept.
 """
 
 import argparse

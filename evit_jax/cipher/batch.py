@@ -77,7 +77,7 @@ def encrypt_tree(
         shard: Do only this part. The shard that completes the set writes the labels.
     """
     out, shard, source = Path(out), shard or Shard(), Source.open(src, out)
-    if source.only is None and Path(source.root).is_relative_to(out.resolve()):
+    if source.only is None and Path(source.root).is_relative_to(os.path.realpath(out)):
         raise EvitError(
             f"the plain photos would lie inside the cipher folder {out}: choose another output folder"
         )

@@ -3,7 +3,7 @@
 from PIL import UnidentifiedImageError
 
 # Pillow's others either decode no pixels, run Ghostscript, or take almost any bytes for a picture.
-DECODERS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "HEIF", "AVIF", "JPEG2000", "PSD", "QOI")
+DECODERS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PSD", "QOI")
 
 _RAW_SUFFIXES = "3fr arw cr2 cr3 crw dng erf iiq mrw nef nrw orf pef raf raw rw2 sr2 srf srw x3f"
 _COMMON_SUFFIXES = (

@@ -36,7 +36,7 @@ def stage_photo(photo: Decrypted, out: str) -> Staged:
     """The part of the work that may run in parallel. `out` is a real path, with no links."""
     target = os.path.join(out, check_path(photo.path))
     parent = os.path.dirname(target)
-    if parent != out and not Path(parent).resolve().is_relative_to(out):
+    if parent != out and not Path(os.path.realpath(parent)).is_relative_to(out):
         raise EvitError(
             f"a link would lead {printable(photo.path)} out of the output folder: remove the link"
         )

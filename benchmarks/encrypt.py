@@ -1,0 +1,128 @@
+"""Times the whole `evit encrypt` command beside Pillow, and follows its memory. Linux only.
+
+python -m benchmarks.encrypt speed PHOTOS     one core and two, beside Pillow's decode, resize and encode
+python -m benchmarks.encrypt memory PHOTOS    peak memory for 10,000 and for 100,000 files
+python -m benchmarks.encrypt large PHOTOS     a 50-megapixel mosaic of them, beside Pillow's decode
+"""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.keys import generate_key, load_owner_key
+from evit_jax.cipher.rendition import FILTER, rendition_size
+
+
+def _peak_kilobytes(pid: int) -> dict[int, int]:
+    """The high-water marks of a process and its children."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        peaks = {pid: int(status.partition("VmHWM:")[2].split()[0])}
+    except (OSError, IndexError):
+        return {}
+    for child in children:
+        peaks |= _peak_kilobytes(int(child))
+    return peaks
+
+
+def run_encrypt(photos: Path, scratch: Path, cores: int, *options: str) -> tuple[float, float]:
+    """The command's seconds from start to exit, and the sum of its processes' peak megabytes."""
+    allowed, out = sorted(os.sched_getaffinity(0))[:cores], scratch / "cipher"
+    command = [sys.executable, "-m", "evit_jax", "encrypt", photos, out, "--key", scratch / "key", *options]
+    os.sync()
+    start, peaks = time.perf_counter(), {}
+    process = subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, allowed))
+    while process.poll() is None:
+        peaks |= _peak_kilobytes(process.pid)
+        time.sleep(0.05)
+    elapsed = time.perf_counter() - start
+    if process.returncode:
+        sys.exit("evit encrypt failed")
+    out.rename(tempfile.mkdtemp(dir=scratch))
+    return elapsed, sum(peaks.values()) / 1024
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def speed(photos: Path, paths: list[Path], scratch: Path) -> None:
+    def pillow() -> None:
+        for number, path in enumerate(paths):
+            with Image.open(path) as image:
+                small = image.convert("RGB").resize(rendition_size(image), FILTER)
+            small.save(scratch / f"{number}.jpg", quality=100, subsampling=0)
+
+    peer = seconds(pillow)
+    one, two = (run_encrypt(photos, scratch, cores)[0] for cores in (1, 2))
+    print(f"{len(paths):,} files; Pillow's loop, from file to file: {peer:.1f} s")
+    print(f"evit encrypt, one core: {one:.1f} s, {one / peer:.2f}x Pillow")
+    print(f"evit encrypt, two cores: {two:.1f} s, {one / two:.2f}x as fast as one")
+
+
+def memory(photos: Path, paths: list[Path], scratch: Path) -> None:
+    links, sources, made = scratch / "links", itertools.cycle(paths), 0
+    links.mkdir()
+    for total in (10_000, 100_000):
+        for number in range(made, total):
+            (links / f"{number}.jpg").symlink_to(next(sources).resolve())
+        made, (elapsed, peak) = total, run_encrypt(links, scratch, 2)
+        print(f"{total:,} files in one folder, two cores: {peak:.0f} MB over all processes, {elapsed:.0f} s")
+
+
+def large(photos: Path, paths: list[Path], scratch: Path) -> None:
+    mosaic, tiles, key = (
+        Image.new("RGB", (8688, 5792)),
+        itertools.cycle(paths),
+        load_owner_key(scratch / "key"),
+    )
+    for corner in itertools.product(range(0, mosaic.width, 362), range(0, mosaic.height, 242)):
+        mosaic.paste(Image.open(next(tiles)).convert("RGB").resize((362, 242)), corner)
+    encrypt_tree(paths[0], scratch / "warm", key)
+    kinds: dict[str, dict[str, int]] = {
+        "baseline.jpg": {"quality": 95},
+        "progressive.jpg": {"quality": 95, "progressive": True},
+        "lossless.png": {"compress_level": 1},
+    }
+    for name, options in kinds.items():
+        mosaic.save(path := scratch / name, None, **options)
+        os.sync()
+        peer = min(seconds(lambda: Image.open(path).load()) for _ in range(3))
+        ours = min(seconds(lambda: encrypt_tree(path, tempfile.mkdtemp(dir=scratch), key)) for _ in range(3))
+        command = run_encrypt(path, scratch, 1)[0]
+        print(
+            f"{name}, {path.stat().st_size / 1e6:.0f} MB: Pillow's decode {peer:.2f} s; encrypt_tree "
+            f"{ours:.2f} s ({ours / peer:.2f}x); the command with its start-up {command:.2f} s"
+        )
+
+
+def main() -> None:
+    parts = {"speed": speed, "memory": memory, "large": large}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("photos", type=Path, help="a folder that holds only photos")
+    args = parser.parse_args()
+    paths = sorted(path for path in args.photos.rglob("*") if path.is_file())
+    for path in paths:
+        path.read_bytes()
+    with tempfile.TemporaryDirectory() as scratch:
+        generate_key(Path(scratch, "key"))
+        # Fills Numba's cache.
+        run_encrypt(paths[0], Path(scratch), 1)
+        parts[args.part](args.photos, paths, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+import io
+import os
+
+import pytest
+
+from evit_jax.cipher.keys import OwnerKey, save_key
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)
+
+
+@pytest.fixture(scope="session")
+def key():
+    return OwnerKey(bytes(range(100, 132)))
+
+
+@pytest.fixture(scope="session")
+def key_file(tmp_path_factory, key):
+    path = tmp_path_factory.mktemp("key") / "key"
+    save_key(key, path)
+    return path
+
+
+@pytest.fixture
+def run(evit, key_file):
+    """Runs a command with the owner's key."""
+    return lambda *arguments: evit(*arguments, "--key", key_file)
+
+
+@pytest.fixture(scope="session")
+def saved():
+    def save(image, kind="JPEG", **options):
+        image.save(buffer := io.BytesIO(), kind, **options)
+        return buffer.getvalue()
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def jpegs(photo_folder):
+    return [path.read_bytes() for path in sorted(photo_folder.rglob("*.jpg"))]
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    """Writes files, given by relative path, into a folder of the test's."""
+
+    def write(files, name="photos"):
+        for path, data in files.items():
+            (tmp_path / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name / path).write_bytes(data)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def contents():
+    """Every file under a folder, hidden ones too, by relative path."""
+    return lambda folder: {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

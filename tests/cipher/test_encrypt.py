@@ -1,0 +1,203 @@
+import os
+
+import pytest
+
+from evit_jax.cipher.keys import OwnerKey, save_key
+from evit_jax.cipher.stored import opaque_id
+from evit_jax.jpeg.folder import cipher_ids, photo_of
+from evit_jax.jpeg.header import read_header
+from input_pipeline.labels import read_table
+
+
+@pytest.fixture
+def cipher(tmp_path):
+    return tmp_path / "cipher"
+
+
+def test_a_folder_as_people_keep_it(run, folder_of, jpegs, saved, make_photo, tmp_path, contents):
+    names = ["A.JPG", "no extension", "wrong.txt", "café/東京.jpeg", "cafe\u0301 2/x.jpg", "n" * 251 + ".jpg"]
+    names += [".hidden.jpg", "line\nbreak.jpg", os.fsdecode(b"latin\xe9.jpg"), "-dash.jpg", "back\\slash.jpg"]
+    pictures = dict(zip(names, jpegs, strict=False)) | {"really-png.jpg": saved(make_photo(), "PNG")}
+    others = {
+        "A.xmp": b"<x/>",
+        ".DS_Store": b"\0\0\0\1Bud1",
+        "._A.JPG": b"\0\5\x16\7",
+        "BMW.txt": b"BMW and P1",
+    }
+    photos = folder_of(pictures | others | {"clip.MOV": b"\0\0\0\x14ftypqt  "})
+    os.truncate(photos / "clip.MOV", 3 << 30)
+    os.mkfifo(photos / "pipe.jpg")
+    for name, target in {"loop": ".", "up": "..", "self.jpg": "self.jpg", "linked.jpg": "A.JPG"}.items():
+        (photos / name).symlink_to(target)
+    os.utime(photos / "A.JPG", ns=(0, 1_234_567_890_123_456_789))
+    for summary in ("13 encrypted", "13 already done"):
+        result = run("encrypt", photos, photos / "inside")
+        assert result.status == 0
+        assert result.err.startswith(f"{summary}, 9 files skipped (")
+    assert all(kind in result.err for kind in ("1 .mov", "1 .xmp", "1 ._*", "2 links to", "not backed up"))
+    assert run("decrypt", photos / "inside", tmp_path / "back").status == 0
+    assert contents(tmp_path / "back") == pictures | {"linked.jpg": jpegs[0]}
+    assert (tmp_path / "back" / "A.JPG").stat().st_mtime_ns == 1_234_567_890_123_456_789
+    assert len(run("list", photos / "inside").out.splitlines()) == 15
+    assert "13 cipher files" in run("encrypt", photos, tmp_path / "again").err
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_bad_files_are_named_and_the_rest_done(run, folder_of, jpegs, cipher):
+    bad = {
+        "text.jpg": b"hello",
+        "cut.jpg": jpegs[1][:2000],
+        "huge.tif": b"II*\0",
+        "photo.CR2": b"II*\0\x10\0\0\0CR",
+    }
+    photos = folder_of(bad | {"good.jpg": jpegs[0]})
+    os.truncate(photos / "huge.tif", (512 << 20) + 1)
+    result = run("encrypt", photos, cipher)
+    causes = dict(line.split(": ", 1) for line in result.err.splitlines()[:-1])
+    assert (result.status, causes.keys(), len(cipher_ids(cipher))) == (1, bad.keys(), 1)
+    assert "512 MiB" in causes["huge.tif"]
+    assert "camera raw" in causes["photo.CR2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("empty cipher", "holds no files"),
+        ("notes cipher", "holds no photos"),
+        ("notes/a.txt cipher", "not an image"),
+        ("absent cipher", "no such photo"),
+        ("photos photos", "inside the cipher folder"),
+        ("photos notes/a.txt", "must be a folder"),
+        ("photos/a.jpg photos --keep-names --overwrite", "is in the way"),
+        ("photos cipher --quality 0", "from 1 to 100"),
+        ("photos cipher --views -1", "from 0 to"),
+        ("photos cipher --jobs 0", "1 or more"),
+        ("photos cipher --shard 2/2", "no shard 2/2"),
+        ("photos cipher --labels absent.csv", "no such labels file"),
+        ("photos cipher --labels notes/a.txt", "names none of the photos"),
+        ("photos cipher --labels folders", "no photo in a subfolder"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, run, folder_of, jpegs, tmp_path, monkeypatch, contents):
+    monkeypatch.chdir(tmp_path)
+    folder_of({"a.jpg": jpegs[0]})
+    folder_of({"a.txt": b"file,label\nb.jpg,cat\n"}, "notes")
+    (tmp_path / "empty").mkdir()
+    before, result = contents(tmp_path), run("encrypt", *arguments.split())
+    (line,) = result.err.splitlines()
+    assert result.status == 1
+    assert message in line
+    assert contents(tmp_path) == before
+    assert not (tmp_path / "cipher").exists()
+
+
+def test_kept_names_and_their_collisions(run, folder_of, jpegs, cipher):
+    fine = ["a/b.jpg", "c.png", "D.JPG", "e\u0301e.jpg"]
+    refused = [
+        "x.png",
+        "x.png.jpg",
+        "\u00e9.jpg",
+        "e\u0301.jpg",
+        "evit-views/0/a.jpg",
+        "n" * 255,
+        "\udce9.jpg",
+    ]
+    result = run("encrypt", folder_of(dict(zip(fine + refused, jpegs, strict=False))), cipher, "--keep-names")
+    assert (result.status, result.err.count("collides")) == (1, 4)
+    assert "4 encrypted, 7 failed" in result.err
+    assert cipher_ids(cipher) == ["D.JPG.jpg", "a/b.jpg", "c.png.jpg", "\u00e9e.jpg"]
+
+
+def test_another_photo_at_one_path_needs_overwrite(run, folder_of, saved, make_photo, cipher, contents):
+    cards = [folder_of({"IMG_0001.bmp": saved(make_photo(0, n), "BMP")}, f"card{n}") for n in range(2)]
+    for card in cards:
+        os.utime(card / "IMG_0001.bmp", (0, 0))
+    run("encrypt", cards[0], cipher, "--views", 2)
+    before, result = contents(cipher), run("encrypt", cards[1], cipher)
+    assert (result.status, contents(cipher)) == (1, before)
+    assert "another photo" in result.err
+    assert run("encrypt", cards[1], cipher, "--overwrite").status == 0
+    assert len(cipher_ids(cipher)) == 1, "the old photo's views are gone"
+    assert run("verify", cipher, "--source", cards[1]).status == 0
+
+
+def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder_of, jpegs, cipher, contents):
+    photos = folder_of({"a.jpg": jpegs[0]})
+    for flags, search_only in [
+        ("--search-only", True),
+        ("", False),
+        ("--search-only", False),
+        ("--search-only --overwrite", True),
+    ]:
+        assert run("encrypt", photos, cipher, *flags.split()).status == 0
+        assert [read_header(data).search_only for data in contents(cipher).values()] == [search_only]
+
+
+def test_other_settings_or_another_key_are_pointed_out(run, evit, folder_of, jpegs, cipher, tmp_path):
+    photos = folder_of({"a.jpg": jpegs[0]})
+    assert "outlines" in run("encrypt", photos, cipher, "--scheme", "paper", "--keep-names").err
+    assert "has scheme paper" in run("encrypt", photos, cipher, "--keep-names").err
+    save_key(OwnerKey.generate(), tmp_path / "other")
+    result = evit("encrypt", photos, cipher, "--keep-names", "--key", tmp_path / "other")
+    assert (result.status, result.err.count("another key")) == (1, 2)
+
+
+def test_a_damaged_cipher_file_is_mended(run, folder_of, jpegs, cipher, contents):
+    photos = folder_of({"a.jpg": jpegs[0]})
+    run("encrypt", photos, cipher, "--keep-names")
+    good = contents(cipher)["a.jpg"]
+    for damaged, flags in [(b"", []), (good[:-9], ["--overwrite"]), (good[:-9] + bytes(9), ["--overwrite"])]:
+        (cipher / "a.jpg").write_bytes(damaged)
+        assert run("encrypt", photos, cipher, "--keep-names", *flags).status == 0
+        assert contents(cipher) == {"a.jpg": good}
+
+
+def test_views_can_be_added_later_and_stay_out_of_the_way(run, photo_folder, cipher, tmp_path, contents):
+    photos = photo_folder / "kind0"
+    run("encrypt", photos, tmp_path / "at-once", "--views", 3)
+    for views in (0, 1, 3):
+        assert run("encrypt", photos, cipher, "--views", views).status == 0
+    files = contents(cipher)
+    assert files == contents(tmp_path / "at-once")
+    assert len({len(data) for data in files.values()}) > 18
+    views = [name for name in cipher_ids(cipher) if read_header(files[name]).is_view]
+    assert sorted(map(photo_of, views)) == sorted(3 * list(files.keys() - views))
+    assert len(run("list", cipher).out.splitlines()) == 7
+    assert run("decrypt", cipher, tmp_path / "back").status == 0
+    assert contents(tmp_path / "back") == contents(photos)
+
+
+def test_labels_are_opaque_in_id_order_and_keep_their_splits(run, key, folder_of, jpegs, cipher):
+    photos = folder_of({"a/1.jpg": jpegs[0], "a/2.jpg": jpegs[1], "é.jpg": jpegs[2], "bare.jpg": jpegs[3]})
+    table = "File;Label;split_a;note\r\na\\1.jpg;cat;train;x\r\n./a/2.jpg;dog;Test;y\r\n"
+    table += "e\u0301.jpg;cat;test;z\r\ngone.jpg;cat;test;\r\n"
+    labels = folder_of({"l.csv": table.encode("utf-8-sig")}, "notes") / "l.csv"
+    result = run("encrypt", photos, cipher, "--labels", labels)
+    assert (result.status, "gone.jpg" in result.err, "bare.jpg" in result.err) == (0, True, True)
+    written = read_table(cipher / "labels.csv", ["file"])
+    assert list(written) == ["file", "label", "split_a"]
+    assert written["file"] == sorted(written["file"])
+    rows = {file: rest for file, *rest in zip(*written.values(), strict=True)}
+    first, second, third = (rows.pop(opaque_id(key, name)) for name in ("a/1.jpg", "a/2.jpg", "é.jpg"))
+    assert (first[1], second[1], third[1], rows) == ("train", "test", "test", {})
+    assert "cat" != first[0] == third[0] != second[0]
+
+
+def test_labels_of_a_second_card_join_the_first(run, folder_of, jpegs, cipher):
+    for card in range(2):
+        photos = folder_of(
+            {f"cat/{card}.jpg": jpegs[card], f"dog/{card}.jpg": jpegs[6 + card]}, f"card{card}"
+        )
+        run("encrypt", photos, cipher, "--labels", "folders", "--keep-names")
+    written = read_table(cipher / "labels.csv", ["file"])
+    assert written["file"] == ["cat/0.jpg", "cat/1.jpg", "dog/0.jpg", "dog/1.jpg"]
+    assert written["label"][0] == written["label"][1] != written["label"][2] == written["label"][3]
+
+
+def test_the_owners_own_labels_file_is_not_replaced(run, folder_of, jpegs, contents):
+    photos, cipher = (
+        folder_of({"a.jpg": jpegs[0]}),
+        folder_of({"labels.csv": b"file,label\na.jpg,cat"}, "cipher"),
+    )
+    assert "would be replaced" in run("encrypt", photos, cipher, "--labels", cipher / "labels.csv").err
+    assert contents(cipher) == {"labels.csv": b"file,label\na.jpg,cat"}

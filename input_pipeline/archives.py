@@ -1,5 +1,6 @@
 """Reads `.npz` files without copying their large members, and writes members piece by piece."""
 
+import mmap
 import struct
 import zipfile
 import zlib
@@ -58,6 +59,12 @@ def _map(path: Path, file: IO[bytes], member: zipfile.ZipInfo) -> np.ndarray:
     if not size:
         return np.empty(shape, dtype)
     return np.asarray(np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C"))
+
+
+def drop_pages(array: np.ndarray) -> None:
+    """If `array` is mapped, stops counting what has been read of it as this process's memory."""
+    if isinstance(array.base, np.memmap) and isinstance(array.base.base, mmap.mmap):
+        array.base.base.madvise(mmap.MADV_DONTNEED)
 
 
 def open_member(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: str) -> IO[bytes]:

@@ -11,7 +11,7 @@ from input_pipeline.locations import Location
 from input_pipeline.records import Catalogue, Features, Tags
 
 FORMAT_VERSION = 1
-EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags()
+_EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags()
 _SPLITS = ("train", "validation", "test", "")
 
 
@@ -72,7 +72,9 @@ def common_tags(path: Location, tags: Sequence[Tags]) -> Tags:
 
 
 def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catalogue, Tags]:
-    """The catalogue of the shards of one run, in order."""
+    """The catalogue of consecutive runs of rows."""
+    if not any(len(catalogue.ids) for catalogue, _ in parts):
+        return _EMPTY
     tags = common_tags(path, [tags for catalogue, tags in parts if len(catalogue.ids)])
     catalogues = [catalogue for catalogue, _ in parts if len(catalogue.ids)]
     if len(catalogues) == 1:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline import catalogues
-from input_pipeline.archives import read_arrays, write_arrays
+from input_pipeline.archives import drop_pages, read_arrays, write_arrays
 from input_pipeline.atomic import atomic_file
 from input_pipeline.errors import DataError
 from input_pipeline.locations import Location
@@ -33,6 +33,11 @@ class ArrayStore:
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
         return Features(self.features.lengths[rows], self.features.huffman[rows].astype(np.int32, copy=False))
+
+    def release(self) -> None:
+        """Keeps the memory of one pass over a mapped file flat. The rows can still be read."""
+        for array in self.features:
+            drop_pages(array)
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Features]:
         ahead: deque[Future[Features]] = deque()

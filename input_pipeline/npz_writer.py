@@ -88,7 +88,7 @@ def _write_chunks(path: Path, chunks: Iterable[Chunk], capacity: int, run: str) 
                 member.write(np.ascontiguousarray(chunk.features.lengths, np.uint8).data)
                 huffman.write(np.ascontiguousarray(chunk.features.huffman, "<i4").data)
                 described.append((chunk.catalogue, chunk.tags))
-        catalogue, tags = catalogues.join(path, described) if described else catalogues.EMPTY
+        catalogue, tags = catalogues.join(path, described)
         count = len(catalogue.ids)
         huffman.seek(0)
         with open_member(archive, "huffman", (count, HUFFMAN), "<i4") as member:

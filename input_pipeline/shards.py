@@ -47,6 +47,10 @@ class Shard:
         """This shard's run of `items`. The runs of all shards, joined in order, are `items`."""
         return items[len(items) * self.index // self.count : len(items) * (self.index + 1) // self.count]
 
+    def divide(self, pieces: int) -> list["Shard"]:
+        """This shard as `pieces` finer ones, which together `take` the same items."""
+        return [Shard(self.index * pieces + piece, self.count * pieces) for piece in range(pieces)]
+
     def holds(self, name: str) -> bool:
         """Whether `name` falls to this shard. Unlike `take`, it does not depend on the other names."""
         digest = hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest()

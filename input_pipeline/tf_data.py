@@ -1,8 +1,11 @@
 """tf.data, which fetches, parses and prefetches batches while the accelerator works."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator
 from types import ModuleType
+
+import numpy as np
 
 from input_pipeline.records import BLOCKS, LENGTHS, Features
 
@@ -23,6 +26,9 @@ def import_tensorflow() -> ModuleType:
 def parsed(batches: Iterable[list[bytes]]) -> Iterator[Features]:
     """Parses batches of serialised examples, in order. `batches` is drawn from in the background."""
     tf = import_tensorflow()
+    # Once glibc has freed a block this large, it keeps freed batches for reuse. Otherwise it hands each
+    # back to the kernel, and faulting the pages in again takes a third of the time.
+    np.empty(30 << 20, np.uint8)
     failures: list[Exception] = []
 
     def fetch() -> Iterator[list[bytes]]:
@@ -41,7 +47,14 @@ def parsed(batches: Iterable[list[bytes]]) -> Iterator[Features]:
     dataset = (
         dataset.prefetch(1).map(tf.autograph.experimental.do_not_convert(parse)).prefetch(_BATCHES_AHEAD)
     )
-    for lengths, huffman in dataset.as_numpy_iterator():
-        yield Features(lengths.reshape(-1, BLOCKS, LENGTHS), huffman)
+    iterators = [dataset.as_numpy_iterator()]
+    # A fetching thread that is still running when the interpreter ends would abort the process.
+    atexit.register(stop := iterators.clear)
+    try:
+        while batch := next(iterators[0], None):
+            yield Features(batch[0].reshape(-1, BLOCKS, LENGTHS), batch[1])
+    finally:
+        stop()
+        atexit.unregister(stop)
     if failures:
         raise failures[0]

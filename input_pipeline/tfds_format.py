@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from input_pipeline.parts import RUN_PATTERN, PartSet
+from input_pipeline.parts import RUN_PATTERN
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 from input_pipeline.shards import Shard
 
@@ -18,18 +18,28 @@ INFO = "dataset_info.json"
 FEATURES = "features.json"
 CATALOGUE = "catalogue"
 TEXT_FIELDS = ("id", "label", "split", "photo")
+# Under the usual limit of 1,024 open files.
+MAX_OPEN_FILES = 512
 _NAME = "evit_features"
 _LENGTHS_BYTES = BLOCKS * LENGTHS
 _HUFFMAN_BYTES = HUFFMAN * 4
 
-#: Matches the name of a shard or of its catalogue, finished or partial, and gives its run and its N.
+#: Matches the name of a file of records or of a catalogue, and gives its run.
 OWN_FILE = re.compile(
-    rf"(?:{_NAME}-train|{CATALOGUE})-({RUN_PATTERN})(?:\.array_record)?-\d{{5}}-of-(\d{{5}})(?:\.npz)?$"
+    rf"(?:{_NAME}-train|{CATALOGUE})-({RUN_PATTERN})(?:\.array_record)?-\d{{5}}-of-\d{{5}}(?:\.npz)?$"
 )
 
 
-def records_name(run: str, shard: Shard) -> str:
-    return f"{_NAME}-train-{run}.array_record-{shard.suffix}"
+def records_name(run: str, file: Shard) -> str:
+    return f"{_NAME}-train-{run}.array_record-{file.suffix}"
+
+
+def files_per_shard(rows: int, shards: int) -> int:
+    """As many processes can write a shard as it has files. Every machine must arrive at the same number."""
+    files = 1
+    while files < 16 and 2 * files * shards <= min(rows // 1000, MAX_OPEN_FILES):
+        files *= 2
+    return files
 
 
 def _field(number: int, size: int) -> bytes:
@@ -108,12 +118,12 @@ def info_json(run: str, shard_lengths: Sequence[int], size: int) -> str:
     )
 
 
-def parts_named_in(info: bytes) -> PartSet | None:
-    """The set that a `dataset_info.json` names, or None if it is not one of ours."""
+def run_named_in(info: bytes) -> str | None:
+    """The run that a `dataset_info.json` names, or None if it is not one of ours."""
     try:
         described = json.loads(info)
         (split,) = described["splits"]
         (run,) = re.findall(RUN_PATTERN, split["filepathTemplate"])
-        return PartSet(run, len(split["shardLengths"])) if described["name"] == _NAME else None
+        return run if described["name"] == _NAME else None
     except (ValueError, KeyError, TypeError):
         return None

@@ -1,7 +1,7 @@
 """Reads a TFDS dataset of features by row. Only `stream` needs TensorFlow."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -14,47 +14,55 @@ from input_pipeline.errors import DataError
 from input_pipeline.locations import Location, names_in
 from input_pipeline.npz_store import SMALL_MEMBERS
 from input_pipeline.parts import PartSet, find_parts, part_name, refuse_incomplete
-from input_pipeline.records import Features, Tags
+from input_pipeline.records import Features
 from input_pipeline.shards import Shard
-from input_pipeline.tfds_format import CATALOGUE, INFO
+from input_pipeline.tfds_format import CATALOGUE, INFO, MAX_OPEN_FILES, records_name
 
 # Rows come in no order, so reading ahead would be wasted.
 _OPTIONS = "readahead_buffer_size:0"
-_BUFFER_BYTES = 1 << 15
-# Under the usual limit of 1,024 open files.
-_OPEN_SHARDS = 512
+_BUFFER_BYTES = 1 << 12
 
 
-def committed_parts(folder: Location) -> PartSet | None:
-    """The shards that the dataset's description names."""
+def committed_run(folder: Location) -> str | None:
+    """The run whose files the dataset's description names."""
     info = epath.Path(folder) / INFO
-    return tfds_format.parts_named_in(info.read_bytes()) if info.exists() else None
+    return tfds_format.run_named_in(info.read_bytes()) if info.exists() else None
 
 
-def read_part(folder: Location, run: str, shard: Shard) -> tuple[int, Tags]:
-    """How many rows a shard has, and how they were made."""
+def read_part(folder: Location, run: str, shard: Shard, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Some arrays of a shard's catalogue, and always `file_rows`: how many rows each of its files has."""
     path = epath.Path(folder) / part_name(CATALOGUE, run, shard)
-    arrays = read_arrays(path, ("scheme", "quality", "checksums"))
-    return len(arrays["checksums"]), catalogues.tags_in(arrays)
+    arrays = read_arrays(path, {*names, "format_version", "file_rows"})
+    catalogues.check_version(folder, arrays)
+    if "file_rows" not in arrays:
+        raise DataError(f"{path} is not a catalogue of features: extract them again")
+    return arrays
 
 
 class TfdsStore:
     """A `FeatureStore` over a folder that `tfds_writer` wrote."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder = epath.Path(folder)
-        self._parts = _whole_set(folder)
-        described, checksums = [], []
-        for shard in self._parts.shards:
-            path = self._folder / part_name(CATALOGUE, self._parts.run, shard)
-            arrays = read_arrays(path, (*SMALL_MEMBERS, "checksums"))
-            catalogues.check_version(folder, arrays)
+        self._folder, names = epath.Path(folder), set(names_in(folder))
+        parts = _whole_set(folder, names)
+        described, checksums, file_rows, present = [], [], [], set()
+        self._files: list[str] = []
+        for shard in parts.shards:
+            arrays = read_part(folder, parts.run, shard, (*SMALL_MEMBERS, "checksums"))
+            described.append(catalogues.from_arrays(folder, arrays, int(arrays["file_rows"].sum())))
             checksums.append(arrays["checksums"])
-            described.append(catalogues.from_arrays(path, arrays, len(checksums[-1])))
+            file_rows += arrays["file_rows"].tolist()
+            self._files += (
+                own := [records_name(parts.run, f) for f in shard.divide(len(arrays["file_rows"]))]
+            )
+            if names.issuperset(own):
+                present.add(shard.index)
+        refuse_incomplete(folder, {parts: present})
         self.catalogue, self.tags = catalogues.join(folder, described)
+        catalogues.common_tags(folder, [self.tags] if len(self.catalogue.ids) else [])
         self._checksums = np.concatenate(checksums)
-        self._starts = np.cumsum([0, *map(len, checksums)])
-        self._reader = lru_cache(_OPEN_SHARDS)(self._open)
+        self._starts = np.cumsum([0, *file_rows])
+        self._reader = lru_cache(MAX_OPEN_FILES)(self._open)
         self._lock = threading.Lock()
 
     @cached_property
@@ -75,47 +83,39 @@ class TfdsStore:
 
     def records(self, rows: np.ndarray) -> list[bytes]:
         """The serialised `tf.train.Example` of each row."""
-        rows = np.asarray(rows, np.int64)
-        if len(rows) and not 0 <= rows.min() <= rows.max() < self._starts[-1]:
+        wanted, places = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < self._starts[-1]:
             raise IndexError(f"{self._folder} has rows 0 to {self._starts[-1] - 1}")
-        shards = np.searchsorted(self._starts, rows, side="right") - 1
-        records = [b""] * len(rows)
-        for shard in np.unique(shards).tolist():
-            places = np.flatnonzero(shards == shard)
-            wanted, back = np.unique(rows[places] - self._starts[shard], return_inverse=True)
+        bounds = np.searchsorted(wanted, self._starts)
+        found: list[bytes] = []
+        for file in np.flatnonzero(np.diff(bounds)).tolist():
+            own = wanted[bounds[file] : bounds[file + 1]] - self._starts[file]
             try:
                 with self._lock:
-                    found = self._reader(shard).read(wanted.tolist())
+                    found += self._reader(file).read(own.tolist())
             except RuntimeError as error:
-                raise self._damaged(shard) from error
-            for place, position in zip(places.tolist(), back.tolist(), strict=True):
-                records[place] = found[position]
-        return records
+                raise self._damaged(file) from error
+        return [found[place] for place in places.tolist()]
 
-    def _path(self, shard: int) -> epath.Path:
-        return self._folder / tfds_format.records_name(self._parts.run, Shard(shard, self._parts.shard_count))
-
-    def _open(self, shard: int) -> ArrayRecordReader:
-        reader = ArrayRecordReader(str(self._path(shard)), _OPTIONS, file_reader_buffer_size=_BUFFER_BYTES)
-        if not reader.ok() or reader.num_records() != self._starts[shard + 1] - self._starts[shard]:
-            raise self._damaged(shard)
+    def _open(self, file: int) -> ArrayRecordReader:
+        path = str(self._folder / self._files[file])
+        reader = ArrayRecordReader(path, _OPTIONS, file_reader_buffer_size=_BUFFER_BYTES)
+        if not reader.ok() or reader.num_records() != self._starts[file + 1] - self._starts[file]:
+            raise self._damaged(file)
         return reader
 
-    def _damaged(self, shard: int) -> DataError:
-        return DataError(f"{self._path(shard)} is cut short or damaged: copy or extract it again")
+    def _damaged(self, file: int) -> DataError:
+        return DataError(
+            f"{self._folder / self._files[file]} is cut short or damaged: copy or extract it again"
+        )
 
 
-def _whole_set(folder: Location) -> PartSet:
-    """Refuses a folder in which any extraction is unfinished, rather than read older features unnoticed."""
-    names = set(names_in(folder))
+def _whole_set(folder: Location, names: set[str]) -> PartSet:
+    """Refuses a folder in which any set is unfinished, rather than read older features unnoticed."""
     found = find_parts(names, CATALOGUE)
-    if committed := committed_parts(folder):
-        found.setdefault(committed, set())
-    for parts, present in found.items():
-        present -= {
-            shard.index for shard in parts.shards if tfds_format.records_name(parts.run, shard) not in names
-        }
     refuse_incomplete(folder, found)
-    if not committed and len(found) != 1:
+    run = committed_run(folder)
+    sets = [parts for parts in found if run in (None, parts.run)]
+    if len(sets) != 1:
         raise DataError(f"{folder} is not a features folder: make one with evit extract")
-    return committed or next(iter(found))
+    return sets[0]

@@ -1,9 +1,12 @@
-"""Writes features as a TFDS dataset of ArrayRecord shards, whole or one shard of several."""
+"""Writes features as a TFDS dataset of ArrayRecord files, whole or one shard of several.
+
+A shard is one or more files of records, which separate processes may write, and then its catalogue.
+"""
 
 import zipfile
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
@@ -17,11 +20,19 @@ from input_pipeline.locations import Location, is_remote, names_in, published
 from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
 from input_pipeline.records import Catalogue, Tags
 from input_pipeline.shards import Shard
-from input_pipeline.tfds_format import CATALOGUE, FEATURES, INFO, OWN_FILE
-from input_pipeline.tfds_store import committed_parts, read_part
+from input_pipeline.tfds_format import CATALOGUE, FEATURES, INFO, OWN_FILE, records_name
+from input_pipeline.tfds_store import committed_run, read_part
 
 # A group of one record is what makes random access cheap.
 _OPTIONS = "group_size:1,zstd:1"
+
+
+class Written(NamedTuple):
+    """What one file of records holds."""
+
+    catalogue: Catalogue
+    tags: Tags
+    checksums: np.ndarray
 
 
 def check_target(out: Location) -> None:
@@ -29,32 +40,68 @@ def check_target(out: Location) -> None:
     if epath.Path(out).exists() and not epath.Path(out).is_dir():
         raise DataError(f"{out} is a file: give a folder for a TFDS dataset, or a name that ends in .npz")
     names = names_in(out)
-    if INFO in names and committed_parts(out):
-        return
     visible = [name for name in names if not name.startswith(".") and name != "lost+found"]
-    if visible and not any(OWN_FILE.search(name) for name in names):
+    if visible and not any(OWN_FILE.search(name) for name in names) and not committed_run(out):
         raise DataError(f"{out} holds other files ({visible[0]}) and no features: give a new or empty folder")
 
 
-def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard: Shard) -> list[int]:
-    """Writes `chunks` as one shard. The last shard to end switches the dataset over to the new files.
+def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard) -> list[int]:
+    """Writes `chunks` as a shard of one file. Returns the shards that are present."""
+    with undone_on_error(out, run, shard, 1):
+        return finish(out, run, shard, [write_records(out, run, shard, chunks)])
+
+
+@contextmanager
+def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterator[None]:
+    """Removes what the block wrote of a shard of `files` files, unless it came to be finished."""
+    folder = epath.Path(out)
+    made = not is_remote(out) and not folder.exists()
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if not (folder / part_name(CATALOGUE, run, shard)).exists():
+                for file in shard.divide(files):
+                    (folder / records_name(run, file)).unlink(missing_ok=True)
+                if made and shard.count == 1:
+                    folder.rmdir()
+        raise
+
+
+def write_records(out: Location, run: str, file: Shard, chunks: Iterable[Chunk]) -> Written:
+    """Writes one of the files into which `Shard.divide` cuts a shard."""
+    described: list[tuple[Catalogue, Tags]] = []
+    checksums = [np.empty(0, "<u4")]
+    with published(epath.Path(out) / records_name(run, file)) as local:
+        local.touch()
+        try:
+            writer = ArrayRecordWriter(str(local), _OPTIONS)
+            try:
+                for chunk in chunks:
+                    for record in _records(chunk):
+                        writer.write(record)
+                    described.append((chunk.catalogue, chunk.tags))
+                    checksums.append(catalogues.row_checksums(chunk.features))
+            finally:
+                writer.close()
+        except RuntimeError as error:
+            raise DataError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
+    return Written(*catalogues.join(out, described), np.concatenate(checksums))
+
+
+def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> list[int]:
+    """Writes a shard's catalogue. The last shard to end switches the dataset over to the new files.
 
     Returns the shards that are present.
     """
     folder = epath.Path(out)
-    made = not is_remote(out) and not folder.exists()
-    try:
-        with published(folder / tfds_format.records_name(run, shard)) as local:
-            arrays = _write_records(out, local, chunks)
-    except BaseException:
-        if made and shard.count == 1:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
-    with (
-        published(folder / part_name(CATALOGUE, run, shard)) as local,
-        zipfile.ZipFile(local, "w") as archive,
-    ):
+    arrays = {
+        **catalogues.to_arrays(*catalogues.join(out, [(file.catalogue, file.tags) for file in files])),
+        "checksums": np.concatenate([file.checksums for file in files]),
+        "file_rows": np.array([len(file.checksums) for file in files]),
+    }
+    target = folder / part_name(CATALOGUE, run, shard)
+    with published(target) as local, zipfile.ZipFile(local, "w") as archive:
         write_arrays(archive, arrays)
     parts = PartSet(run, shard.count)
     present = find_parts(names_in(folder), CATALOGUE).get(parts, set())
@@ -63,48 +110,31 @@ def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard
     return sorted(present)
 
 
-def _write_records(out: Location, path: Path, chunks: Iterable[Chunk]) -> dict[str, np.ndarray]:
-    """Returns the arrays of the shard's catalogue."""
-    described: list[tuple[Catalogue, Tags]] = []
-    checksums = [np.empty(0, "<u4")]
-    path.touch()
-    try:
-        writer = ArrayRecordWriter(str(path), _OPTIONS)
-        try:
-            for catalogue, features, tags in chunks:
-                ids, blank = catalogue.ids.tolist(), np.full(len(catalogue.ids), "")
-                labels, splits = (
-                    (blank if column is None else column).tolist()
-                    for column in (catalogue.labels, catalogue.splits)
-                )
-                for row, photo in enumerate(catalogue.photos.tolist()):
-                    texts = ids[row], labels[row], splits[row], ids[photo]
-                    writer.write(tfds_format.serialise(texts, features.lengths[row], features.huffman[row]))
-                described.append((catalogue, tags))
-                checksums.append(catalogues.row_checksums(features))
-        finally:
-            writer.close()
-    except RuntimeError as error:
-        raise DataError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
-    joined = catalogues.join(out, described) if described else catalogues.EMPTY
-    return {**catalogues.to_arrays(*joined), "checksums": np.concatenate(checksums)}
+def _records(chunk: Chunk) -> Iterator[bytes]:
+    catalogue, (lengths, huffman), _ = chunk
+    ids = catalogue.ids.tolist()
+    labels, splits = (
+        [""] * len(ids) if column is None else column.tolist()
+        for column in (catalogue.labels, catalogue.splits)
+    )
+    for row, photo in enumerate(catalogue.photos.tolist()):
+        yield tfds_format.serialise(
+            (ids[row], labels[row], splits[row], ids[photo]), lengths[row], huffman[row]
+        )
 
 
 def _commit(folder: epath.Path, parts: PartSet) -> None:
-    counts, tagged = [], []
-    for shard in parts.shards:
-        count, tags = read_part(folder, parts.run, shard)
-        counts.append(count)
-        tagged += [tags] if count else []
-    catalogues.common_tags(folder, tagged)
-    size = sum((folder / tfds_format.records_name(parts.run, shard)).stat().length for shard in parts.shards)
-    for name, text in (
-        (FEATURES, tfds_format.features_json()),
-        (INFO, tfds_format.info_json(parts.run, counts, size)),
-    ):
+    shards = [read_part(folder, parts.run, shard, ("scheme", "quality")) for shard in parts.shards]
+    catalogues.common_tags(
+        folder, [catalogues.tags_in(arrays) for arrays in shards if arrays["file_rows"].any()]
+    )
+    counts = [count for arrays in shards for count in arrays["file_rows"].tolist()]
+    size = sum((folder / records_name(parts.run, file)).stat().length for file in Shard().divide(len(counts)))
+    texts = {FEATURES: tfds_format.features_json(), INFO: tfds_format.info_json(parts.run, counts, size)}
+    for name, text in texts.items():
         with published(folder / name, sweep=False) as local:
             local.write_text(text + "\n")
     for name in names_in(folder):
         match = OWN_FILE.search(name) if name.startswith(PARTIAL_PREFIX) else OWN_FILE.match(name)
-        if match and PartSet(match[1], int(match[2])) != parts:
+        if match and match[1] != parts.run:
             (folder / name).unlink(missing_ok=True)

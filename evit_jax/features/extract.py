@@ -10,10 +10,12 @@ import numpy as np
 from tqdm import tqdm
 
 from evit_jax.errors import EvitError
+from evit_jax.features import reading
+from evit_jax.features.forking import Advance, fork_map
 from evit_jax.features.plan import Plan, make_plan
-from evit_jax.features.reading import Batch, Failures, read_groups, read_many
+from evit_jax.features.reading import Batch, Failure, read_many
 from evit_jax.jpeg.folder import photo_of
-from input_pipeline import npz_writer
+from input_pipeline import npz_writer, tfds_format
 from input_pipeline.locations import Location, is_remote
 from input_pipeline.parts import Chunk
 from input_pipeline.records import Catalogue, Features
@@ -30,7 +32,7 @@ class Extracted:
 
     photos: int = 0
     views: int = 0
-    failed: list[str] = field(default_factory=list)
+    failed: list[Failure] = field(default_factory=list)
     missing: str = ""
 
 
@@ -40,6 +42,8 @@ def extract(
     labels: Location | None = None,
     split_column: str | None = None,
     shard: Shard | None = None,
+    *,
+    fork: bool = False,
 ) -> Extracted:
     """Writes the features of a cipher file or folder.
 
@@ -52,46 +56,97 @@ def extract(
         labels: A label file whose `file` column holds ids. By default, the one in `cipher`.
         split_column: Which of its split columns to keep, if it has several.
         shard: The part of the job to do. All parts are given the same other arguments.
+        fork: Whether a large TFDS dataset may be written by forked processes, one for each core. Only
+            for a process that has started no threads, as JAX, TensorFlow and ArrayRecord do.
     """
     shard = shard or Shard()
-    if str(out).lower().endswith(".npz"):
-        check_target, write = npz_writer.check_target, npz_writer.write
+    to_npz = str(out).lower().endswith(".npz")
+    if to_npz:
+        npz_writer.check_target(out)
     else:
-        from input_pipeline import tfds_writer
-
-        check_target, write = tfds_writer.check_target, tfds_writer.write
-        if not is_remote(out) and Path(out).resolve().is_relative_to(Path(cipher).resolve()):
-            raise EvitError(f"{out} is inside the cipher folder: put the features beside it")
-    check_target(out)
+        _check_folder(cipher, out)
     plan = make_plan(cipher, labels, split_column)
-    photos = shard.take(plan.photos)
-    count = len(photos) + sum(len(plan.views.get(photo, ())) for photo in photos)
-    done = Extracted()
-    present = write(out, _chunks(plan, photos, count, done), count, plan.run_name(), shard)
+    with tqdm(total=plan.count(shard.take(plan.photos)), unit="file", disable=None, leave=False) as bar:
+        done = (
+            _to_npz(plan, out, shard, bar.update) if to_npz else _to_tfds(plan, out, shard, bar.update, fork)
+        )
+    for image, error in done.failed:
+        logger.error("%s: %s", reading.printable(image), error)
+    return done
+
+
+def _check_folder(cipher: Location, out: Location) -> None:
+    from input_pipeline import tfds_writer
+
+    if not is_remote(out) and Path(out).resolve() == Path(cipher).resolve():
+        raise EvitError(f"{out} is the cipher folder itself: give another place for the features")
+    tfds_writer.check_target(out)
+
+
+def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extracted:
+    done, photos = Extracted(), shard.take(plan.photos)
+
+    def chunks() -> Iterator[Chunk]:
+        yield from _chunks(plan, photos, done, advance, reading.usable_cores())
+        _require_photos(done, shard)
+
+    present = npz_writer.write(out, chunks(), plan.count(photos), plan.run_name(shard.count), shard)
     done.missing = missing_shards(set(present), shard.count)
     return done
 
 
-def _chunks(plan: Plan, photos: Sequence[str], count: int, done: Extracted) -> Iterator[Chunk]:
-    def report(image: str, error: EvitError) -> None:
-        logger.error("%s: %s", image, error)
-        done.failed.append(image)
+def _to_tfds(plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bool) -> Extracted:
+    from input_pipeline import tfds_writer
 
-    failures = Failures(report)
-    batches = read_groups(plan.folder, plan.groups(photos), failures)
-    if len(photos) < len(plan.photos):
-        # A shard of bad files must still be written, or its set could never be whole.
-        failures.release()
-    with tqdm(total=count, unit="file", disable=None, leave=False) as progress:
-        for batch in failures.watch(batches):
-            chunk = _with_labels(plan, batch)
-            done.photos += (own := len(chunk.catalogue.photo_rows))
-            done.views += len(chunk.catalogue.ids) - own
-            progress.update(len(batch.ids))
-            if own:
-                yield chunk
-    if not done.photos and len(photos) == len(plan.photos):
-        raise EvitError(f"no photo in {plan.folder} could be read: encrypt them again")
+    run = plan.run_name(shard.count)
+    files = shard.divide(tfds_format.files_per_shard(plan.count(plan.photos), shard.count))
+    # A bucket's client has threads of its own.
+    processes = min(reading.usable_cores(), len(files)) if fork and not is_remote(out) else 1
+    threads = 1 if processes > 1 else reading.usable_cores()
+
+    def write(number: int, advance: Advance) -> tuple[tfds_writer.Written, Extracted]:
+        tally = Extracted()
+        chunks = _chunks(plan, files[number].take(plan.photos), tally, advance, threads)
+        return tfds_writer.write_records(out, run, files[number], chunks), tally
+
+    with tfds_writer.undone_on_error(out, run, shard, len(files)):
+        if processes > 1:
+            # Loads the walker once for all of the workers.
+            list(reading.read_groups(plan.folder, [plan.photos[:1]], lambda *_: None, 1))
+            results = fork_map(write, len(files), processes, advance)
+        else:
+            results = [write(number, advance) for number in range(len(files))]
+        written, tallies = zip(*results, strict=True)
+        done = Extracted(
+            sum(tally.photos for tally in tallies),
+            sum(tally.views for tally in tallies),
+            [failure for tally in tallies for failure in tally.failed],
+        )
+        _require_photos(done, shard)
+        reading.refuse_mixed(plan.folder, [(f.catalogue.ids[0], f.tags) for f in written if len(f.checksums)])
+        done.missing = missing_shards(set(tfds_writer.finish(out, run, shard, written)), shard.count)
+    return done
+
+
+def _require_photos(done: Extracted, shard: Shard) -> None:
+    # A shard of bad files must still be written, or its set could never be whole.
+    if not done.photos and shard.count == 1:
+        raise reading.unreadable(done.failed)
+
+
+def _chunks(
+    plan: Plan, photos: Sequence[str], tally: Extracted, advance: Advance, threads: int
+) -> Iterator[Chunk]:
+    groups = plan.groups(photos)
+    for batch in reading.read_groups(
+        plan.folder, groups, lambda *failure: tally.failed.append(failure), threads
+    ):
+        chunk = _with_labels(plan, batch)
+        tally.photos += (own := len(chunk.catalogue.photo_rows))
+        tally.views += len(chunk.catalogue.ids) - own
+        advance(len(batch.ids))
+        if own:
+            yield chunk
 
 
 def _with_labels(plan: Plan, batch: Batch) -> Chunk:

@@ -41,9 +41,16 @@ class Plan:
         if group:
             yield group
 
-    def run_name(self) -> str:
-        """A digest that differs if shards were given other files or labels. Sizes stand in for contents."""
-        digest = hashlib.blake2b(digest_size=6)
+    def count(self, photos: Sequence[str]) -> int:
+        """How many rows `photos` and their views make."""
+        return len(photos) + sum(len(self.views.get(photo, ())) for photo in photos)
+
+    def run_name(self, shards: int) -> str:
+        """A digest that differs with the files, the labels and the number of shards.
+
+        Sizes stand in for contents, which only the shard that holds a file reads.
+        """
+        digest = hashlib.blake2b(f"{shards}/".encode(), digest_size=6)
         for group in self.groups(self.photos):
             text = "".join(f"{image}\0{_size(f'{self.folder}/{image}')}\0" for image in group)
             digest.update(os.fsencode(text))

@@ -13,14 +13,14 @@ import numpy as np
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import photo_of
 from evit_jax.jpeg.header import read_cipher_jpeg, read_header
-from evit_jax.jpeg.walker import read_features
 from input_pipeline.catalogues import describe
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags
 
 #: Takes the id of a file that cannot be read, and an error that says why.
 OnError = Callable[[str, EvitError], None]
+Failure = tuple[str, EvitError]
 
-# Opening files holds the interpreter's lock, so more threads gain nothing: use shards instead.
+# Opening files holds the interpreter's lock, so more threads gain nothing.
 _MAX_THREADS = 8
 
 
@@ -36,7 +36,11 @@ class _Outcome(NamedTuple):
     ids: list[str]
     features: Features
     tags: list[Tags]
-    failures: list[tuple[str, EvitError]]
+    failures: list[Failure]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def read_many(
@@ -48,32 +52,82 @@ def read_many(
     more than one scheme or quality always raise, because their features cannot be compared.
     """
     remaining = iter(ids)
-    return read_groups(folder, iter(lambda: list(itertools.islice(remaining, batch_size)), []), on_error)
+    groups = iter(lambda: list(itertools.islice(remaining, batch_size)), [])
+    return read_groups(folder, groups, on_error, usable_cores())
 
 
-def read_groups(folder: Path, groups: Iterable[Sequence[str]], on_error: OnError | None) -> Iterator[Batch]:
+def read_groups(
+    folder: Path, groups: Iterable[Sequence[str]], on_error: OnError | None, threads: int
+) -> Iterator[Batch]:
     """`read_many`, with one batch for each group of ids of which any can be read."""
     first: tuple[str, Tags] | None = None
-    for ids, features, tags, failures in _read_ahead(os.fspath(folder), groups):
-        for image, error in failures:
+    for ids, features, tags, failures in _read_ahead(os.fspath(folder), groups, min(threads, _MAX_THREADS)):
+        for failure in failures:
             if on_error is None:
-                raise EvitError(f"{image}: {error}")
-            on_error(image, error)
-        if not ids:
-            continue
-        first = first or (ids[0], tags[0])
-        for image, own in zip(ids, tags, strict=True):
-            if own != first[1]:
-                raise EvitError(
-                    f"{folder} mixes {describe(first[1])} ({first[0]}) with {describe(own)} ({image}): "
-                    "encrypt all photos with the same --scheme and --quality"
-                )
-        yield Batch(ids, features, first[1])
+                raise unreadable([failure])
+            on_error(*failure)
+        if ids:
+            first = first or (ids[0], tags[0])
+            refuse_mixed(folder, [first, *zip(ids, tags, strict=True)])
+            yield Batch(ids, features, first[1])
 
 
-def _read_ahead(folder: str, groups: Iterable[Sequence[str]]) -> Iterator[_Outcome]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MAX_THREADS)
+def refuse_mixed(folder: Path, images: Sequence[tuple[str, Tags]]) -> None:
+    """Raises unless all of the images, each an id and its tags, were encrypted alike."""
+    for image, tags in images:
+        if tags != images[0][1]:
+            raise EvitError(
+                f"{folder} mixes {describe(images[0][1])} ({images[0][0]}) with {describe(tags)} ({image}): "
+                "encrypt all photos with the same --scheme and --quality"
+            )
+
+
+def printable(image: str) -> str:
+    """An id for a message. A stranger's file name could hold a line break, or steer a terminal."""
+    return image if image.isprintable() else ascii(image)
+
+
+def unreadable(failures: Sequence[Failure]) -> EvitError:
+    """One error for a job with no good file, such as a folder of plain photos, rather than one for each."""
+    image, error = failures[0]
+    others = f" ({len(failures):,} files could not be read)" if len(failures) > 1 else ""
+    return EvitError(f"{printable(image)}: {error}{others}")
+
+
+class Failures:
+    """An `OnError` that passes bad files on to `on_error`, but only once some file has been good."""
+
+    def __init__(self, on_error: OnError | None) -> None:
+        self._on_error = on_error
+        self._held: list[Failure] | None = []
+
+    def __call__(self, image: str, error: EvitError) -> None:
+        if self._on_error is None:
+            raise unreadable([(image, error)])
+        if self._held is None:
+            self._on_error(image, error)
+        else:
+            self._held.append((image, error))
+
+    def release(self) -> None:
+        """Says that a file was good."""
+        held, self._held = self._held or [], None
+        for failure in held:
+            self(*failure)
+
+    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields `batches`, and raises if there were failures and no batch at all."""
+        for batch in batches:
+            self.release()
+            yield batch
+        if self._held:
+            raise unreadable(self._held)
+
+
+def _read_ahead(folder: str, groups: Iterable[Sequence[str]], threads: int) -> Iterator[_Outcome]:
+    if threads == 1:
+        yield from (_read_group(folder, group) for group in groups)
+        return
     ahead: deque[Future[_Outcome]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for group in groups:
@@ -85,16 +139,16 @@ def _read_ahead(folder: str, groups: Iterable[Sequence[str]]) -> Iterator[_Outco
 
 
 def _read_group(folder: str, group: Sequence[str]) -> _Outcome:
-    lengths, huffman = (
-        np.empty((len(group), BLOCKS, LENGTHS), np.uint8),
-        np.empty((len(group), HUFFMAN), np.int32),
-    )
+    # Numba takes most of a second to load, which those who read stored features can do without.
+    from evit_jax.jpeg.walker import read_features
+
+    lengths = np.empty((len(group), BLOCKS, LENGTHS), np.uint8)
+    huffman = np.empty((len(group), HUFFMAN), np.int32)
     ids: list[str] = []
     tags, failures = [], []
     for image in group:
-        path = os.path.join(folder, image)
         try:
-            data = read_cipher_jpeg(path)
+            data = read_cipher_jpeg(f"{folder}/{image}")
             header = read_header(data)
             if header.is_view and photo_of(image) is None:
                 raise EvitError("a training view, not a photo: give the folder that evit encrypt wrote")
@@ -106,37 +160,3 @@ def _read_group(folder: str, group: Sequence[str]) -> _Outcome:
             ids.append(image)
             tags.append(Tags(header.scheme, header.quality))
     return _Outcome(ids, Features(lengths[: len(ids)], huffman[: len(ids)]), tags, failures)
-
-
-class Failures:
-    """Passes bad files on to `on_error`, but only once some file has been good.
-
-    A folder of plain photos given by mistake then costs one line, and not one for each photo.
-    """
-
-    def __init__(self, on_error: OnError | None) -> None:
-        self._on_error = on_error
-        self._held: list[tuple[str, EvitError]] | None = []
-
-    def __call__(self, image: str, error: EvitError) -> None:
-        if self._on_error is None:
-            raise EvitError(f"{image}: {error}")
-        if self._held is None:
-            self._on_error(image, error)
-        else:
-            self._held.append((image, error))
-
-    def release(self) -> None:
-        held, self._held = self._held or [], None
-        for failure in held:
-            self(*failure)
-
-    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Yields `batches`. Raises the first failure if there was no good file at all."""
-        for batch in batches:
-            self.release()
-            yield batch
-        if self._held:
-            others = f" (none of the {len(self._held)} files could be read)" if len(self._held) > 1 else ""
-            image, error = self._held[0]
-            raise EvitError(f"{image}: {error}{others}")

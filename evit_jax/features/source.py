@@ -7,6 +7,7 @@ from evit_jax.errors import EvitError
 from evit_jax.features.reading import Batch, Failures, OnError, read_many
 from evit_jax.jpeg.folder import check_complete, cipher_ids, photo_of
 from input_pipeline.locations import Location, is_remote
+from input_pipeline.npz_store import ArrayStore
 from input_pipeline.store import is_feature_store, open_features
 
 
@@ -34,15 +35,23 @@ def stream_features(src: Location, batch_size: int = 256, on_error: OnError | No
     A cipher file that cannot be read goes to `on_error` and is left out. It raises instead if there is
     no `on_error`, or if no file at all can be read.
     """
-    if is_feature_store(src):
-        store = open_features(src)
-        photos = store.catalogue.photo_rows
-        if not len(photos):
-            raise EvitError(f"{src} holds no images: extract it again")
-        for start in range(0, len(photos), batch_size):
-            rows = photos[start : start + batch_size]
-            yield Batch(store.catalogue.ids[rows].tolist(), store.read(rows), store.tags)
-        return
+    return _from_store(src, batch_size) if is_feature_store(src) else _from_cipher(src, batch_size, on_error)
+
+
+def _from_store(src: Location, batch_size: int) -> Iterator[Batch]:
+    store = open_features(src)
+    photos = store.catalogue.photo_rows
+    if not len(photos):
+        raise EvitError(f"{src} holds no images: extract it again")
+    for start in range(0, len(photos), batch_size):
+        rows = photos[start : start + batch_size]
+        yield Batch(store.catalogue.ids[rows].tolist(), store.read(rows), store.tags)
+        if isinstance(store, ArrayStore):
+            store.release()
+
+
+def _from_cipher(src: Location, batch_size: int, on_error: OnError | None) -> Iterator[Batch]:
     folder, ids = list_cipher(src)
+    photos = (image for image in ids if not photo_of(image))
     failures = Failures(on_error)
-    yield from failures.watch(read_many(folder, (i for i in ids if not photo_of(i)), batch_size, failures))
+    yield from failures.watch(read_many(folder, photos, batch_size, failures))

@@ -45,9 +45,11 @@ def write():
         shard = Shard.parse(shard)
         numbers = shard.take(range(photos))
         chunks = chunks or (_chunk(numbers[start : start + 3], tags) for start in range(0, len(numbers), 3))
-        writer = npz_writer if str(out).endswith(".npz") else tfds_writer
-        writer.check_target(out)
-        return writer.write(out, chunks, 2 * len(numbers), run, shard)
+        if str(out).endswith(".npz"):
+            npz_writer.check_target(out)
+            return npz_writer.write(out, chunks, 2 * len(numbers), run, shard)
+        tfds_writer.check_target(out)
+        return tfds_writer.write(out, chunks, run, shard)
 
     return run
 

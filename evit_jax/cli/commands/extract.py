@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from input_pipeline.shards import Shard
 
     shard = None if args.shard is None else Shard.parse(args.shard)
-    done = extract(args.cipher, args.out, args.labels, args.split_column, shard)
+    done = extract(args.cipher, args.out, args.labels, args.split_column, shard, fork=True)
     logger.info(
         "extracted %d photos%s to %s%s%s",
         done.photos,

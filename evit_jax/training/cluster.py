@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -62,7 +62,12 @@ def join(
         return
     if timeout < 1:
         raise EvitError(f"--join-timeout must be 1 second or more, not {timeout}")
-    watchdog = threading.Timer(timeout, _give_up, [timeout, arguments.get("coordinator_address")])
+    address = arguments.get("coordinator_address", "on host 0")
+    late = (
+        f"timed out after {timeout} s waiting for the other hosts to join: check that all were started and "
+        f"can reach the coordinator {address}, or raise --join-timeout"
+    )
+    watchdog = threading.Timer(timeout, abandon, [late])
     watchdog.daemon = True
     watchdog.start()
     try:
@@ -76,6 +81,12 @@ def join(
     logger.info("joined as host %d of %d", jax.process_index(), jax.process_count())
     if jax.process_index():
         logging.getLogger("evit_jax").setLevel(logging.WARNING)
+
+
+def abandon(message: str) -> NoReturn:
+    """Ends this process at once with status 1. At a normal exit, JAX would wait for the missing hosts."""
+    logger.error("evit: %s", message)
+    os._exit(1)
 
 
 def _given(coordinator: str | None, count: int | None, index: int | None) -> dict[str, Any] | None:
@@ -115,13 +126,3 @@ def _whole(environment: Mapping[str, str], name: str) -> int:
     if not environment[name].isdecimal():
         raise EvitError(f"{name} must be a whole number, not {environment[name]!r}")
     return int(environment[name])
-
-
-def _give_up(timeout: int, coordinator: str | None) -> None:
-    logger.error(
-        "evit: timed out after %d s waiting for the other hosts to join: check that all were started and "
-        "can reach %s, or raise --join-timeout",
-        timeout,
-        f"the coordinator {coordinator}" if coordinator else "the first one",
-    )
-    os._exit(1)

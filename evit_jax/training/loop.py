@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from evit_jax.errors import EvitError
+from evit_jax.training.cluster import abandon
 from evit_jax.training.config import Config
 from evit_jax.training.config_reader import read_config
 from evit_jax.training.feed import device_batches, host_batches
@@ -66,23 +68,27 @@ def train(
         fit_histogram(config, data, folder, init)
         outcome = Outcome(0)
     else:
-        with ExitStack() as stack:
-            stop_signal = stack.enter_context(stop_requests())
-            run, state = open_run(config, data, folder, init, devices, stack)
-            try:
-                outcome = _go_on(run, state, stop_signal, profile)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                raise EvitError(
-                    "a step does not fit in a device's memory: raise accumulate, or set remat=true"
-                ) from error
+        with _explained_failures(), stop_requests() as stop_signal, ExitStack() as stack:
+            outcome = _go_on(*open_run(config, data, folder, init, devices, stack), stop_signal, profile)
     if outcome.signal:
         logger.info("stopped and saved at step %d: run the same command to resume", outcome.step)
     elif is_leader():
         best = f" (the best on validation, from step {folder.best['step']})" if folder.best else ""
         logger.info("the model is in %s%s", folder.model, best)
     return outcome
+
+
+@contextmanager
+def _explained_failures() -> Iterator[None]:
+    """Puts into words the two failures of a device that are no fault of the code."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise EvitError("a step does not fit in memory: raise accumulate, or set remat=true") from error
+        if re.search("Gloo .* failed|NCCL operation .* failed", str(error)):
+            abandon(f"lost another host ({str(error).splitlines()[0][:200]}): start them all again to resume")
+        raise
 
 
 def _go_on(run: Run, state: TrainState, stop_signal: StopSignal, profile: bool) -> Outcome:

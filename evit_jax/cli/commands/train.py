@@ -17,6 +17,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--init", metavar="DIR", help="start from this workdir's or saved model's weights")
     parser.add_argument(
         "--set",
+        dest="overrides",
         action="append",
         default=[],
         metavar="FIELD=VALUE",
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from evit_jax.training.cluster import join
     from evit_jax.training.config_reader import read_config
 
-    config = read_config(args.config, args.set)
+    config = read_config(args.config, args.overrides)
     join(args.coordinator, args.num_processes, args.process_id, args.join_timeout)
 
     from evit_jax.training.loop import train

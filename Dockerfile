@@ -1,0 +1,15 @@
+# docker build -t evit-jax .                                 for NVIDIA GPUs
+# docker build -t evit-jax --build-arg EXTRAS=tpu,gcs .      for Cloud TPU
+# This file has never been built: see docs/clusters.md.
+FROM python:3.12-slim AS wheel
+WORKDIR /source
+COPY . .
+RUN pip wheel --no-deps --wheel-dir /wheels .
+
+# JAX's wheels bring CUDA or libtpu with them, so the host needs only its driver.
+FROM python:3.12-slim
+ARG EXTRAS=cuda,gcs
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --no-cache-dir "$(echo /wheels/*.whl)[${EXTRAS}]"
+ENV PYTHONUNBUFFERED=1
+CMD ["evit", "--help"]

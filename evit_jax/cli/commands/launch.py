@@ -1,0 +1,56 @@
+"""Start training on this machine, Slurm, a Cloud TPU or Kubernetes.
+
+A pre-empted run saves, is queued again, and resumes.
+"""
+
+import argparse
+import dataclasses
+
+from evit_jax.cli.commands.train import add_run_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", choices=["local", "slurm", "tpu", "k8s"])
+    add_run_arguments(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print what would be submitted, and stop")
+
+    add = parser.add_argument_group("resources").add_argument
+    add("--nodes", type=int, metavar="N", help="hosts; for local, processes that stand for them (default: 1)")
+    add("--accelerators", type=int, metavar="N", help="GPUs on each node")
+    add("--cpus", type=int, metavar="N", help="cores for each task or pod")
+    add("--memory", type=int, metavar="GIB", help="memory on each node")
+    add("--name", help="of the job, or of the TPU (default: made from the workdir)")
+    add("--restarts", type=int, metavar="N", help="how often to start again (default: 20)")
+    add("--image", help="a container image built from the Dockerfile, for tpu and k8s")
+    add("--port", type=int, help="the coordinator's, for local and k8s (default: made from the workdir)")
+
+    add = parser.add_argument_group("slurm").add_argument
+    add("--partition")
+    add("--account")
+    add("--time", help="the limit, as sbatch takes it; the run saves and requeues shortly before")
+    add("--tasks-per-node", type=int, metavar="N", help="default: one for each GPU, or 1")
+
+    add = parser.add_argument_group("tpu").add_argument
+    add("--zone", help="default: gcloud's")
+    add("--project", help="default: gcloud's")
+    add(
+        "--accelerator-type", metavar="TYPE", help="create a spot TPU such as v4-32, and replace it when lost"
+    )
+    add("--runtime", metavar="VERSION", help="of a created TPU (default: tpu-ubuntu2204-base)")
+
+    add = parser.add_argument_group("k8s").add_argument
+    add("--namespace")
+    add("--service-account", metavar="NAME", help="for access to buckets")
+    add("--volume", dest="volumes", action="append", metavar="CLAIM:/PATH", help="mount a claim; repeatable")
+
+
+def run(args: argparse.Namespace) -> int:
+    from evit_jax.training.launch import render, submit
+    from evit_jax.training.launch_job import Job
+
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Job)}
+    job = Job(**{name: value for name, value in given.items() if value is not None})
+    if args.dry_run:
+        print(render(job), end="")
+        return 0
+    return submit(job)

@@ -1,0 +1,133 @@
+"""Small synthetic features, and runs on them."""
+
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+from evit_jax.training.config_reader import read_config
+from input_pipeline.npz_store import ArrayStore, write_npz
+from input_pipeline.records import Catalogue, Features, Tags
+
+TINY = Path(__file__).with_name("tiny.toml")
+
+
+@pytest.fixture(scope="session")
+def make_store():
+    """Features whose classes differ in their mean code lengths. Views follow the photos."""
+
+    def make(sizes=(16, 16, 16, 16), *, views=0, splits=None, labelled=True, scheme="paper", seed=0):
+        # NumPy promises that this generator's stream never changes, which the golden run relies on.
+        random = np.random.RandomState(seed)
+        photos = np.tile(np.arange(sum(sizes)), 1 + views)
+        classes = np.repeat(np.arange(len(sizes)), sizes)[photos]
+        means = random.randint(0, 3, (len(sizes), 1, 128))[classes] + random.randint(
+            0, 5, (len(photos), 1, 128)
+        )
+        lengths = (means + random.randint(0, 3, (len(photos), 384, 128))).astype(np.uint8)
+        catalogue = Catalogue(
+            np.array([f"{row:04}.jpg" for row in range(len(photos))]),
+            classes.astype(str) if labelled else None,
+            None if splits is None else np.asarray(splits)[photos],
+            photos,
+        )
+        huffman = random.randint(0, 99, (len(photos), 522)).astype(np.int32)
+        return ArrayStore(catalogue, Features(lengths, huffman), Tags(scheme, 100))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def store(make_store):
+    return make_store()
+
+
+@pytest.fixture(scope="session")
+def features_file(store, tmp_path_factory):
+    path = tmp_path_factory.mktemp("features") / "features.npz"
+    write_npz(path, store.catalogue, store.features, store.tags)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_file():
+    return TINY
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """The config of tiny.toml, with `--set` changes."""
+    return lambda *overrides: read_config(TINY, overrides)
+
+
+@pytest.fixture(scope="session")
+def log_of():
+    """The whole lines of a workdir's log."""
+
+    def read(workdir):
+        path = Path(workdir, "metrics.jsonl")
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def wait_for():
+    """Polls until a condition holds."""
+
+    def wait(condition, seconds=600):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.005)
+
+    return wait
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return server.getsockname()[1]
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def quick_compiler(tmp_path_factory):
+    """JAX settings under which the suite compiles each program once, without optimising it."""
+    return {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": True,
+    }
+
+
+@pytest.fixture(scope="module")
+def compile_quickly(quick_compiler):
+    previous = {name: jax.config.values[name] for name in quick_compiler}
+    for settings in (quick_compiler, previous):
+        compilation_cache.reset_cache()
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        if settings is quick_compiler:
+            yield
+
+
+@pytest.fixture(scope="session")
+def host_environment(quick_compiler):
+    """For a real process with one device, which no scheduler around the suite can draw into a cluster."""
+    own = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "TPU_", "JOB_"))
+    }
+    return (
+        own
+        | {name.upper(): str(value) for name, value in quick_compiler.items()}
+        | {"JAX_NUM_CPU_DEVICES": "1"}
+    )

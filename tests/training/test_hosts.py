@@ -1,0 +1,112 @@
+"""Real processes, joined on loopback."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from evit_jax.training.loop import train
+
+STEPS = 120
+SETTINGS = [f"steps={STEPS}", "checkpoint_every=20", "optimiser.learning_rate=1e-4"]
+
+
+@pytest.fixture
+def start(tiny_file, features_file, host_environment, free_port, tmp_path):
+    """Starts `evit train` on `tmp_path` as the given ones of two hosts."""
+    started = []
+
+    def hosts(*options, ids=(0, 1), own=((), ())):
+        command = [sys.executable, "-m", "evit_jax", "train", tiny_file, "--data", features_file, *options]
+        command += ["--workdir", tmp_path, *(f"--set={setting}" for setting in SETTINGS)]
+        command += ["--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", "2", "--process-id"]
+        for index in ids:
+            arguments = [*command, str(index), *own[index]]
+            started.append(
+                subprocess.Popen(arguments, env=host_environment, stderr=subprocess.PIPE, text=True)
+            )
+        return started[-len(ids) :]
+
+    yield hosts
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def ending(process):
+    message = process.communicate(timeout=600)[1]
+    assert "Traceback" not in message
+    return process.returncode, message
+
+
+@pytest.fixture
+def assert_like_one_process(tiny, store, log_of, tmp_path_factory, compile_quickly):
+    def check(workdir):
+        alone = tmp_path_factory.mktemp("alone")
+        train(tiny(*SETTINGS, f"checkpoint_every={STEPS}"), store, alone)
+        assert [line["step"] for line in log_of(workdir)] == list(range(1, STEPS + 1))
+        for ours, theirs in zip(log_of(workdir), log_of(alone), strict=True):
+            assert ours.keys() == theirs.keys()
+            for name in ours.keys() & {"loss", "validation_map_at_100"}:
+                assert ours[name] == pytest.approx(theirs[name], rel=2e-3)
+
+    return check
+
+
+def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
+    start, tiny, store, log_of, wait_for, assert_like_one_process, tmp_path
+):
+    hosts = start()
+    wait_for(
+        lambda: hosts[0].poll() or (len(log_of(tmp_path)) > 20 and any(tmp_path.glob("checkpoints/*tmp*")))
+    )
+    for host in hosts:
+        host.kill()
+    assert [ending(host)[0] for host in hosts] == [-signal.SIGKILL] * 2
+
+    logged = len(log_of(tmp_path))
+    hosts = start()
+    wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > logged)
+    hosts[1].terminate()
+    (first, message), (second, _) = map(ending, hosts)
+    stopped = log_of(tmp_path)[-1]["step"]
+    assert (first, second) == (143, 143)
+    assert "resuming from step" in message
+    assert f"stopped and saved at step {stopped}:" in message
+
+    train(tiny(*SETTINGS, f"checkpoint_every={STEPS}"), store, tmp_path)
+    assert_like_one_process(tmp_path)
+
+
+def test_a_host_that_never_arrives_ends_the_run_with_one_line(start):
+    [host] = start("--join-timeout", "1", ids=[0])
+    status, message = ending(host)
+    assert status == 1
+    assert message.splitlines()[-1].startswith("evit: timed out after 1 s waiting for the other hosts")
+
+
+@pytest.mark.slow
+def test_two_hosts_match_one_under_pmap(start, assert_like_one_process, tmp_path):
+    assert [ending(host)[0] for host in start("--set", "parallel=pmap")] == [0, 0]
+    assert_like_one_process(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "cause"), [("--set=seed=1", "seed is 1 and was 0"), ("--data=absent.npz", "does not exist")]
+)
+def test_a_mistake_on_one_host_ends_both(start, option, cause):
+    for status, message in map(ending, start(own=((), (option,)))):
+        assert status == 1
+        assert cause in message.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_host_that_dies_ends_the_other_with_a_message(start, log_of, wait_for, tmp_path):
+    hosts = start()
+    wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > 25)
+    hosts[1].kill()
+    status, message = ending(hosts[0])
+    assert status == 1
+    assert "lost another host" in message.splitlines()[-1]

@@ -1,0 +1,187 @@
+"""The scripts are run by a real shell, against stand-ins for the schedulers' clients."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from evit_jax.cli.main import build_parser
+from evit_jax.training.config_reader import read_config
+
+AWKWARD = '/a b/it\'s "$HOME" $(touch hacked) `id` $$ \\ %j: #é😀\n{{ 7 }}'
+RUN = [
+    "compact-moco",
+    "--data",
+    f"{AWKWARD}/data",
+    "--workdir",
+    f"{AWKWARD}/run",
+    "--init",
+    f"{AWKWARD}/init",
+]
+RUN += ["--set", "steps= 5", "--set", 'parallel="pmap"', "--profile"]
+RESOURCES = {
+    "local": ["--nodes", 2, "--accelerators", 2],
+    "slurm": ["--nodes", 2, "--accelerators", 4, "--partition", "gpu", "--time", "1:00:00", "--cpus", 4],
+    "tpu": ["--zone", "us-central2-b", "--accelerator-type", "v4-32", "--image", "registry.invalid/evit:1"],
+    "k8s": [
+        "--nodes",
+        4,
+        "--accelerators",
+        8,
+        "--volume",
+        "photos:/a b",
+        "--memory",
+        64,
+        "--namespace",
+        "no",
+    ],
+}
+
+
+@pytest.fixture
+def dry_run(evit):
+    def run(target, *arguments):
+        result = evit("launch", target, *arguments, "--dry-run")
+        assert result.status == 0, result.err
+        return result.out
+
+    return run
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script on PATH, and returns a function that lists the arguments of each of its calls."""
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+    def make(name, body=""):
+        path, calls = tmp_path / name, tmp_path / f"{name}.calls"
+        path.write_text(f"#!/bin/bash\nprintf '%s\\0' \"$@\" END >> {calls}\n{body}\n")
+        path.chmod(0o755)
+        calls.touch()
+        return lambda: [call.split("\0")[:-1] for call in calls.read_text().split("END\0")[:-1]]
+
+    return make
+
+
+def bash(script):
+    return subprocess.run(["bash", "-c", script]).returncode
+
+
+@pytest.mark.parametrize("resources", [False, True])
+@pytest.mark.parametrize("target", ["local", "slurm", "tpu"])
+def test_the_shell_passes_shellcheck(dry_run, target, resources):
+    if not shutil.which("shellcheck"):
+        pytest.skip("shellcheck is not installed")
+    script = dry_run(target, *RUN, *RESOURCES[target] * resources)
+    result = subprocess.run(["shellcheck", "-"], input=script, text=True, capture_output=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_local_starts_each_process_and_returns_the_worst_status(dry_run, stand_in, tmp_path, monkeypatch):
+    calls = stand_in("python", "[[ ${*: -1} == 1 && $CUDA_VISIBLE_DEVICES == 6,7 ]] && exit 3; exit 0")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert bash(dry_run("local", *RUN)) == 0
+    assert calls() == [["-m", "evit_jax", "train", *RUN]]
+    assert bash(dry_run("local", *RUN, *RESOURCES["local"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("srun", "status", "requeued"),
+    [
+        ("exit 0", 0, False),
+        ("exit 1", 1, False),
+        ("exit 143", 143, True),
+        ("kill $PPID; exit 143", 143, False),
+    ],
+    ids=["finished", "failed", "out of time", "cancelled"],
+)
+def test_slurm_requeues_only_a_run_that_saved(dry_run, stand_in, monkeypatch, srun, status, requeued):
+    tasks, requeues = stand_in("srun", srun), stand_in("scontrol")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    script = dry_run("slurm", *RUN, *RESOURCES["slurm"])
+    for option in ("nodes=2", "ntasks-per-node=4", "gpus-per-node=4", "partition=gpu", "requeue"):
+        assert f"\n#SBATCH --{option}\n" in script
+    assert bash(script) == status
+    assert tasks()[0][-len(RUN) :] == RUN
+    assert requeues() == [["requeue", "7"]] * requeued
+
+
+def test_a_preempted_tpu_is_replaced_and_the_command_survives_two_shells(dry_run, stand_in):
+    gcloud = stand_in(
+        "gcloud",
+        """case $4 in
+          describe) cat state ;;
+          create) echo READY > state ;;
+          delete) rm state ;;
+          ssh) if [[ -e lost ]]; then last=${*: -1}; bash -c "${last#--command=}"
+               else touch lost; echo PREEMPTED > state; exit 255; fi ;;
+        esac""",
+    )
+    docker = stand_in("sudo")
+    stand_in("sleep")
+    assert bash(dry_run("tpu", *RUN, *RESOURCES["tpu"])) == 0
+    assert [call[3] for call in gcloud() if call[3] != "describe"] == [
+        "create",
+        "ssh",
+        "delete",
+        "create",
+        "ssh",
+    ]
+    assert all("--zone=us-central2-b" in call for call in gcloud())
+    assert docker()[0][-len(RUN) - 3 :] == ["registry.invalid/evit:1", "evit", "train", *RUN]
+    assert not os.path.exists("hacked")
+
+
+@pytest.mark.parametrize("resources", [[], RESOURCES["k8s"]])
+def test_the_manifest_is_a_valid_indexed_job(dry_run, resources):
+    service, job = yaml.safe_load_all(dry_run("k8s", *RUN, *resources))
+    for document in (service, job):
+        kubernetes_validate.validate(document, "1.34", strict=True)
+    assert (job["spec"]["completionMode"], job["spec"]["completions"]) == ("Indexed", 4 if resources else 1)
+    command = job["spec"]["template"]["spec"]["containers"][0]["command"]
+    expanded = [re.sub(r"\$\$|\$\(.*?\)", lambda m: "$" if m[0] == "$$" else "?", word) for word in command]
+    assert expanded[: len(RUN) + 2] == ["evit", "train", *RUN]
+
+
+def test_a_config_file_travels_to_hosts_that_cannot_read_it(dry_run, tmp_path):
+    (tmp_path / "own.toml").write_text('base = "paper-arcface"\nremat = true\n[model]\ndepth = 2')
+    _, job = yaml.safe_load_all(dry_run("k8s", tmp_path / "own.toml", *RUN[1:]))
+    args = build_parser().parse_args(job["spec"]["template"]["spec"]["containers"][0]["command"][1:])
+    assert read_config(args.config, args.overrides) == read_config(
+        tmp_path / "own.toml", ["steps=5", "parallel=pmap"]
+    )
+
+
+@pytest.mark.parametrize(("target", "client"), [("slurm", "sbatch"), ("k8s", "kubectl")])
+def test_what_is_submitted_is_what_a_dry_run_prints(
+    evit, dry_run, stand_in, features_file, tmp_path, target, client
+):
+    stand_in(client, "cat > submitted; exit 5")
+    arguments = ["compact-moco", "--data", features_file, "--workdir", "run", *RESOURCES[target]]
+    assert evit("launch", target, *arguments).status == 5
+    assert (tmp_path / "submitted").read_text() == dry_run(target, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--partition", "gpu\nrm x"], "--partition"),
+        (["--name", "My Run"], "--name"),
+        (["--nodes", 0], "--nodes must be from 1"),
+        (["--nodes", 3], "multiple of 3"),
+        (["--set", "stepz=1"], "the nearest is steps"),
+        ([], "does not exist"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_submitted(evit, stand_in, options, message):
+    calls = stand_in("sbatch")
+    result = evit("launch", "slurm", *RUN, *options)
+    assert (result.status, calls(), result.err.count("\n")) == (1, [], 1)
+    assert message in result.err

@@ -1,0 +1,206 @@
+import json
+import logging
+import shutil
+import signal
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from evit_jax.errors import EvitError
+from evit_jax.models.saved import load_model
+from evit_jax.training.loop import Outcome, train
+from evit_jax.training.monitor import Monitor
+from evit_jax.training.validation import Validator
+from input_pipeline.npz_store import ArrayStore
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+GOLDEN = Path(__file__).parents[1] / "golden" / "training"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny, store, tmp_path_factory, compile_quickly):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert train(tiny(), store, workdir, profile=True) == Outcome(8)
+    return workdir
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "finished")
+
+
+def checkpoints(workdir):
+    return sorted(path.name for path in (workdir / "checkpoints").iterdir())
+
+
+def column(lines, name):
+    return [line.get(name) for line in lines]
+
+
+def test_a_run_leaves_its_log_model_checkpoints_and_trace(unbroken, log_of):
+    lines = log_of(unbroken)
+    assert column(lines, "step") == list(range(1, 9))
+    assert [line["step"] for line in lines if "validation_map_at_100_hits" in line] == [4, 8]
+    for line in lines:
+        assert min(line[name] for name in ("loss", "spread", "images_per_second", "peak_flops_share")) > 0
+        assert 0 <= line["input_wait_share"] <= 1
+    assert checkpoints(unbroken) == ["4", "8"]
+    assert load_model(unbroken).tags.scheme == "paper"
+    assert list(unbroken.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_tensorflow_reads_the_same_numbers_from_the_event_file(unbroken, log_of):
+    import tensorflow as tf
+
+    [path] = unbroken.glob("tensorboard/events.out.tfevents.*")
+    records = tf.compat.v1.io.tf_record_iterator(str(path))
+    version, start, *events = (tf.compat.v1.Event.FromString(record) for record in records)
+    assert (version.file_version, start.session_log.status, start.step) == ("brain.Event:2", 1, 1)
+    for event, line in zip(events, log_of(unbroken), strict=True):
+        values = {value.tag: value.simple_value for value in event.summary.value}
+        assert {"step": event.step, **values} == pytest.approx(line)
+
+
+def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(
+    tiny, store, unbroken, log_of, tmp_path, monkeypatch
+):
+    check = Monitor.check
+
+    def signal_at_step_four(monitor, step, metrics):
+        check(monitor, step, metrics)
+        if step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Monitor, "check", signal_at_step_four)
+    assert train(tiny("keep_checkpoints=1"), store, tmp_path) == Outcome(5, signal.SIGTERM)
+    assert checkpoints(tmp_path) == ["5"]
+
+    # What a later kill would leave: lines past the checkpoint, half a line, and half a checkpoint.
+    with open(tmp_path / "metrics.jsonl", "a") as log:
+        log.write('{"step": 6, "loss": 0}\n{"step": 7, "lo')
+    (tmp_path / "checkpoints" / "8.orbax-checkpoint-tmp" / "default").mkdir(parents=True)
+    assert train(tiny(), store, tmp_path) == Outcome(8)
+    for name in ("step", "loss", "validation_map_at_100"):
+        assert column(log_of(tmp_path), name) == column(log_of(unbroken), name)
+    assert load_model(tmp_path).fingerprint == load_model(unbroken).fingerprint
+    assert checkpoints(tmp_path) == ["5", "8"]
+
+
+def test_the_best_model_outlives_worse_ones_and_a_resume(tiny, store, finished, monkeypatch):
+    best, model = (finished / "best.json").read_text(), load_model(finished)
+    monkeypatch.setattr(Validator, "__call__", lambda *_: {"validation_map_at_100_hits": 0.0})
+    assert train(tiny("steps=9", "log_every=4"), store, finished) == Outcome(9)
+    assert ((finished / "best.json").read_text(), load_model(finished).fingerprint) == (
+        best,
+        model.fingerprint,
+    )
+    assert checkpoints(finished) == ["8", "9"]
+
+
+def test_a_finished_run_is_left_as_it_is(tiny, store, finished, unbroken, log_of):
+    assert train(tiny(), store, finished) == Outcome(8)
+    assert log_of(finished) == log_of(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "data", "message"),
+    [
+        (["seed=1", "moco.temperature=0.5"], {}, "seed is 1 and was 0; moco.temperature is 0.5 and was 0.1"),
+        ([], {"seed": 1}, r"the dataset differs \(other features\)"),
+        ([], {"sizes": (16, 16, 16, 17)}, r"images: 65, not 64"),
+        ([], {"sizes": (16, 16, 15, 17)}, r"other labels"),
+    ],
+)
+def test_another_run_is_refused_by_name(tiny, make_store, finished, unbroken, overrides, data, message):
+    with pytest.raises(EvitError, match=message):
+        train(tiny(*overrides), make_store(**data), finished)
+    for name in ("run.json", "metrics.jsonl"):
+        assert (finished / name).read_bytes() == (unbroken / name).read_bytes()
+
+
+def test_a_damaged_checkpoint_is_named(tiny, store, finished):
+    for path in (finished / "checkpoints" / "8").rglob("d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(EvitError, match=r"checkpoints/8 is damaged.*delete it"):
+        train(tiny(), store, finished)
+
+
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tiny, store, log_of, tmp_path):
+    with pytest.raises(EvitError, match=r"non-finite .* at step") as caught:
+        train(
+            tiny("optimiser.learning_rate=1e30", "checkpoint_every=1", "validation.fraction=0"),
+            store,
+            tmp_path,
+        )
+    good = log_of(tmp_path)[-1]["step"]
+    assert f"at step {good + 1}," in str(caught.value)
+    assert checkpoints(tmp_path)[-1] == str(good)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(load_model(tmp_path).variables))
+
+
+def test_init_fine_tunes_on_fewer_photos_than_a_batch(tiny, make_store, unbroken, log_of, tmp_path):
+    config, few = tiny("objective=arcface", "steps=3", "log_every=2"), make_store((3, 1))
+    train(config, few, tmp_path, init=unbroken)
+    assert column(log_of(tmp_path), "step") == [2, 3]
+    before, after = load_model(unbroken).variables, load_model(tmp_path).variables
+    assert 0 < max(jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), before, after))) < 0.2
+    with pytest.raises(EvitError, match="--init is not the model that the run began from"):
+        train(config, few, tmp_path, init=tmp_path)
+
+
+def test_training_reads_no_test_row_and_no_view_of_a_held_out_photo(tiny, make_store, tmp_path, monkeypatch):
+    store = make_store((40, 40), views=1, splits=["train", "test"] * 40)
+    read, rows, held = ArrayStore.read, set(), []
+    monkeypatch.setattr(ArrayStore, "read", lambda self, some: rows.update(some) or read(self, some))
+    monkeypatch.setattr(Validator, "__init__", lambda self, store, some: held.extend(some))
+    monkeypatch.setattr(Validator, "__call__", lambda *_: {})
+    train(tiny("validation.fraction=0.2"), store, tmp_path)
+    allowed = set(range(0, 80, 2)) - set(held)
+    assert len(held) == 8
+    assert rows == allowed | {row + 80 for row in allowed}
+
+
+def test_a_model_with_positions_is_refused_on_shuffled_features(tiny, make_store, tmp_path):
+    with pytest.raises(EvitError, match="block positions"):
+        train(tiny("model.kind=vit"), make_store((2, 2), scheme="shuffled"), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_histogram_is_fitted_to_train_rows_without_labels(make_store, tmp_path):
+    store = make_store((4, 4), labelled=False, splits=["train", "test"] * 4)
+    train("histogram", store, tmp_path)
+    model = load_model(tmp_path)
+    expected = model.config.fit_statistics(store.read(np.arange(0, 8, 2)))
+    jax.tree.map(np.testing.assert_array_equal, model.variables["statistics"], expected)
+
+
+def test_the_golden_workdir_resumes_with_its_recorded_losses(make_store, log_of, tmp_path):
+    workdir = shutil.copytree(GOLDEN / "workdir-v1", tmp_path / "run")
+    assert checkpoints(workdir) == ["2"]
+    expected = column(log_of(workdir), "loss")
+    train(GOLDEN / "vit.toml", make_store((4, 4)), workdir, devices=jax.devices()[:1])
+    assert column(log_of(workdir), "loss") == pytest.approx(expected, rel=1e-3)
+    assert checkpoints(workdir) == ["2", "4"]
+
+
+def test_a_newer_workdir_is_refused(tiny, store, finished):
+    record = json.loads((finished / "run.json").read_text())
+    (finished / "run.json").write_text(json.dumps(record | {"version": 2}))
+    with pytest.raises(EvitError, match="workdir format 2: upgrade"):
+        train(tiny(), store, finished)
+
+
+def test_a_low_spread_after_the_warm_up_is_warned_of_once(tiny, caplog):
+    class Sink:
+        def write(self, step, values): ...
+        def read(self, step):
+            return {"images_per_second": 1.0}
+
+    monitor = Monitor(tiny("steps=20"), 0, Sink(), Sink())
+    with caplog.at_level(logging.WARNING):
+        for step, spread in enumerate([0.0, 0.0, 0.9, 0.01, 0.0], 1):
+            monitor.record(step, {"loss": 1.0, "spread": spread}, {})
+    [warning] = caplog.messages
+    assert "collapsed to one point (spread 0.010 at step 4)" in warning

@@ -1,0 +1,70 @@
+"""A real Slurm, in a network namespace that has loopback alone."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evit_jax.training.loop import train
+
+pytestmark = pytest.mark.slow
+STEPS = 1500
+SETTINGS = [f"steps={STEPS}", f"checkpoint_every={STEPS}", "optimiser.learning_rate=1e-5"]
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, host_environment, wait_for):
+    """Returns a function that runs a client command on the cluster, in the cluster's folder."""
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged", "ip"))):
+        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    folder = tmp_path_factory.mktemp("slurm")
+    unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    cluster = subprocess.Popen([*unshare, "bash", Path(__file__).with_name("one_node_slurm.sh"), folder])
+    environment = host_environment | {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def run(*command):
+        inside = ["nsenter", "--target", str(cluster.pid), "--net", "--uts", *map(str, command)]
+        return subprocess.run(inside, env=environment, cwd=folder, stdout=subprocess.PIPE, text=True).stdout
+
+    try:
+        wait_for(lambda: (folder / "slurmd.pid").exists() and "idle" in run("sinfo"), 60)
+        yield run
+    finally:
+        cluster.kill()
+        cluster.wait()
+
+
+@pytest.mark.usefixtures("compile_quickly")
+def test_a_job_of_two_tasks_ends_through_two_requeues(
+    slurm, tiny, tiny_file, store, features_file, log_of, wait_for, tmp_path
+):
+    workdir = tmp_path / "it's a $run"
+    launch = [sys.executable, "-m", "evit_jax", "launch", "slurm", tiny_file, "--data", features_file]
+    launch += ["--workdir", workdir, "--tasks-per-node", 2, "--partition", "test", "--name", "job"]
+    job = slurm(*launch, *(f"--set={setting}" for setting in SETTINGS)).split()[-1]
+
+    def state():
+        return slurm("squeue", "--states=all", "--noheader", "--format=%T", "--job", job).strip()
+
+    # As a pre-emption does, Slurm itself ends the first attempt. As the time limit does, a signal to the
+    # tasks ends the second, and the script has to ask for the requeue.
+    for interruption in (["scontrol", "requeue", job], ["scancel", "--signal=TERM", job]):
+        logged = len(log_of(workdir))
+        wait_for(lambda: len(log_of(workdir)) > logged + 10 or state() == "FAILED")  # noqa: B023
+        slurm(*interruption)
+        wait_for(lambda: state() not in ("RUNNING", "COMPLETING"))
+        assert state() == "PENDING"
+        # Slurm would hold a requeued job for two minutes.
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_for(lambda: state() in ("COMPLETED", "FAILED"))
+
+    output = slurm("cat", f"job-{job}.out")
+    assert state() == "COMPLETED", output
+    for message, count in (("as host 1 of 2", 3), ("stopped and saved", 2), ("resuming from step", 2)):
+        assert output.count(message) == count, output
+    train(tiny(*SETTINGS), store, tmp_path / "alone")
+    ours, theirs = ([line["loss"] for line in log_of(path)] for path in (workdir, tmp_path / "alone"))
+    assert ours == pytest.approx(theirs, rel=2e-3)

@@ -1,0 +1,58 @@
+import jax
+import pytest
+from etils import epath
+
+from evit_jax.errors import EvitError
+from evit_jax.training.identity import differences, identify
+from evit_jax.training.logbook import Logbook
+from evit_jax.training.tracing import cached_compilation
+from evit_jax.training.workdir import Workdir
+
+
+def test_a_second_run_cannot_enter(tmp_path):
+    with Workdir(tmp_path).held(), pytest.raises(EvitError, match="another run is using"):
+        Workdir(tmp_path).held().__enter__()
+
+
+def test_a_folder_with_another_programs_files_is_refused(tiny, store, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    with pytest.raises(EvitError, match="not written by evit train"):
+        Workdir(tmp_path).claim(identify(tiny(), store, None))
+
+
+def test_a_run_that_saved_nothing_may_be_replaced(tiny, store, tmp_path):
+    for seed in (0, 1):
+        Workdir(tmp_path).claim(identify(tiny(f"seed={seed}"), store, None))
+    assert '"seed": 1' in (tmp_path / "run.json").read_text()
+
+
+def test_a_field_added_since_the_run_began_counts_as_its_default(tiny, store):
+    old = identify(tiny(), store, None)
+    del old["config"]["remat"]
+    assert differences(old, identify(tiny(), store, None)) == []
+    assert differences(old, identify(tiny("remat=true"), store, None)) == ["remat is True and was False"]
+
+
+def test_a_log_in_a_bucket_is_uploaded_whole(log_of, tmp_path, monkeypatch):
+    # A folder stands for the bucket: any real use of a gs:// path would go to the network.
+    monkeypatch.setattr("evit_jax.training.logbook.is_remote", lambda path: True)
+    for start, steps in ((0, (1, 2, 3)), (2, (3, 4))):
+        logbook = Logbook(Workdir(tmp_path), start)
+        for step in steps:
+            logbook.write(step, {"loss": start})
+        assert len(log_of(tmp_path)) == start
+        logbook.sync()
+    assert [(line["step"], line["loss"]) for line in log_of(tmp_path)] == [(1, 0), (2, 0), (3, 2), (4, 2)]
+
+
+def test_compiled_programs_are_kept_in_the_workdir(tmp_path):
+    threshold = "jax_persistent_cache_min_compile_time_secs"
+    previous = jax.config.values[threshold]
+    jax.config.update(threshold, 0)
+    try:
+        with cached_compilation(epath.Path(tmp_path)):
+            jax.jit(lambda number: number + 1)(1)
+    finally:
+        jax.config.update(threshold, previous)
+    assert list(tmp_path.iterdir())
+    assert not jax.config.values["jax_compilation_cache_dir"]

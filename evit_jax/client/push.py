@@ -1,0 +1,139 @@
+"""Uploads a cipher folder to a server."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from evit_jax.client.connection import Connection, ServerError
+from evit_jax.client.remote import RemoteIndex, image_route
+from evit_jax.errors import EvitError
+from evit_jax.features.reading import Failures
+from evit_jax.features.source import list_cipher
+from evit_jax.jpeg.folder import photo_of
+from evit_jax.search.ids import check_id, printable
+from evit_jax.search.protocol import MAX_BATCH, peek, refuse_view, version_of
+
+logger = logging.getLogger(__name__)
+
+# With any other status the fault is not the file's, and the next one would fare no better.
+_FAULT_OF_THE_FILE = {400, 413, 414, 415, 422}
+
+
+@dataclass
+class PushReport:
+    """How many files were sent, were already there, or were refused. `replaced` are among `uploaded`."""
+
+    uploaded: int = 0
+    replaced: int = 0
+    present: int = 0
+    failed: int = 0
+
+
+def push(
+    cipher: str | Path,
+    url: str,
+    *,
+    token: str | None = None,
+    ca_file: Path | None = None,
+    replace: bool = True,
+    jobs: int = 4,
+    retries: int = 7,
+) -> PushReport:
+    """Uploads the photos of a cipher file or folder that the server lacks. Run again, it resumes.
+
+    A bad file is logged and the rest are sent. A plain photo never leaves this machine.
+
+    Args:
+        cipher: What `evit encrypt` wrote. Views and labels are not sent.
+        url: The server.
+        token: A read-write token, if the server has tokens.
+        ca_file: A certificate to trust.
+        replace: Whether to send a file when the server has another under its id.
+        jobs: Uploads at a time.
+        retries: For each request. Seven span 24 seconds, which outlasts a server's restart.
+    """
+    if not 1 <= jobs <= 64 or retries < 0:
+        raise EvitError("give --jobs from 1 to 64, and --retries of 0 or more")
+    folder, ids = list_cipher(cipher)
+    photos, report = [image for image in ids if not photo_of(image)], PushReport()
+
+    def fail(image: str, error: EvitError) -> None:
+        logger.error("%s: %s", printable(image), error)
+        report.failed += 1
+
+    failures = Failures(fail)
+    with (
+        tqdm(total=len(photos), unit="file", disable=None, leave=False) as progress,
+        Connection(
+            url, token, ca_file, retries, lambda _: progress.set_postfix_str("retrying")
+        ) as connection,
+        ThreadPoolExecutor(jobs) as pool,
+    ):
+        server = RemoteIndex(connection)
+        try:
+            for versions in _versions(folder, photos, failures, progress):
+                wanted = {
+                    i: state for i, state in server.missing(versions).items() if replace or state == "absent"
+                }
+                report.present += len(versions) - len(wanted)
+                progress.update(len(versions) - len(wanted))
+                limit = server.info["max_body"]
+                uploads = {pool.submit(_upload, connection, folder, image, limit): image for image in wanted}
+                for upload in as_completed(uploads):
+                    if error := upload.result():
+                        failures(uploads[upload], error)
+                    else:
+                        report.uploaded += 1
+                        report.replaced += wanted[uploads[upload]] == "different"
+                        failures.release()
+                    progress.set_postfix_str("", refresh=False)
+                    progress.update()
+        except ServerError as error:
+            if not report.uploaded:
+                raise
+            raise ServerError(
+                f"{error} ({report.uploaded} uploaded; push again to resume)", error.status
+            ) from None
+        finally:
+            connection.abandon()
+            pool.shutdown(cancel_futures=True)
+    if not report.uploaded and not report.present:
+        # With no good file at all, this raises the first failure.
+        list(failures.watch([]))
+    failures.release()
+    return report
+
+
+def _versions(folder: Path, photos: list[str], fail: Failures, progress: tqdm) -> Iterator[dict[str, str]]:
+    """The versions of the files that are fit to send, in batches."""
+    for start in range(0, len(photos), MAX_BATCH):
+        versions = {}
+        for image in photos[start : start + MAX_BATCH]:
+            try:
+                refuse_view(header := peek(folder / check_id(image)))
+                versions[image] = version_of(header)
+            except (EvitError, OSError) as error:
+                fail(image, EvitError(getattr(error, "strerror", None) or error))
+                progress.update()
+        if versions:
+            yield versions
+
+
+def _upload(connection: Connection, folder: Path, image: str, limit: int) -> EvitError | None:
+    """Returns what is wrong with this file, if anything, and raises what would stop every other too."""
+    try:
+        if (size := peek(folder / image).file_length) > limit:
+            return EvitError(f"{size:,} bytes is over the server's limit of {limit:,}: raise its --max-body")
+        with (folder / image).open("rb") as file:
+            connection.request("PUT", image_route(image), content=file)
+    except ServerError as error:
+        if error.status not in _FAULT_OF_THE_FILE:
+            raise
+        return error
+    except (EvitError, OSError) as error:
+        return EvitError(getattr(error, "strerror", None) or error)
+    return None

@@ -1,0 +1,102 @@
+"""Fetches and decrypts the results of a search."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tqdm import tqdm
+
+from evit_jax.cipher.codec import decrypt_bytes
+from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
+from evit_jax.cipher.restoration import save_photo
+from evit_jax.client.connection import ServerError
+from evit_jax.client.results_page import Card, card_of, write_results_page
+from evit_jax.client.search import Searchable
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import is_cipher
+from evit_jax.search.hits import Hit
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Opened:
+    """What became of each result, by id.
+
+    Attributes:
+        paths: The original relative path of each that was decrypted.
+        unshared: Those that a share file has no key for, which is to be expected.
+        failed: Those that could not be fetched, decrypted or saved.
+    """
+
+    paths: dict[str, str] = field(default_factory=dict)
+    unshared: list[str] = field(default_factory=list)
+    failed: dict[str, EvitError] = field(default_factory=dict)
+
+
+def open_results(
+    index: Searchable,
+    hits: Sequence[Hit],
+    key: Key,
+    *,
+    save: Path | None = None,
+    html: Path | None = None,
+    query: tuple[str, bytes] = ("", b""),
+) -> Opened:
+    """Decrypts the hits one at a time. Those that fail are logged, and the rest are done.
+
+    Args:
+        index: Where they were found.
+        hits: Best first.
+        key: The owner's key, or a share file's keys.
+        save: A folder for the originals, at their relative paths. No other file there is replaced.
+        html: A file for a page of them.
+        query: The name and bytes of the query, for the top of that page.
+    """
+    opened, cards = Opened(), []
+    for hit in tqdm(hits, unit="file", disable=None, leave=False, delay=1):
+        try:
+            photo = decrypt_bytes(index.fetch(hit.id), key)
+            if save:
+                save_photo(photo, save)
+        except EvitError as error:
+            if isinstance(error, ServerError) and error.status is None:
+                raise
+            if isinstance(error, WrongKeyError) and isinstance(key, SharedKeys):
+                opened.unshared.append(hit.id)
+            else:
+                opened.failed[hit.id] = error
+            cards.append(Card(hit.id, hit.score, note=str(error)))
+        else:
+            opened.paths[hit.id] = photo.path
+            if html:
+                cards.append(card_of(photo.path, photo.data, hit.score))
+    _report(opened, len(hits))
+    if html:
+        write_results_page(html, _query_card(*query, key), cards)
+    return opened
+
+
+def _report(opened: Opened, count: int) -> None:
+    errors = list(opened.failed.values())
+    if errors and len(errors) == count and all(isinstance(error, WrongKeyError) for error in errors):
+        raise errors[0]
+    if opened.unshared and len(opened.unshared) == count:
+        raise EvitError(
+            "none of the results is among the images shared with you: ask the owner to share them"
+        )
+    for image_id, error in opened.failed.items():
+        logger.error("%s: %s", image_id, error)
+    for image_id in opened.unshared:
+        logger.info("%s: not shared with you, so it stays encrypted", image_id)
+
+
+def _query_card(name: str, data: bytes, key: Key) -> Card:
+    if not is_cipher(data):
+        return card_of(name, data)
+    try:
+        photo = decrypt_bytes(data, key)
+    except EvitError:
+        return Card(name, note="a cipher file that this key does not open")
+    return card_of(photo.path, photo.data)

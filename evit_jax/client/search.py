@@ -1,0 +1,102 @@
+"""Searches an index, on this machine or behind a server, with a photo or a cipher file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from evit_jax.cipher.codec import encrypt_query
+from evit_jax.cipher.rendition import check_file_size
+from evit_jax.client.connection import Connection
+from evit_jax.client.remote import RemoteIndex
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import (
+    DEFAULT_QUALITY,
+    DEFAULT_SCHEME,
+    HEADER_BYTES,
+    MAX_CIPHER_BYTES,
+    is_cipher,
+    read_scan,
+)
+from evit_jax.search.hits import Hit, check_k
+from input_pipeline.records import Tags
+
+
+class Searchable(Protocol):
+    """What a local index and a server both do."""
+
+    @property
+    def query_tags(self) -> Tags: ...
+
+    def search(self, cipher: bytes, k: int = 10) -> list[Hit]: ...
+
+    def fetch(self, image_id: str) -> bytes: ...
+
+
+@contextmanager
+def open_index(
+    index: str | Path,
+    *,
+    model: str | Path | None = None,
+    token: str | None = None,
+    ca_file: Path | None = None,
+    allow_paper: bool = False,
+) -> Iterator[Searchable]:
+    """Opens a folder, or a server's URL. Only a folder loads JAX.
+
+    A folder must have been made with `model`, if that is given. The other options are for a server:
+    see `Connection` and `RemoteIndex`.
+    """
+    if "://" in str(index):
+        if model is not None:
+            raise EvitError("a server searches with its own model: leave --model out")
+        with Connection(str(index), token, ca_file) as connection:
+            yield RemoteIndex(connection, allow_paper=allow_paper)
+    else:
+        from evit_jax.search.index import Index
+
+        with Index.open(index, model) as opened:
+            opened.tidy()
+            yield opened
+
+
+def read_query(query: str | Path) -> bytes:
+    """The bytes of a photo or a cipher file, which may come through a pipe."""
+    with open(query, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        head = file.read(HEADER_BYTES)
+        try:
+            if not is_cipher(head):
+                check_file_size(size)
+        except EvitError as error:
+            raise EvitError(f"{query}: {error}") from None
+        return head + file.read(MAX_CIPHER_BYTES)
+
+
+def search_with(index: Searchable, query: bytes, k: int = 10, name: str = "the query") -> list[Hit]:
+    """Searches an open index. A photo is encrypted here first; only a cipher JPEG is handed on."""
+    check_k(k)
+    tags = None if is_cipher(query) else index.query_tags
+    try:
+        if tags:
+            query = encrypt_query(query, tags.scheme or DEFAULT_SCHEME, tags.quality or DEFAULT_QUALITY)
+        header, _ = read_scan(query)
+    except EvitError as error:
+        raise EvitError(f"{name}: {error}") from None
+    return index.search(query[: header.jpeg_length], k)
+
+
+def search(
+    index: str | Path,
+    query: str | Path,
+    k: int = 10,
+    *,
+    token: str | None = None,
+    ca_file: Path | None = None,
+    allow_paper: bool = False,
+) -> list[Hit]:
+    """The `k` images of a folder or a server that are most like the file `query`, best first."""
+    data = read_query(query)
+    with open_index(index, token=token, ca_file=ca_file, allow_paper=allow_paper) as opened:
+        return search_with(opened, data, k, str(query))

@@ -1,0 +1,46 @@
+"""Reads raw request bodies within a size limit, on any router of `base_app`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+
+STALL_SECONDS = 60
+
+RAW_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+"""A route's `openapi_extra`, to document that its body is a file as it is."""
+
+
+async def stream_body(request: Request, limit: int | None = None) -> AsyncIterator[bytes]:
+    """Yields the body in pieces. Past `limit` or the server's own limit, the answer is 413."""
+    most = request.app.state.max_body if limit is None else min(limit, request.app.state.max_body)
+    too_large = HTTPException(413, f"the body is over this server's limit of {most:,} bytes")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    size, pieces = 0, request.stream()
+    try:
+        while True:
+            async with asyncio.timeout(STALL_SECONDS):
+                piece = await anext(pieces, None)
+            if piece is None:
+                return
+            size += len(piece)
+            if size > most:
+                raise too_large
+            yield piece
+    except TimeoutError:
+        cause = f"no more of the body came for {STALL_SECONDS} seconds: send it again"
+        raise HTTPException(408, cause, {"Connection": "close"}) from None
+    except ClientDisconnect:
+        raise HTTPException(400, "the connection closed before the body ended: send it again") from None
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """The whole body, in memory."""
+    return b"".join([piece async for piece in stream_body(request, limit)])

@@ -1,0 +1,202 @@
+"""The truth about an index: every id, its vector and where its file is, in SQLite."""
+
+import errno
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evit_jax.errors import EvitError
+
+FORMAT_VERSION = 1
+_BUSY_SECONDS = 60
+_CHUNK_ROWS = 8192
+
+# Serial numbers are never reused, so "all that has happened since" is two range scans.
+_SCHEMA = f"""
+PRAGMA page_size = 8192;
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE images (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    version TEXT NOT NULL,
+    folder BLOB,
+    stored TEXT,
+    vector BLOB NOT NULL
+);
+CREATE UNIQUE INDEX images_stored ON images (stored) WHERE stored IS NOT NULL;
+CREATE TABLE removals (serial INTEGER PRIMARY KEY AUTOINCREMENT, image INTEGER NOT NULL);
+CREATE TRIGGER note_removal AFTER DELETE ON images
+BEGIN INSERT INTO removals (image) VALUES (old.serial); END;
+"""
+
+
+class Entry(NamedTuple):
+    """One image.
+
+    Attributes:
+        id: Its name.
+        version: Differs between two cipher files, so that an update can tell what is new.
+        folder: The cipher folder that has its file, unless the index holds that itself.
+        stored: The name of its file in the index's own store.
+    """
+
+    id: str
+    version: str = ""
+    folder: Path | None = None
+    stored: str | None = None
+
+
+class Position(NamedTuple):
+    """A moment in the database's history: the last serial numbers given out."""
+
+    added: int = 0
+    removed: int = 0
+
+    @property
+    def size(self) -> int:
+        """How many images there were: each removal undoes one addition."""
+        return self.added - self.removed
+
+
+class Database:
+    """One connection. Threads take turns at it, by calling its methods inside `reading` or `writing`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        # Reading a write-ahead log means making a file beside it, which a read-only folder forbids.
+        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        with self._explained():
+            self._connection = sqlite3.connect(
+                f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}",
+                uri=True,
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+            self._execute = self._connection.execute
+            self._execute("PRAGMA synchronous = FULL")
+            (version,) = self._execute("PRAGMA user_version").fetchone()
+            if version == FORMAT_VERSION:
+                self._execute("PRAGMA journal_mode = WAL")
+        if version > FORMAT_VERSION:
+            self.close()
+            raise EvitError(
+                f"{path} has index format {version}, and this release reads {FORMAT_VERSION}: "
+                "upgrade evit-jax"
+            )
+
+    @staticmethod
+    def serialised(settings: dict[str, Any]) -> bytes:
+        """The bytes of a database that has `settings` and no image."""
+        connection = sqlite3.connect(":memory:", isolation_level=None)
+        connection.executescript(_SCHEMA)
+        rows = [(name, json.dumps(value)) for name, value in settings.items()]
+        connection.executemany("INSERT INTO settings VALUES (?, ?)", rows)
+        data = connection.serialize()
+        connection.close()
+        return data
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def reading(self) -> AbstractContextManager["Database"]:
+        """A block that sees one moment of the database, and holds no writer up."""
+        return self._transaction("BEGIN")
+
+    def writing(self) -> AbstractContextManager["Database"]:
+        """A block whose changes are all on disk when it ends, or are all undone."""
+        return self._transaction("BEGIN IMMEDIATE")
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator["Database"]:
+        with self._lock, self._explained(), self._connection:
+            self._execute(begin)
+            yield self
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0)
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path)) from error
+            if code & 0xFF in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                message = f"damaged ({error}); restore it from a backup, or make a new index"
+                raise OSError(errno.EIO, message, str(self.path)) from error
+            raise OSError(errno.EIO, str(error), str(self.path)) from error
+
+    def setting(self, name: str) -> Any:
+        row = self._execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def set(self, name: str, value: Any) -> None:
+        self._execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
+
+    def entry(self, image_id: str) -> Entry | None:
+        query = "SELECT id, version, folder, stored FROM images WHERE id = ?"
+        return next(map(_entry, self._execute(query, (image_id,))), None)
+
+    def entries(self, after: str, limit: int) -> list[Entry]:
+        """The next `limit` entries in the order of their ids."""
+        query = "SELECT id, version, folder, stored FROM images WHERE id > ? ORDER BY id LIMIT ?"
+        return [_entry(row) for row in self._execute(query, (after, limit))]
+
+    def holds(self, stored: str) -> bool:
+        """Whether any image's file is the one called `stored`."""
+        return self._execute("SELECT 1 FROM images WHERE stored = ?", (stored,)).fetchone() is not None
+
+    def insert(self, entries: Sequence[Entry], vectors: np.ndarray) -> None:
+        self._connection.executemany(
+            "INSERT INTO images (id, version, folder, stored, vector) VALUES (?, ?, ?, ?, ?)",
+            (
+                (entry.id, entry.version, _folder_bytes(entry), entry.stored, vector.tobytes())
+                for entry, vector in zip(entries, vectors.astype("<f4", copy=False), strict=True)
+            ),
+        )
+
+    def relocate(self, ids: Iterable[str], folder: Path) -> None:
+        rows = ((os.fsencode(folder), image_id) for image_id in ids)
+        self._connection.executemany("UPDATE images SET folder = ? WHERE id = ? AND stored IS NULL", rows)
+
+    def delete(self, ids: Iterable[str]) -> None:
+        self._connection.executemany("DELETE FROM images WHERE id = ?", ((image_id,) for image_id in ids))
+
+    def position(self) -> Position:
+        last = dict(self._execute("SELECT name, seq FROM sqlite_sequence"))
+        return Position(last.get("images", 0), last.get("removals", 0))
+
+    def removed_since(self, position: Position) -> np.ndarray:
+        """The serial numbers of images that were there at `position` and are gone."""
+        query = "SELECT image FROM removals WHERE serial > ? AND image <= ?"
+        return np.fromiter((row[0] for row in self._execute(query, (position.removed, position.added))), int)
+
+    def added_since(self, position: Position) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Serial numbers and vectors, in chunks."""
+        cursor = self._execute("SELECT serial, vector FROM images WHERE serial > ?", (position.added,))
+        while rows := cursor.fetchmany(_CHUNK_ROWS):
+            serials, blobs = zip(*rows, strict=True)
+            yield np.array(serials, np.int64), np.frombuffer(b"".join(blobs), "<f4").reshape(len(rows), -1)
+
+    def ids(self, serials: list[int]) -> dict[int, str]:
+        query = "SELECT serial, images.id FROM json_each(?) JOIN images ON serial = value"
+        return dict(self._execute(query, (json.dumps(serials),)))
+
+
+def _folder_bytes(entry: Entry) -> bytes | None:
+    return os.fsencode(entry.folder) if entry.folder else None
+
+
+def _entry(row: tuple[str, str, bytes | None, str | None]) -> Entry:
+    image_id, version, folder, stored = row
+    return Entry(image_id, version, Path(os.fsdecode(folder)) if folder else None, stored)

@@ -1,0 +1,98 @@
+"""The web application around an index.
+
+Other routers can join it. They guard their routes with `access.can_read` or `access.can_write`, read
+bodies with `bodies.read_body`, and raise `EvitError` to answer 400 with the cause.
+"""
+
+import asyncio
+import errno
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from anyio import to_thread
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import MAX_CIPHER_BYTES
+from evit_jax.search.ids import printable
+from evit_jax.search.routes import index_router
+from evit_jax.search.tokens import Tokens
+
+if TYPE_CHECKING:
+    from evit_jax.search.index import Index
+
+logger = logging.getLogger(__name__)
+
+_TIDY_SECONDS = 10
+
+
+def create_app(index: "Index", tokens: Tokens | None = None, max_body: int = MAX_CIPHER_BYTES) -> FastAPI:
+    """The routes of `index`, with its model compiled. With no `tokens`, anyone may read and write."""
+    index.open_store()
+    index.tidy()
+    index.compile()
+
+    @asynccontextmanager
+    async def tidying(_: FastAPI) -> AsyncIterator[None]:
+        task = asyncio.create_task(_keep_tidy(index))
+        yield
+        task.cancel()
+
+    app = base_app(tokens, max_body, lifespan=tidying)
+    app.include_router(index_router(index))
+    return app
+
+
+def base_app(tokens: Tokens | None = None, max_body: int = MAX_CIPHER_BYTES, **options: Any) -> FastAPI:
+    """An application with tokens, a body limit and error answers, and no route but `/health`."""
+    # The interactive pages are left out because they load their scripts from a third party.
+    app = FastAPI(
+        title="evit",
+        version=version("evit-jax"),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        **options,
+    )
+    app.state.tokens, app.state.max_body = tokens or {}, max_body
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Answers once the server is ready. It needs no token."""
+        return {"status": "ready"}
+
+    @app.exception_handler(EvitError)
+    async def mistake(_: Request, error: EvitError) -> JSONResponse:
+        return _answer(400, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        return _answer(422, f"{first['loc'][-1]}: {first['msg']}")
+
+    @app.exception_handler(OSError)
+    async def disk_failure(_: Request, error: OSError) -> JSONResponse:
+        logger.error("%s", printable(str(error)))
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _answer(507, "the server's disk is full, and nothing was changed: free some space there")
+        return _answer(503, "the server could not use its disk: its log says why")
+
+    return app
+
+
+def _answer(status: int, cause: str) -> JSONResponse:
+    return JSONResponse({"detail": printable(cause)}, status)
+
+
+async def _keep_tidy(index: "Index") -> None:
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        try:
+            await to_thread.run_sync(index.tidy)
+        except OSError as error:
+            logger.error("%s", error)

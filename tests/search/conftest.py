@@ -1,0 +1,160 @@
+"""A small archive, a model fitted to it, and servers on loopback."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import numpy as np
+import pytest
+import uvicorn
+
+from evit_jax.cipher.codec import encrypt_bytes
+from evit_jax.cipher.keys import OwnerKey, generate_key
+from evit_jax.jpeg.walker import read_features
+from evit_jax.models.histogram import HistogramConfig
+from evit_jax.models.model import Model
+from evit_jax.models.saved import save_model
+from evit_jax.search.index import Index
+from evit_jax.search.server import create_app
+from evit_jax.search.update import update_index
+from input_pipeline.records import Features, Tags
+
+
+class Archive(NamedTuple):
+    """Ids are the photos' own relative paths. Tests must not change any of it."""
+
+    photos: Path
+    cipher: Path
+    key_file: Path
+    key: OwnerKey
+    files: dict[str, bytes]
+
+
+@pytest.fixture(autouse=True)
+def _no_token(monkeypatch):
+    monkeypatch.delenv("EVIT_TOKEN", raising=False)
+
+
+@pytest.fixture(scope="session")
+def archive(tmp_path_factory, photo_folder):
+    root = tmp_path_factory.mktemp("archive")
+    key, files = generate_key(root / "key"), {}
+    for photo in sorted(photo_folder.rglob("*.jpg")):
+        name = photo.relative_to(photo_folder).as_posix()
+        files[name] = encrypt_bytes(photo.read_bytes(), key, name, mtime_ns=photo.stat().st_mtime_ns)
+        (root / "cipher" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "cipher" / name).write_bytes(files[name])
+    return Archive(photo_folder, root / "cipher", root / "key", key, files)
+
+
+@pytest.fixture(scope="session")
+def fit_model(archive, tmp_path_factory):
+    """Saves a small histogram model, so that nothing here depends on the packaged weights."""
+    features = Features(*map(np.stack, zip(*map(read_features, archive.files.values()), strict=True)))
+
+    def fit(width=16, quality=None):
+        config, folder = HistogramConfig(width=width), tmp_path_factory.mktemp("model")
+        save_model(
+            Model(config, {"statistics": config.fit_statistics(features)}, Tags("shuffled", quality)), folder
+        )
+        return folder
+
+    return fit
+
+
+@pytest.fixture(scope="session")
+def model(fit_model):
+    return fit_model()
+
+
+@pytest.fixture(scope="session")
+def built(archive, model, tmp_path_factory):
+    """An index of the archive. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("built") / "index"
+    update_index(archive.cipher, folder, model)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _compiled(built):
+    with Index.open(built) as index:
+        index.compile()
+        return index.embedder
+
+
+@pytest.fixture
+def index(tmp_path, model, _compiled):
+    """An empty index, which borrows an embedder that is already compiled."""
+    with Index.open(tmp_path / "index", model, create=True) as index:
+        index.embedder = _compiled
+        yield index
+
+
+@pytest.fixture
+def full_index(index, archive):
+    """An index that holds the archive's files itself."""
+    for name, data in archive.files.items():
+        index.put(name, [data])
+    return index
+
+
+@contextmanager
+def _listening(app):
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def host():
+    """Runs an ASGI application in a thread, and returns its URL."""
+    with ExitStack() as stack:
+        yield lambda app: stack.enter_context(_listening(app))
+
+
+@pytest.fixture
+def url(index, host):
+    """A server with no token over `index`."""
+    return host(create_app(index))
+
+
+@pytest.fixture
+def http(url):
+    with httpx.Client(base_url=url) as client:
+        yield client
+
+
+@pytest.fixture
+def serve():
+    """Starts `evit serve` as a process of its own on a free port, and returns it with its URL."""
+    processes = []
+
+    def start(*arguments, prefix=()):
+        command = [*prefix, sys.executable, "-m", "evit_jax", "serve", "--port", "0", *map(str, arguments)]
+        processes.append(process := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        said = ""
+        for line in process.stderr:
+            if found := re.match(r"serving \d+ images at (\S+)", line):
+                return process, found[1]
+            said += line
+        pytest.fail(f"the server did not start: {said}")
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()

@@ -46,13 +46,13 @@ def memory(cipher: Path, scratch: Path, model: str, source: str, suffixes: list[
 def speed(cipher: Path, scratch: Path, model_name: str) -> None:
     import jax
 
-    from evit_jax.evaluation.embedder import IMAGES_PER_DEVICE
+    from evit_jax.evaluation.embedder import Embedder
     from evit_jax.features.source import stream_features
     from evit_jax.models.saved import load_model
 
     model = load_model(model_name)
     embed, variables = jax.jit(model.embed), jax.device_put(model.variables)
-    batches = [batch.features for batch in stream_features(cipher, IMAGES_PER_DEVICE)]
+    batches = [batch.features for batch in stream_features(cipher, Embedder(model).batch_size)]
     jax.block_until_ready([embed(variables, *batch) for batch in (batches[0], batches[-1])])
     start = time.perf_counter()
     jax.block_until_ready([embed(variables, *batch) for batch in batches])

@@ -20,7 +20,7 @@ from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_PER_READ = 4
+_FEWEST_READ_AT_ONCE = 128
 
 
 class EmbedReport(NamedTuple):
@@ -35,6 +35,7 @@ def embed(
     model: str | Path | None = None,
     dim: int | None = None,
     batch_size: int | None = None,
+    dtype: str = "float32",
 ) -> EmbedReport:
     """Embeds every photo of `src`, but no view, in flat memory and on all local devices.
 
@@ -46,12 +47,14 @@ def embed(
         model: A workdir, a saved model or `histogram`; None is the packaged model.
         dim: A size that the model was trained for; None is the full width.
         batch_size: Images in one call of the model, over all devices.
+        dtype: What the model computes in, `float32` or `bfloat16`.
     """
     out = Path(out)
     file_format(out)
     check_output(out, [src])
     _spare_features(out)
-    embedder = Embedder(load_model(model), dim, batch_size)
+    embedder = Embedder(load_model(model), dim, batch_size, dtype)
+    read_size = max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE)
     failed = 0
 
     def on_error(image: str, error: Exception) -> None:
@@ -62,9 +65,7 @@ def embed(
     def batches() -> Iterator[Batch]:
         checked: set[Tags] = set()
         with tqdm(desc="embed", unit="image", disable=None) as progress:
-            for ids, features, tags in stream_features(
-                src, embedder.batch_size * _BATCHES_PER_READ, on_error
-            ):
+            for ids, features, tags in stream_features(src, read_size, on_error):
                 if tags not in checked:
                     embedder.model.check_features(tags)
                     checked.add(tags)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
@@ -12,7 +13,9 @@ from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
 from input_pipeline.records import Features
 
-IMAGES_PER_DEVICE = 64
+# On a CPU, larger batches are slower: their buffers outgrow the allocator's pool and are paged in anew.
+IMAGES_PER_CPU = 16
+IMAGES_PER_ACCELERATOR = 128
 _SMALL_BATCH_PER_DEVICE = 8
 
 
@@ -26,13 +29,17 @@ class Embedder:
         model: The encoder.
         dim: One of `model.dims`; None is the full width.
         batch_size: Images in one call over all devices, rounded up to a multiple of their number.
+        dtype: What the model computes in, `float32` or `bfloat16`. The result is always float32.
     """
 
-    def __init__(self, model: Model, dim: int | None = None, batch_size: int | None = None) -> None:
+    def __init__(
+        self, model: Model, dim: int | None = None, batch_size: int | None = None, dtype: str = "float32"
+    ) -> None:
         if batch_size is not None and batch_size < 1:
             raise EvitError(f"the batch size is {batch_size}: give 1 or more")
         devices = jax.local_devices()
-        per_device = IMAGES_PER_DEVICE if batch_size is None else -(-batch_size // len(devices))
+        usual = IMAGES_PER_CPU if devices[0].platform == "cpu" else IMAGES_PER_ACCELERATOR
+        per_device = usual if batch_size is None else -(-batch_size // len(devices))
         self.model = model
         self.dim = model.check_dim(dim)
         self.batch_size = per_device * len(devices)
@@ -40,7 +47,7 @@ class Embedder:
 
         mesh = Mesh(np.array(devices), ("images",))
         whole, split = PartitionSpec(), PartitionSpec("images")
-        embed = partial(model.embed, dim=self.dim)
+        embed = partial(model.embed, dim=self.dim, dtype=jnp.dtype(dtype))
         self._replicated, self._split = NamedSharding(mesh, whole), NamedSharding(mesh, split)
         self._embed_one = jax.jit(embed)
         self._embed_many = jax.jit(

@@ -49,7 +49,7 @@ def query_scores(
 
 
 def precision_recall_curve(
-    embeddings: Float[np.ndarray, "rows dim"], labels: ArrayLike, points: int = 50
+    embeddings: Float[np.ndarray, "rows dim"], labels: ArrayLike, points: int = 20
 ) -> tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]:
     """Evenly spaced recalls up to 1, and the mean precision at the rank where each is first reached.
 

@@ -12,7 +12,7 @@ from sklearn.manifold import TSNE
 MAP_CLASSES = 10
 MAP_IMAGES_PER_CLASS = 30
 _MOST_NAMED_CLASSES = 40
-_LONGEST_LABEL = 16
+_LONGEST_LABEL = 20
 _MARKERS = "osD^vP*Xph"
 
 Curve = tuple[np.ndarray, np.ndarray]

@@ -27,6 +27,13 @@ def test_a_trained_dim_is_a_prefix_at_unit_length(evit, feature_file, model_fold
     np.testing.assert_allclose(read_embeddings(tmp_path / "e.npz").embeddings, prefix, atol=1e-5)
 
 
+def test_bfloat16_comes_close_to_float32(evit, feature_file, model_folder, expected, tmp_path):
+    options = ["--model", model_folder, "--dtype", "bfloat16"]
+    assert evit("embed", feature_file, tmp_path / "e.npz", *options).status == 0
+    errors = np.linalg.norm(read_embeddings(tmp_path / "e.npz").embeddings - expected[:120], axis=1)
+    assert 1e-5 < np.median(errors) < 0.05
+
+
 def test_bare_features_are_embedded_with_a_warning(evit, features, model_folder, expected, tmp_path):
     np.savez(tmp_path / "bare.npz", lengths=features.lengths[:9], huffman=features.huffman[:9].astype(float))
     result = evit(

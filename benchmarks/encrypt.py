@@ -40,8 +40,9 @@ def run_encrypt(photos: Path, scratch: Path, cores: int, *options: str) -> tuple
     allowed, out = sorted(os.sched_getaffinity(0))[:cores], scratch / "cipher"
     command = [sys.executable, "-m", "evit_jax", "encrypt", photos, out, "--key", scratch / "key", *options]
     os.sync()
-    start, peaks = time.perf_counter(), {}
-    process = subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, allowed))
+    peaks: dict[int, int] = {}
+    start = time.perf_counter()
+    process = subprocess.Popen([*map(str, command)], preexec_fn=lambda: os.sched_setaffinity(0, allowed))
     while process.poll() is None:
         peaks |= _peak_kilobytes(process.pid)
         time.sleep(0.05)

@@ -3,18 +3,19 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from evit_jax.cipher.codec import Record, check_settings, seal
 from evit_jax.cipher.keys import OwnerKey, WrongKeyError, canonical
 from evit_jax.cipher.rendition import decode, render
 from evit_jax.cipher.report import DONE, Outcome, printable
 from evit_jax.cipher.sources import Source
-from evit_jax.cipher.staging import publish, stage
+from evit_jax.cipher.staging import store
 from evit_jax.cipher.stored import decrypt_file, kept_id, opaque_id, read_record
+from evit_jax.cipher.views import make_view
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import PASSED_OVER, VIEWS, view_id
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, DamagedError
@@ -81,28 +82,33 @@ class Encryption:
         if options.keep_names:
             _check_kept(image_id)
         record, target = Record.of(photo, name, mtime_ns), f"{self.out}/{image_id}"
-        state, picture = self._state(target, record), partial(decode, photo)
-        if options.views:
-            picture = cache(picture)  # type: ignore[assignment]
-        note = ALREADY_DONE
+        state = self._state(target, record)
+        views = [
+            n for n in range(options.views) if not self._is_current_view(self._view(image_id, n), record)
+        ]
+        if state == _CURRENT and not views:
+            return Outcome(name, DONE, ALREADY_DONE)
+        picture = decode(photo)
         if state != _CURRENT:
             original = None if options.search_only else photo
-            parts = seal(self.key, render(picture(), options.quality), record, original, options.scheme)
+            parts = seal(self.key, render(picture, options.quality), record, original, options.scheme)
             if state == _STALE:
                 self._drop_stale_views(image_id, record)
-            publish(stage(self.out, parts), target, replacing=state == _STALE)
-            note = ENCRYPTED
-        for number in range(options.views):
-            from evit_jax.cipher.views import make_view
+            if not store(self.out, parts, target, replacing=state == _STALE):
+                # Another run has just written there, perhaps another photo.
+                return self(name)
+        for number in views:
+            self._write_view(picture, record, number, self._view(image_id, number))
+        return Outcome(name, DONE, GIVEN_VIEWS if state == _CURRENT else ENCRYPTED)
 
-            target = f"{self.out}/{view_id(image_id, number)}"
-            if not self._is_current_view(target, record):
-                seed = int.from_bytes(self.key.hash("view", canonical(name), number.to_bytes(4)))
-                view = render(make_view(picture(), np.random.default_rng(seed), number), options.quality)
-                parts = seal(self.key, view, record, None, options.scheme, is_view=True)
-                publish(stage(self.out, parts), target, replacing=False)
-                note = GIVEN_VIEWS if note == ALREADY_DONE else note
-        return Outcome(name, DONE, note)
+    def _view(self, image_id: str, number: int) -> str:
+        return f"{self.out}/{view_id(image_id, number)}"
+
+    def _write_view(self, picture: Image.Image, record: Record, number: int, target: str) -> None:
+        seed = int.from_bytes(self.key.hash("view", canonical(record.path), number.to_bytes(4)))
+        view = render(make_view(picture, np.random.default_rng(seed), number), self.options.quality)
+        parts = seal(self.key, view, record, None, self.options.scheme, is_view=True)
+        store(self.out, parts, target, replacing=os.path.lexists(target))
 
     def _state(self, target: str, record: Record) -> int:
         """Whether the photo's cipher file must be written. Raises if that would destroy something."""

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Container
 from functools import cache
 from pathlib import Path
@@ -34,8 +35,7 @@ def _from_folders(job: Encryption) -> Labels:
         raise EvitError(
             "--labels folders found no photo in a subfolder: make one for each label, or give a CSV"
         )
-    share = cache(str)
-    return Labels("the folders", names, [share(name.rpartition("/")[0]) for name in names], {})
+    return Labels("the folders", names, [sys.intern(name.rpartition("/")[0]) for name in names], {})
 
 
 def _from_table(job: Encryption, path: Path) -> Labels:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from evit_jax.cipher.codec import Decrypted, check_path
 from evit_jax.cipher.report import printable
-from evit_jax.cipher.staging import publish, stage
+from evit_jax.cipher.staging import publish, replace, stage
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 
@@ -63,11 +63,11 @@ class Restoration:
         if staged.partial is None:
             return ALREADY_THERE
         try:
-            if exists := os.path.lexists(target):
+            if not publish(staged.partial, target):
                 if _holds(target, staged.digest):
                     return ALREADY_THERE
                 self._check_replaceable(target, staged, repeated)
-            publish(staged.partial, target, replacing=exists)
+                replace(staged.partial, target)
         finally:
             Path(staged.partial).unlink(missing_ok=True)
         return RENDITIONS if staged.is_rendition else DECRYPTED

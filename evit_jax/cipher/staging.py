@@ -64,17 +64,38 @@ def stage(folder: str | Path, parts: Iterable[bytes], mtime_ns: int | None = Non
     return partial
 
 
-def publish(partial: str, target: str | Path, *, replacing: bool) -> None:
-    """Gives a staged file its name. Before `replacing` a file it waits for the disk, lest both be lost."""
+def publish(partial: str, target: str) -> bool:
+    """Gives a staged file its name. If that is taken, returns False and leaves the file staged."""
+    try:
+        os.link(partial, target)
+    except FileExistsError:
+        return False
+    except OSError:
+        # The folder is missing, or the file system has no hard links, as on memory cards.
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if os.path.lexists(target):
+            return False
+        os.rename(partial, target)
+    else:
+        os.unlink(partial)
+    return True
+
+
+def replace(partial: str, target: str) -> None:
+    """Puts a staged file in another's place. It waits for the disk first, lest a power cut take both."""
+    with open(partial, "rb") as file:
+        os.fsync(file.fileno())
+    os.replace(partial, target)
+
+
+def store(folder: str, parts: Iterable[bytes], target: str, *, replacing: bool) -> bool:
+    """Stages a file and names it. Returns False if, unless `replacing`, another run took the name first."""
+    partial, named = stage(folder, parts), False
     try:
         if replacing:
-            with open(partial, "rb") as file:
-                os.fsync(file.fileno())
-        try:
-            os.replace(partial, target)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            os.replace(partial, target)
-    except BaseException:
-        Path(partial).unlink(missing_ok=True)
-        raise
+            replace(partial, target)
+        named = replacing or publish(partial, target)
+    finally:
+        if not named:
+            Path(partial).unlink(missing_ok=True)
+    return named

@@ -5,6 +5,8 @@ An unstuffed scan is an array of big-endian 32-bit words, followed by `SLACK` ze
 Indices are unsigned, which spares Numba a test for negative ones.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit, uint64
 
@@ -16,7 +18,9 @@ SLACK = 64
 OK, MARKER, BAD_CODE, LONG_BLOCK, SHORT_SCAN, LEFT_OVER = range(6)
 
 _kernel = njit(cache=True, nogil=True)
-_step = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_step = njit(forceinline=True)
+# Inside a kernel these are machine integers, which neither `int` nor NumPy's types describe.
+Word = Any
 
 
 def _decoding_table() -> np.ndarray:
@@ -38,7 +42,7 @@ DECODING = _decoding_table()
 
 
 @_step
-def _refill(words: np.ndarray, window: int, held: int, word: int) -> tuple[int, int, int]:
+def _refill(words: np.ndarray, window: Word, held: Word, word: Word) -> tuple[Word, Word, Word]:
     """Tops up the `held` bits at the top of `window` to 32 or more.
 
     Or-ing in the same word twice is harmless, so this needs no branch, which would be mispredicted
@@ -124,7 +128,7 @@ def swap_bytes(words: np.ndarray) -> np.ndarray:
 
 
 @_kernel
-def unstuff(scan: np.ndarray) -> tuple[int, np.ndarray, int]:
+def unstuff(scan: np.ndarray) -> tuple[int, np.ndarray, Word]:
     """Drops the zero after each 0xFF. Returns a status, the words, and the number of bits."""
     octets = np.zeros(4 * (len(scan) // 4 + 1 + SLACK), np.uint8)
     read, written, end, one = uint64(0), uint64(0), uint64(len(scan)), uint64(1)

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
-from evit_jax.cipher import pool
+from evit_jax.cipher import encryption, pool
 from evit_jax.cipher.batch import encrypt_tree
 from evit_jax.cipher.staging import stage, writing_into
+from evit_jax.cipher.stored import decrypt_file
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_complete
 from input_pipeline.atomic import PARTIAL_PREFIX
@@ -116,3 +117,25 @@ def test_workers_leave_with_a_killed_parent():
     # The pipe closes only once every process that inherited it has gone.
     parent.communicate(timeout=60)
     assert parent.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_two_runs_at_once_do_not_replace_each_others_photo(
+    has_links, key, folder_of, jpegs, tmp_path, monkeypatch
+):
+    cards = [folder_of({"IMG_0001.jpg": jpegs[n]}, f"card{n}") for n in range(2)]
+    decode = encryption.decode
+
+    def overtaken(photo):
+        monkeypatch.setattr(encryption, "decode", decode)
+        assert encrypt_tree(cards[1], tmp_path / "cipher", key).ok
+        return decode(photo)
+
+    def no_links(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(encryption, "decode", overtaken)
+    monkeypatch.setattr(os, "link", os.link if has_links else no_links)
+    assert "another photo" in encrypt_tree(cards[0], tmp_path / "cipher", key).failed["IMG_0001.jpg"]
+    (stored,) = (tmp_path / "cipher").iterdir()
+    assert decrypt_file(stored, key).data == jpegs[1]

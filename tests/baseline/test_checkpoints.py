@@ -1,0 +1,184 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from evit_jax.baseline.checkpoints import read_checkpoint
+from evit_jax.baseline.names import model_state, state_model
+from evit_jax.errors import EvitError
+from evit_jax.models.model import Model
+from evit_jax.models.saved import load_model, save_model
+from evit_jax.models.vit import ViTConfig
+from input_pipeline.records import Tags
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "baseline"
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def write_pth(torch, tmp_path):
+    def write(state, **more):
+        tensors = {name: torch.from_numpy(array) for name, array in state.items()}
+        torch.save({"epoch": 7, "state_dict": tensors, "optimizer": {}, **more}, tmp_path / "theirs.pth")
+        return tmp_path / "theirs.pth"
+
+    return write
+
+
+def random_model(config, tags):
+    example = np.zeros((1, 384, 128), np.uint8), np.zeros((1, 522), np.int32)
+    shapes, random = (
+        jax.eval_shape(config.build().init, jax.random.key(0), *example),
+        np.random.default_rng(0),
+    )
+    return Model(config, jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype("f4"), shapes), tags)
+
+
+def test_sizes_are_read_from_the_shapes():
+    config = ViTConfig(12, 11, 3, 20, huffman_width=7, huffman_activation="gelu", dropout_layout="baseline")
+    model = random_model(config, Tags("baseline"))
+    back = state_model(model_state(model), heads=3)
+    assert (back.config, back.fingerprint) == (config, model.fingerprint)
+
+
+@pytest.mark.parametrize("rename", ["module.{}".format, lambda name: name.replace("net.", "module.net.", 1)])
+def test_a_module_prefix_makes_no_difference(objective, their_state, rename):
+    state = their_state(objective)
+    wrapped = state_model({rename(name): array for name, array in state.items()})
+    assert wrapped.fingerprint == state_model(state).fingerprint
+    assert set(wrapped.head) >= ({"key_encoder", "queue", "pointer"} if objective == "moco" else {"centres"})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"net.pre_head_ln.bias": np.zeros(5)}, r"has shape \[5\] where the baseline has \[32\]"),
+        ({"net.pre_head_ln.bias": np.full(32, np.nan)}, "not finite"),
+        ({"net.mlp_head.weight": np.zeros(3)}, "such as 'net.mlp_head.weight'"),
+    ],
+)
+def test_odd_weights_are_named(their_state, change, words):
+    with pytest.raises(EvitError, match=words):
+        state_model(their_state("arcface") | change)
+
+
+def test_import_then_export_gives_the_same_checkpoint(
+    evit, torch, objective, their_state, write_pth, tmp_path
+):
+    state = their_state(objective)
+    assert evit("baseline", "import", write_pth(state), tmp_path / "model").status == 0
+    assert evit("baseline", "export", tmp_path / "model", tmp_path / "back.pth").status == 0
+    back = torch.load(tmp_path / "back.pth", weights_only=True)
+    assert (list(back), back["epoch"]) == (["epoch", "state_dict", "optimizer"], 7)
+    assert len(back["optimizer"]["param_groups"][0]["params"]) == {"moco": 68, "arcface": 35}[objective]
+    assert all(np.array_equal(back["state_dict"][name], array) for name, array in state.items())
+
+
+def test_export_then_import_keeps_what_shapes_cannot_show(evit, torch, tmp_path):
+    model = random_model(ViTConfig(6, 1, 3, 4, huffman_width=2), Tags("paper", 100))
+    save_model(model, tmp_path / "ours")
+    assert "uses ReLU" in evit("baseline", "export", tmp_path / "ours", tmp_path / "out.pth").err
+    assert evit("baseline", "import", tmp_path / "out.pth", tmp_path / "back").status == 0
+    back = load_model(tmp_path / "back")
+    assert (back.description, back.fingerprint) == (model.description, model.fingerprint)
+
+
+def test_the_golden_export_opens(torch):
+    model = read_checkpoint(GOLDEN / "export-1.pth")
+    assert (model.config.heads, model.config.huffman_activation, model.tags) == (
+        1,
+        "relu",
+        Tags("paper", 100),
+    )
+
+
+def test_training_goes_on_from_an_import(evit, their_state, make_features, tmp_path):
+    model = state_model(their_state("moco"))
+    save_model(model, tmp_path / "imported")
+    sizes = [
+        f"model.{name}={getattr(model.config, name)}" for name in ("width", "depth", "mlp", "huffman_width")
+    ]
+    options = [f"--set={each}" for each in (*sizes, "steps=1", "batch_size=4", "moco.queue_size=16")]
+    places = (
+        "--data",
+        make_features("baseline"),
+        "--workdir",
+        tmp_path / "run",
+        "--init",
+        tmp_path / "imported",
+    )
+    assert evit("train", "baseline-moco", *places, *options).status == 0
+    queue = load_model(tmp_path / "run").head["queue"]
+    assert np.array_equal(queue[8:], model.head["queue"][8:])
+    assert not np.allclose(queue[:8], model.head["queue"][:8])
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
+
+
+def test_bad_checkpoints_get_one_line(evit, torch, their_state, write_pth, refused, tmp_path):
+    def attempt(path, words, *options):
+        refused(evit("baseline", "import", path, tmp_path / "model", *options), words)
+        assert not (tmp_path / "model").exists()
+
+    state = their_state("arcface")
+    path = write_pth(state)
+    attempt(path, "5 heads do not divide a width of 32", "--heads", 5)
+    for content in (path.read_bytes()[:100_000], b"", b"some text"):
+        path.write_bytes(content)
+        attempt(path, "cut short, damaged or not a PyTorch file")
+    attempt(write_pth({"conv1.weight": np.zeros((2, 2))}), "not a checkpoint of the EViT baseline")
+    attempt(write_pth(state, extra=Payload(tmp_path / "ran")), "could run code")
+    assert not (tmp_path / "ran").exists()
+    attempt(write_pth(state, evit_jax={"version": 2}), "export format 2")
+    attempt(tmp_path / "absent.pth", "No such file")
+
+
+def test_only_the_baselines_architecture_is_exported():
+    config = ViTConfig(4, 1, 1, 4, huffman_token=False)
+    with pytest.raises(EvitError, match="only the ViT with a Huffman token"):
+        model_state(random_model(config, Tags()))
+
+
+@pytest.mark.parametrize("action", [("import", "a.pth", "b"), ("export", "a", "b.pth"), ("compare",)])
+def test_without_pytorch_it_says_how_to_install_it(evit, monkeypatch, refused, action):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    refused(evit("baseline", *action), "pip install 'evit-jax[torch]'")
+
+
+def test_compare_reports_agreement_and_speed(evit, their_state, write_pth):
+    outcome = evit("baseline", "compare", write_pth(their_state("moco")), "--set", "batch_size=2", "--json")
+    report = json.loads(outcome.out)
+    assert outcome.status == 0
+    assert {each["quantity"] for each in report["differences"]} >= {
+        "embeddings",
+        "losses",
+        "weights",
+        "queue",
+    }
+    assert all(each["largest"] < 1e-4 for each in report["differences"])
+    assert [list(rates) for rates in report["images_per_second"].values()] == [["jax", "twin"]] * 3
+
+
+def test_compare_notices_a_twin_that_differs(torch, monkeypatch):
+    from evit_jax.baseline import compare, twin, twin_steps
+
+    def with_relu(config, fused):
+        return twin.TwinEncoder(dataclasses.replace(config, huffman_activation="relu"), fused)
+
+    monkeypatch.setattr(twin_steps, "TwinEncoder", with_relu)
+    config, _ = compare.comparison_setup(overrides=["model.width=8", "model.depth=1", "model.mlp=8"])
+    assert not next(compare.differences(config)).agrees

@@ -1,0 +1,112 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from evit_jax.baseline import features as conversion
+from input_pipeline.npz_store import write_npz
+from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import open_features
+
+LENGTHS = np.random.default_rng(0).integers(0, 11, (11, 384, 128))
+HUFFMAN = np.random.default_rng(1).integers(0, 9000, (11, 522))
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr(conversion, "CHUNK", 4)
+
+
+def matrices(folder, lengths=LENGTHS, huffman=HUFFMAN):
+    folder.mkdir(exist_ok=True)
+    np.save(folder / "difffeature_matrix.npy", lengths)
+    np.save(folder / "huffman_feature.npy", huffman)
+    return folder
+
+
+def folders(folder):
+    for name, arrays in (("difffeature_matrix", LENGTHS[:, None]), ("huffman_feature", HUFFMAN)):
+        (folder / name).mkdir(parents=True)
+        for row, array in enumerate(arrays):
+            np.save(folder / name / f"0_{row}.npy", array.astype(float))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("write", "layout", "id_"), [(matrices, "matrices", "{}"), (folders, "folders", "0_{}")]
+)
+def test_there_and_back(evit, tmp_path, write, layout, id_):
+    rows = [f"{id_.format(row)}{'.jpg' * (row % 2)},c{row % 3},test" for row in reversed(range(11))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,split", *rows]))
+    theirs, ours, back = write(tmp_path / "theirs"), tmp_path / "ours.npz", tmp_path / "back"
+    assert evit("baseline", "features", theirs, ours, "--labels", tmp_path / "labels.csv").status == 0
+    store = open_features(str(ours))
+    assert store.tags == Tags("baseline")
+    assert store.catalogue.ids.tolist() == [id_.format(row) for row in range(11)]
+    assert store.catalogue.labels.tolist() == [f"c{row % 3}" for row in range(11)]
+    assert all(map(np.array_equal, store.read(np.arange(11)), (LENGTHS, HUFFMAN)))
+
+    assert evit("baseline", "features", ours, back, "--layout", layout).status == 0
+    for path in theirs.rglob("*.npy"):
+        assert np.array_equal(np.load(back / path.relative_to(theirs)), np.load(path))
+    assert (
+        evit("baseline", "features", back, tmp_path / "again.npz", "--labels", back / "rows.csv").status == 0
+    )
+    assert open_features(str(tmp_path / "again.npz")).fingerprint == store.fingerprint
+
+
+def test_ids_stay_inside_the_folder(evit, tmp_path):
+    ids = np.array(["../up", "a/b.jpg", "a%2Fb.jpg", ".hidden"])
+    catalogue = Catalogue(ids, None, None, np.arange(4))
+    write_npz(tmp_path / "ours.npz", catalogue, Features(LENGTHS[:4], HUFFMAN[:4]), Tags("paper"))
+    outcome = evit("baseline", "features", tmp_path / "ours.npz", tmp_path / "out", "--layout", "folders")
+    assert "counts differently" in outcome.err
+    assert len(list((tmp_path / "out" / "huffman_feature").glob("[!.]*.npy"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("lengths", "huffman", "words"),
+    [
+        (LENGTHS[:, :192], HUFFMAN, "has shape [11, 192, 128]"),
+        (LENGTHS.swapaxes(1, 2), HUFFMAN, "have [N, 384, 128]"),
+        (LENGTHS, HUFFMAN[:, :348], "have [N, 522]"),
+        (LENGTHS, HUFFMAN[:10], "has 11 images"),
+        (LENGTHS / 16, HUFFMAN, "whole numbers"),
+        (LENGTHS, -HUFFMAN, "whole numbers"),
+        (LENGTHS, HUFFMAN.astype(object), "not an .npy file of numbers"),
+        (LENGTHS[:0], HUFFMAN[:0], "no image"),
+    ],
+)
+def test_wrong_features_get_one_line(evit, refused, tmp_path, lengths, huffman, words):
+    refused(
+        evit("baseline", "features", matrices(tmp_path / "in", lengths, huffman), tmp_path / "o.npz"), words
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_missing_and_cut_files_get_one_line(evit, refused, tmp_path):
+    out, path = tmp_path / "o.npz", matrices(tmp_path / "m") / "huffman_feature.npy"
+    (tmp_path / "other.csv").write_text("file,label\nx,1\n")
+    refused(evit("baseline", "features", path.parent, out, "--labels", tmp_path / "other.csv"), "names none")
+    path.write_bytes(path.read_bytes()[:-8])
+    refused(evit("baseline", "features", path.parent, out), "cut short")
+    path.unlink()
+    refused(evit("baseline", "features", path.parent, out), "huffman_feature.npy is missing")
+    (folders(tmp_path / "f") / "huffman_feature" / "0_3.npy").unlink()
+    refused(evit("baseline", "features", tmp_path / "f", out), "0_3.npy is in only one")
+    refused(evit("baseline", "features", tmp_path, out), "holds neither")
+
+
+def test_pixels_are_what_a_viewer_shows(evit, photo_folder, tmp_path):
+    cipher, out = tmp_path / "cipher", tmp_path / "pixels.npz"
+    evit("keygen", tmp_path / "key")
+    evit("encrypt", photo_folder / "kind0", cipher, "--key", tmp_path / "key", "--scheme", "paper")
+    (cipher / "bad.jpg").write_bytes(b"no picture")
+    outcome = evit("baseline", "pixels", cipher, out)
+    assert (outcome.status, "bad.jpg" in outcome.err) == (1, True)
+    store = open_features(str(out))
+    assert (len(store.catalogue.ids), store.tags.scheme) == (6, "pixels")
+    image = Image.open(io.BytesIO((cipher / store.catalogue.ids[0]).read_bytes()))
+    image.draft("L", None)
+    assert np.array_equal(store.read([0]).lengths[0, 26, :64], np.asarray(image)[8:16, 16:24].ravel())

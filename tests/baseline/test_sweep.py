@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from evit_jax.baseline import runs
+from evit_jax.baseline.sweep import plan
+from evit_jax.errors import EvitError
+
+TINY = ["steps=4", "batch_size=4", "model.width=8", "model.mlp=8", "moco.queue_size=8"]
+OPTIONS = [f"--set={option}" for option in TINY]
+
+
+def test_every_row_of_a_table_is_another_run(make_features):
+    data, pixels = {"b": make_features()}, {"b": make_features("pixels")}
+    for size in ("compact", "paper"):
+        cells = plan(data, pixels, size=size, overrides=["model.heads=2"])
+        for table, count in ((4, 4), (5, 4), (6, 12), (7, 8)):
+            assert len({cell.run.name for cell in cells if cell.table == table}) == count
+
+
+def test_at_the_papers_size_arcface_starts_from_the_matching_moco_run(make_features):
+    cells = plan({"b": make_features()}, size="paper")
+    named = {cell.row: cell.run for cell in cells}
+    assert {cell.run.init for cell in cells if cell.table == 6} == {named["L = 6"]}
+    assert named["arcface, ResNet-50, lengths"].init == named["moco, ResNet-50, lengths"]
+
+
+def test_cells_that_cannot_be_filled_say_why(evit, make_features, tmp_path):
+    places = "--data", make_features("shuffled"), "--workdir", tmp_path / "sweep"
+    outcome = evit("baseline", "sweep", *places, "--tables", 7, "--dry-run")
+    assert (outcome.out.count("needs --pixels"), outcome.out.count("needs --scheme paper")) == (4, 2)
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_mistakes_are_refused_before_any_run(evit, make_features, refused, tmp_path):
+    def attempt(words, *options):
+        refused(evit("baseline", "sweep", "--workdir", tmp_path / "sweep", *options), words)
+
+    attempt("no labelled test rows", "--data", make_features(labelled=False))
+    attempt("model.depth", "--data", make_features(), "--set", "model.deph=2")
+    attempt("one name", "--data", make_features(), "--data", make_features())
+    attempt("cipher pixels to --pixels", "--data", make_features(), "--pixels", make_features())
+
+
+def test_a_sweep_goes_on_after_a_failure_and_resumes(evit, make_features, monkeypatch, tmp_path):
+    started, broken = [], {2}
+
+    def stand_in(run, workdir):
+        started.append(depth := run.config.model.depth)
+        if depth in broken:
+            raise EvitError("it diverged")
+        return {"map_at_100_hits": depth / 10, "map_at_100": 0, "first_loss": 2, "last_loss": 1, "seconds": 1}
+
+    monkeypatch.setattr(runs, "_train_and_score", stand_in)
+    command = (
+        "baseline",
+        "sweep",
+        "--data",
+        f"b={make_features()}",
+        "--workdir",
+        tmp_path / "s",
+        "--tables",
+        4,
+    )
+    first = evit(*command)
+    assert (first.status, "it diverged" in first.err, "| L = 2 | failed" in first.out) == (1, True, True)
+    broken.clear()
+    second = evit(*command)
+    assert (second.status, started) == (0, [1, 2, 3, 4, 2])
+    assert "| L = 3 | 0.300 / 0.000 |" in second.out
+    evit(*command, "--set", "seed=1")
+    assert len(started) == 9
+
+
+def test_a_run_is_trained_and_scored_on_test_rows(make_features, tmp_path):
+    run = plan({"b": make_features()}, tables=[6], overrides=TINY)[0].run
+    ((_, scores),) = runs.run_all([run], tmp_path / "sweep")
+    assert scores["queries"] == 12
+    assert scores["map_at_100_hits"] > 0.5
+
+
+def test_the_golden_scores_open_and_newer_ones_are_refused(tmp_path):
+    golden = Path(__file__).parents[1] / "golden" / "baseline" / "scores-1.json"
+    assert runs.read_scores(golden)["queries"] == 12
+    (tmp_path / "scores.json").write_text('{"version": 2}')
+    with pytest.raises(EvitError, match="scores format 2"):
+        runs.read_scores(tmp_path / "scores.json")
+
+
+@pytest.mark.slow
+def test_the_papers_table_7_in_two_processes(evit, make_features, tmp_path):
+    places = "--data", make_features(), "--workdir", tmp_path / "sweep"
+    outcome = evit("baseline", "sweep", *places, *OPTIONS, "--size=paper", "--tables=7", "--jobs=2", "--json")
+    assert outcome.status == 0
+    assert sum(cell["scores"] is not None for cell in json.loads(outcome.out)) == 4

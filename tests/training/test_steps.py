@@ -1,0 +1,107 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from evit_jax.errors import EvitError
+from evit_jax.models.vit import ViTConfig
+from evit_jax.training.config import Config
+from evit_jax.training.optimiser import peak_learning_rate, schedule
+from evit_jax.training.settings import MocoConfig, OptimiserConfig
+from evit_jax.training.state import Batch, initial_state, state_model
+from evit_jax.training.steps import AXIS, make_step
+from input_pipeline.records import Tags
+
+MODEL = ViTConfig(width=8, depth=1, heads=2, mlp=8, dropout=0.0)
+
+
+def moco(**settings):
+    optimiser = OptimiserConfig("sgd", 0.5, warmup=0.0, decay="constant")
+    return Config("moco", batch_size=3, model=MODEL, optimiser=optimiser, moco=MocoConfig(**settings))
+
+
+def batch(seed, photos=(0, 1, 2)):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(0, 9, (3, 2, 384, 128), dtype=np.uint8)
+    return Batch(lengths, random.integers(0, 99, (3, 2, 522), dtype=np.int32), np.array(photos, np.int32))
+
+
+def on_one_device(config):
+    step = jax.vmap(make_step(config), in_axes=(None, 0), axis_name=AXIS)
+
+    @jax.jit
+    def run(state, batch):
+        return jax.tree.map(lambda array: array[0], step(state, jax.tree.map(lambda a: a[None], batch)))
+
+    return run
+
+
+@jax.jit
+def embed(params, lengths, huffman):
+    encoded = MODEL.build().apply({"params": params}, lengths, huffman)
+    return encoded / jax.numpy.linalg.norm(encoded, axis=1, keepdims=True)
+
+
+def embed_view(params, examples, view):
+    return np.asarray(embed(params, examples.lengths[:, view], examples.huffman[:, view]))
+
+
+def test_the_queue_wraps_when_its_size_is_no_multiple_of_the_batch():
+    config = moco(queue_size=7, momentum=0.9)
+    step, state = on_one_device(config), initial_state(config, 0)
+    expected, pointer = np.array(state.moco["queue"]), 0
+    for seed in range(5):
+        moved = jax.tree.map(
+            lambda k, q: 0.9 * k + 0.1 * q, state.moco["key_encoder"], state.params["encoder"]
+        )
+        for key in embed_view(moved, batch(seed), 1):
+            expected[pointer], pointer = key, (pointer + 1) % 7
+        state, _ = step(state, batch(seed))
+        np.testing.assert_allclose(state.moco["queue"], expected, atol=1e-5)
+        assert state.moco["pointer"] == pointer
+
+
+@pytest.mark.parametrize(("symmetric", "batch_negatives"), [(False, False), (True, False), (True, True)])
+def test_a_steps_own_keys_are_never_among_its_negatives(symmetric, batch_negatives):
+    """The queue counts as it stood before the step; of the batch, only other photos may count."""
+    config = moco(queue_size=7, symmetric=symmetric, batch_negatives=batch_negatives)
+    state, examples = initial_state(config, 0), batch(0, photos=(4, 9, 4))
+    views = [embed_view(state.params["encoder"], examples, view) for view in (0, 1)]
+    expected = 0.0
+    for queries, keys in [views, views[::-1]][: 1 + symmetric]:
+        for query, key, photo in zip(queries, keys, examples.labels, strict=True):
+            others = keys[(examples.labels != photo) & batch_negatives]
+            odds = np.exp(np.vstack([key, others, state.moco["queue"]]) @ query / 0.1)
+            expected -= np.log(odds[0] / odds.sum()) / 3
+    _, metrics = on_one_device(config)(state, examples)
+    assert metrics["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_queue_smaller_than_one_steps_keys_is_refused():
+    with pytest.raises(EvitError, match="queue_size is 5 but one step makes 6 keys"):
+        initial_state(moco(queue_size=5, symmetric=True), 0)
+
+
+def test_init_keeps_the_weights_and_names_a_difference():
+    config = moco(queue_size=7)
+    model = state_model(config, initial_state(config, 0), Tags("paper", 100))
+    tuning = dataclasses.replace(config, objective="arcface", seed=1)
+    adopted = initial_state(tuning, 3, init=model).params["encoder"]
+    jax.tree.map(np.testing.assert_array_equal, adopted, model.variables["params"])
+    with pytest.raises(EvitError, match=r"model\.heads=2"):
+        initial_state(dataclasses.replace(tuning, model=dataclasses.replace(MODEL, heads=4)), 3, init=model)
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = schedule(Config(steps=100, optimiser=OptimiserConfig(learning_rate=2.0, warmup=0.2)))(
+        np.arange(100)
+    )
+    np.testing.assert_allclose(rates[:20], np.arange(1, 21) / 10, rtol=1e-5)
+    np.testing.assert_allclose(rates[20:], 1 + np.cos(np.pi * np.arange(80) / 80), atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("sgd", 4.0), ("adamw", 2.0)])
+def test_the_rate_grows_with_the_batch(name, expected):
+    config = Config(batch_size=256, optimiser=OptimiserConfig(name, 1.0, reference_batch=64))
+    assert peak_learning_rate(config) == expected

@@ -1,4 +1,4 @@
-"""The compact encoder: a Huffman token that attends to an unordered set of blocks."""
+"""The compact encoder: one token, made of the Huffman counts and a summary, attends to unordered blocks."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from evit_jax.models.encoder import EncoderConfig, Variables
+from evit_jax.errors import EvitError
+from evit_jax.models.encoder import EncoderConfig, Variables, unit
+from evit_jax.models.metric import fit_metric
+from evit_jax.models.summary import DESCRIPTOR, empty_summary, fit_summary, summarise
 from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 
@@ -18,69 +21,171 @@ HUFFMAN_COMPONENTS = 96
 
 @dataclass(frozen=True)
 class CompactConfig(EncoderConfig):
+    """Nothing in this encoder depends on the order of the blocks.
+
+    Attributes:
+        width: Of the token and the embedding.
+        depth: Layers in which the token attends to the blocks.
+        mlp: The hidden width of the token's MLPs.
+        block_width: Of the MLP that each block goes through.
+        blocks: How many blocks a training example shows to the attention. Embedding uses all.
+        huffman_noise: In training, the deviation of the noise on the whitened Huffman counts, which
+            would otherwise be learned by heart.
+        summary: Principal components kept of the histogram and covariance of all blocks.
+        summary_noise: The same as `huffman_noise`, for the summary.
+        anchor: The share of the embedding that is the summary under a closed-form metric. That part
+            carries over to kinds of photo that training never saw.
+        view_weight: How hard that metric tries to ignore the difference between a photo and its views.
+        posterior: If set, a model trained by ArcFace embeds its belief about the class, as a softmax at
+            this scale. That ranks better among the training classes, and worse outside them.
+        matryoshka: The prefixes of the embedding that are trained to work alone.
+    """
+
     kind: ClassVar[str] = "compact"
     width: int = 256
     depth: int = 2
     heads: int = 4
     mlp: int = 512
-    blocks: int = 64
+    block_width: int = 128
+    blocks: int = 48
     huffman_token: bool = True
     huffman_noise: float = 1.0
+    summary: int = 384
+    summary_noise: float = 1.0
+    anchor: float = 0.0
+    view_weight: float = 0.5
+    posterior: float = 0.0
     matryoshka: tuple[int, ...] = (64, 128)
+
+    def __post_init__(self) -> None:
+        for name, most in (("blocks", BLOCKS), ("summary", DESCRIPTOR)):
+            if not 1 <= getattr(self, name) <= most:
+                raise EvitError(f"model.{name} must be from 1 to {most}, not {getattr(self, name)}")
+        if not 0 <= self.anchor <= 1:
+            raise EvitError(f"model.anchor is a share, from 0 to 1, not {self.anchor}")
+        if min(self.block_width, *self.matryoshka, 1) < 1:
+            raise EvitError("model.block_width and each size in model.matryoshka must be 1 or more")
 
     @property
     def dims(self) -> tuple[int, ...]:
         return (*sorted({dim for dim in self.matryoshka if dim < self.width}), self.width)
 
     def build(self, dtype: Any = jnp.float32, remat: bool = False) -> nn.Module:
-        return CompactEncoder(self, dtype)
+        return (nn.remat(CompactEncoder) if remat else CompactEncoder)(self, dtype)
 
-    def fit_statistics(self, sample: Features) -> Variables:
+    def fit_statistics(
+        self, sample: Features, photos: np.ndarray | None = None, classes: np.ndarray | None = None
+    ) -> Variables:
+        summary, summaries = fit_summary(sample.lengths, self.summary)
+        photos = np.arange(len(summaries)) if photos is None else photos
         return {
-            "lengths": fit_whitening(sample.lengths[:, ::16].reshape(-1, LENGTHS), LENGTHS),
+            "lengths": fit_whitening(sample.lengths[:, ::48].reshape(-1, LENGTHS), LENGTHS),
             "huffman": fit_whitening(np.sqrt(sample.huffman), HUFFMAN_COMPONENTS),
+            "summary": summary,
+            "metric": fit_metric(summaries, photos, classes, self.width, self.view_weight),
         }
 
     def training_flops(self) -> float:
-        return 2.0 * self.blocks * self.width * (LENGTHS + self.width)
+        pooled = self.heads * self.block_width
+        block = LENGTHS * LENGTHS + self.block_width * (LENGTHS + self.block_width) + 2 * self.depth * pooled
+        start = self.summary * (self.mlp + self.width) + self.width * (self.mlp + self.block_width)
+        return 2.0 * (self.blocks * block + start + 2 * self.depth * self.width * (pooled + self.mlp))
+
+    def finish(
+        self, variables: Variables, encoded: Float[Array, "batch width"]
+    ) -> Float[Array, "batch width"]:
+        if "classes" not in variables:
+            return encoded
+        encoded, centres = unit(encoded), unit(variables["classes"]["centres"])
+        belief = nn.softmax(self.posterior * encoded @ centres.T)
+        # The dot product of two beliefs is the chance that the photos share a class. What an unsure belief
+        # lacks in length is made up by the photo's own vector, which also orders photos within a class.
+        doubt = jnp.sqrt(1.5 - jnp.sum(belief**2, axis=1, keepdims=True))
+        return belief @ centres + 0.3 * doubt * encoded
 
 
-def _root(x: Array) -> Array:
-    return jnp.sqrt(x + 1e-4)
+def _root(pooled: Array) -> Array:
+    """The square root evens out features that are rare in one image and common in another."""
+    return nn.LayerNorm()(jnp.sqrt(pooled.astype(jnp.float32) + 1e-4))
+
+
+def _noise(keys: Array, use: int, size: int) -> Float[Array, "batch size"]:
+    return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, use), (size,)))(keys)
+
+
+def _sample(
+    lengths: UInt8[Array, "batch 384 128"], keys: Array, count: int
+) -> UInt8[Array, "batch count 128"]:
+    """One random block from each of `count` equal stretches."""
+    edges = np.arange(count + 1) * BLOCKS // count
+    return jax.vmap(lambda image, key: image[jax.random.randint(key, (count,), edges[:-1], edges[1:])])(
+        lengths, keys
+    )
+
+
+class TokenLayer(nn.Module):
+    """Attention in which only the token queries the blocks, then an MLP."""
+
+    config: CompactConfig
+    dtype: Any
+
+    @nn.compact
+    def __call__(
+        self, token: Float[Array, "batch width"], blocks: Float[Array, "batch blocks block_width"]
+    ) -> Float[Array, "batch width"]:
+        config, dtype = self.config, self.dtype
+        queries = nn.Dense(config.heads * config.block_width, dtype=dtype)(nn.LayerNorm()(token))
+        queries = queries.reshape(-1, config.heads, config.block_width) * config.block_width**-0.5
+        weights = nn.softmax(jnp.einsum("bhw,bnw->bhn", queries, blocks))
+        pooled = jnp.einsum("bhn,bnw->bhw", weights, blocks).reshape(-1, config.heads * config.block_width)
+        token += nn.Dense(config.width, dtype=dtype)(_root(pooled))
+        hidden = nn.relu(nn.Dense(config.mlp, dtype=dtype)(nn.LayerNorm()(token)))
+        return token + nn.Dense(config.width, dtype=dtype)(hidden)
 
 
 class CompactEncoder(nn.Module):
+    """`summary`, if given, saves computing `summarise` of the same lengths."""
+
     config: CompactConfig
     dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(
-        self, lengths: UInt8[Array, "batch 384 128"], huffman: Array, keys: Array | None = None
+        self,
+        lengths: UInt8[Array, "batch 384 128"],
+        huffman: Array,
+        keys: Array | None = None,
+        summary: Array | None = None,
     ) -> Float[Array, "batch width"]:
-        c = self.config
-        white = self.variable("statistics", "lengths", empty_whitening, LENGTHS, LENGTHS).value
-        counts = self.variable("statistics", "huffman", empty_whitening, HUFFMAN, HUFFMAN_COMPONENTS).value
-        h = whiten(counts, jnp.sqrt(huffman.astype(jnp.float32)))
+        config = self.config
+
+        def fitted(name: str, *placeholder: Any) -> Any:
+            return self.variable("statistics", name, *placeholder).value
+
+        def dense(width: int, name: str) -> nn.Dense:
+            return nn.Dense(width, dtype=self.dtype, name=name)
+
+        summariser = fitted("summary", empty_summary, config.summary)
+        metric = fitted("metric", jnp.eye, config.summary, config.width)
+        summary = summarise(summariser, lengths) if summary is None else summary
+        counts = whiten(fitted("huffman", empty_whitening, HUFFMAN, HUFFMAN_COMPONENTS), jnp.sqrt(huffman))
         if keys is not None:
-            stride = BLOCKS // c.blocks
-            picks = jax.vmap(lambda k: jax.random.randint(k, (c.blocks,), 0, stride))(keys)
-            lengths = jnp.take_along_axis(
-                lengths, (picks + stride * jnp.arange(c.blocks)[None])[..., None], 1
-            )
-            h += c.huffman_noise * jax.vmap(
-                lambda k: jax.random.normal(jax.random.fold_in(k, 1), h.shape[1:])
-            )(keys)
-        x = whiten(white, lengths.reshape(-1, LENGTHS).astype(jnp.float32))
-        for _ in range(2):
-            x = nn.relu(nn.Dense(c.width, dtype=self.dtype)(x))
-        x = x.reshape(len(lengths), -1, c.width)
-        token = nn.LayerNorm()(_root(x.mean(1)))
-        if c.huffman_token:
-            token += 0.3 * nn.Dense(c.width)(nn.relu(nn.LayerNorm()(nn.Dense(c.width)(h))))
-        for _ in range(c.depth):
-            query = nn.DenseGeneral((c.heads, c.width))(nn.LayerNorm()(token))
-            weights = nn.softmax(jnp.einsum("bhw,bnw->bhn", query, x) / c.width**0.5)
-            pooled = jnp.einsum("bhn,bnw->bhw", weights, x).reshape(len(x), -1)
-            token += nn.Dense(c.width)(nn.LayerNorm()(_root(pooled)))
-            token += nn.Dense(c.width)(nn.relu(nn.Dense(c.mlp)(nn.LayerNorm()(token))))
-        return nn.LayerNorm()(token).astype(jnp.float32)
+            lengths = _sample(lengths, keys, config.blocks)
+            counts += config.huffman_noise * _noise(keys, 1, HUFFMAN_COMPONENTS)
+            summary += config.summary_noise * _noise(keys, 2, config.summary)
+
+        blocks = whiten(fitted("lengths", empty_whitening, LENGTHS, LENGTHS), lengths.reshape(-1, LENGTHS))
+        for layer in range(2):
+            blocks = nn.relu(dense(config.block_width, f"block_{layer}")(blocks))
+        blocks = blocks.reshape(-1, lengths.shape[1], config.block_width)
+
+        hidden = nn.relu(dense(config.mlp, "summary_hidden")(summary))
+        token = dense(config.width, "summary_output")(jnp.concatenate([summary, hidden], axis=1))
+        token = token.astype(jnp.float32) + dense(config.width, "mean")(_root(blocks.mean(axis=1)))
+        if config.huffman_token:
+            hidden = nn.relu(nn.LayerNorm(name="huffman_norm")(dense(config.width, "huffman_hidden")(counts)))
+            token += 0.3 * dense(config.width, "huffman_output")(hidden)
+        for layer in range(config.depth):
+            token = TokenLayer(config, self.dtype, name=f"layer_{layer}")(token, blocks)
+        learned = unit(nn.LayerNorm(name="norm")(token))
+        return (1 - config.anchor) ** 0.5 * learned + config.anchor**0.5 * unit(summary @ metric)

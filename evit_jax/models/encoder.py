@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from input_pipeline.records import Features
@@ -33,15 +34,21 @@ class EncoderConfig:
         """The module, computing in `dtype`. `remat` trades time for memory in the backward pass."""
         raise NotImplementedError
 
-    def fit_statistics(self, sample: Features) -> Variables:
-        """The `statistics` collection: what is fitted to training images and then left alone."""
+    def fit_statistics(
+        self, sample: Features, photos: np.ndarray | None = None, classes: np.ndarray | None = None
+    ) -> Variables:
+        """The `statistics` collection: what is fitted to training images and then left alone.
+
+        `photos` gives each view the position of its photo in `sample`, and each photo its own.
+        `classes` numbers each image's class, if the run is supervised.
+        """
         return {}
 
     def training_flops(self) -> float:
         """Floating-point operations in one image's forward pass during training."""
         raise NotImplementedError
 
-    def finish(self, variables: Variables, lengths: Array, huffman: Array, encoded: Array) -> Array:
+    def finish(self, variables: Variables, encoded: Array) -> Array:
         """Turns the module's output into the vector that is searched."""
         return encoded
 

@@ -53,7 +53,9 @@ class HistogramConfig(EncoderConfig):
     def build(self, dtype: Any = jnp.float32, remat: bool = False) -> nn.Module:
         return HistogramEncoder(self)
 
-    def fit_statistics(self, sample: Features) -> Variables:
+    def fit_statistics(
+        self, sample: Features, photos: np.ndarray | None = None, classes: np.ndarray | None = None
+    ) -> Variables:
         return {"histogram": fit_whitening(root_histograms(sample.lengths), self.width, self.power)}
 
     def training_flops(self) -> float:

@@ -18,6 +18,9 @@ from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
 
+# The settings that change an embedding and leave no mark on the shapes of the weights.
+_UNSHAPED = ("heads", "huffman_activation", "anchor", "posterior")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
@@ -25,7 +28,7 @@ class Model:
 
     Attributes:
         config: The architecture.
-        variables: The Flax collections, `params` and `statistics`.
+        variables: The Flax collections, `params` and `statistics`, and `classes` for a closed-set model.
         tags: The kind of features that it was trained on.
         head: What only further training needs: `key_encoder` (parameters), `queue` ([size, width]),
             `pointer`, `centres` ([classes, width]). Any may be absent.
@@ -49,7 +52,9 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the kind and the weights, which tells one model's vectors from another's."""
-        digest = hashlib.sha256(json.dumps([self.config.kind, getattr(self.config, "heads", 0)]).encode())
+        digest = hashlib.sha256(
+            json.dumps([self.config.kind, *(getattr(self.config, name, None) for name in _UNSHAPED)]).encode()
+        )
         for name, array in sorted(flatten_dict(self.variables, sep="/").items()):
             digest.update(f"{name}{array.shape}".encode() + np.asarray(array, "<f4").tobytes())
         return digest.hexdigest()[:32]
@@ -68,10 +73,10 @@ class Model:
             logger.warning("warning: the features are untagged, so they cannot be checked against the model")
         elif self.tags.scheme is None:
             logger.warning("warning: the model was trained on untagged features, so they may not match these")
-        elif (tags.scheme == "baseline") != (self.tags.scheme == "baseline"):
+        elif tags.scheme != self.tags.scheme and {tags.scheme, self.tags.scheme} != {"paper", "shuffled"}:
             raise EvitError(
-                f"the model was trained on {self.tags.scheme} features and these are {tags.scheme}: the "
-                "PyTorch baseline counts differently, so its features and its models belong together"
+                f"the model was trained on {self.tags.scheme} features and these are {tags.scheme}, which "
+                f"are counted differently: use {self.tags.scheme} features, or a model trained on these"
             )
         elif None not in (tags.quality, self.tags.quality) and tags.quality != self.tags.quality:
             raise EvitError(
@@ -89,7 +94,7 @@ class Model:
     ) -> Float[Array, "batch dim"]:
         """Unit-length embeddings. Pure, so it can be compiled; pass `self.variables`."""
         encoded = self.config.build(dtype).apply(variables, lengths, huffman)
-        finished = self.config.finish(variables, lengths, huffman, jnp.asarray(encoded))
+        finished = self.config.finish(variables, jnp.asarray(encoded))
         return unit(finished[:, : self.check_dim(dim)])
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables
 from evit_jax.training.config import Config
-from evit_jax.training.neighbours import histogram_neighbours
 from input_pipeline.records import FeatureStore
 from input_pipeline.sampler import batch_positions
 
@@ -32,6 +31,7 @@ class Examples:
         rows: Store rows, grouped by photo: the photo's own and those of its views.
         starts: Where each photo's group begins in `rows`, and where the last ends.
         neighbours: [photos, count], the photos that may serve as each one's positive, itself included.
+        summaries: The compact encoder's summary of each store row that is trained on, if they are cached.
     """
 
     config: Config
@@ -40,6 +40,7 @@ class Examples:
     rows: np.ndarray
     starts: np.ndarray
     neighbours: np.ndarray
+    summaries: np.ndarray | None = None
 
     @property
     def sources(self) -> int:
@@ -74,14 +75,24 @@ def training_examples(config: Config, store: FeatureStore, photo_rows: np.ndarra
     rows = np.flatnonzero(np.isin(catalogue.photos, photo_rows))
     rows = rows[np.argsort(catalogue.photos[rows], kind="stable")]
     starts = np.append(np.searchsorted(catalogue.photos[rows], photo_rows), len(rows))
-    count = config.moco.neighbours if config.objective == "moco" else 0
-    neighbours = histogram_neighbours(store, photo_rows, count)
-    return Examples(config, labels.astype(np.int32), classes, rows, starts, neighbours)
+    if config.objective == "moco" and config.moco.neighbours and config.model.kind != "compact":
+        raise EvitError(
+            "moco.neighbours are found by the compact model's summary: set it to 0 for this model"
+        )
+    return Examples(config, labels.astype(np.int32), classes, rows, starts, np.arange(len(labels))[:, None])
 
 
 def fit_statistics(examples: Examples, store: FeatureStore) -> Variables:
-    """The encoder's whitening, fitted to a seeded sample of the training rows."""
-    random = np.random.default_rng([examples.config.seed, 2])
-    return examples.config.model.fit_statistics(
-        store.read(np.sort(random.permutation(examples.rows)[:STATISTICS_SAMPLE]))
-    )
+    """The encoder's statistics, fitted to a seeded sample of the training photos and of their views."""
+    config, photo_of = examples.config, store.catalogue.photos
+    if config.model.kind not in ("compact", "histogram"):
+        return {}
+    random = np.random.default_rng([config.seed, 2])
+    is_photo = photo_of[examples.rows] == examples.rows
+    photos = random.permutation(examples.rows[is_photo])[:STATISTICS_SAMPLE]
+    views = random.permutation(examples.rows[~is_photo & np.isin(photo_of[examples.rows], photos)])
+    rows = np.sort(np.concatenate([photos, views[:STATISTICS_SAMPLE]]))
+    classes = None
+    if config.objective == "arcface":
+        classes = examples.labels[np.searchsorted(examples.rows[is_photo], photo_of[rows])]
+    return config.model.fit_statistics(store.read(rows), np.searchsorted(rows, photo_of[rows]), classes)

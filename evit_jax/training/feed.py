@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from evit_jax.training.examples import Examples
+from evit_jax.training.examples import Draw, Examples
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.state import Batch
 from input_pipeline.records import FeatureStore
@@ -20,16 +20,19 @@ def host_batches(examples: Examples, store: FeatureStore, steps: range) -> Itera
     """This host's slice of the batch of each of `steps`. It reads no other rows."""
     host = jax.process_index(), jax.process_count()
     # The store may ask for rows from a thread of its own, always before it yields their features.
-    labels: deque = deque()
+    draws: deque[Draw] = deque()
 
     def rows() -> Iterator:
         for draw in map(examples.draw, steps):
-            labels.append(host_slice(draw.labels, *host))
-            yield host_slice(draw.rows, *host).ravel()
+            own = Draw(*(host_slice(array, *host) for array in draw))
+            draws.append(own)
+            yield own.rows.ravel()
 
     for features in store.stream(rows()):
         lengths, huffman = (array.reshape(-1, examples.sources, *array.shape[1:]) for array in features)
-        yield Batch(lengths, huffman, labels.popleft())
+        draw = draws.popleft()
+        summaries = None if examples.summaries is None else examples.summaries[draw.rows]
+        yield Batch(lengths, huffman, draw.labels, summaries)
 
 
 def device_batches(batches: Iterator[Batch], count: int, parallel: Parallel) -> Generator[Batch, None, None]:

@@ -19,7 +19,8 @@ from evit_jax.training.hosts import from_leader, gather_text, is_leader, togethe
 from evit_jax.training.identity import Identity, differences, identify
 from evit_jax.training.logbook import Logbook
 from evit_jax.training.parallel import Parallel, make_parallel
-from evit_jax.training.state import TrainState, initial_state
+from evit_jax.training.state import TrainState, initial_state, with_architecture
+from evit_jax.training.summaries import with_summaries
 from evit_jax.training.tracing import cached_compilation
 from evit_jax.training.validation import Validator, validation_steps
 from evit_jax.training.workdir import Workdir
@@ -57,10 +58,11 @@ def open_run(
 ) -> tuple[Run, TrainState]:
     """Returns the run and its state, the same on every host. `stack` closes what is opened."""
     with together():
-        parallel = make_parallel(config, devices)
         store = open_store(data)
         check_positions(config.model, store.tags)
         model = _starting_model(init, store)
+        config = with_architecture(config, model) if model else config
+        parallel = make_parallel(config, devices)
         split = split_photos(store.catalogue, config.validation, config.seed)
         examples = training_examples(config, store, split.train)
         identity = identify(config, store, model)
@@ -88,8 +90,11 @@ def open_run(
     hardware = f"{len(parallel.devices)} x {parallel.devices[0].device_kind}"
     logger.info("%d training photos, %d views, %d validation photos; %s", *counts, hardware)
     validation = Validator(store, split.validation), validation_steps(config, len(split.validation))
-    run = Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook)
-    return run, from_leader(state)
+    state = from_leader(state)
+    if state.step < config.steps:
+        with together():
+            examples = with_summaries(examples, store, state.statistics)
+    return Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook), state
 
 
 def _starting_model(init: Init, store: FeatureStore) -> Model | None:

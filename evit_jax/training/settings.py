@@ -38,7 +38,7 @@ class MocoConfig:
         symmetric: Each of the two views serves as query and as key, and the two losses are summed.
         batch_negatives: The other images of the batch are negatives beside the queue.
         shuffle_key_huffman: Keys get another image's Huffman counts, as in the authors' code.
-        neighbours: If set, a positive may be any of this many nearest training photos by histogram.
+        neighbours: If set, a positive may be any of this many nearest training photos.
     """
 
     queue_size: int = 4096

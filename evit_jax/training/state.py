@@ -1,5 +1,6 @@
 """Everything that a run carries from one step to the next."""
 
+import dataclasses
 import logging
 from typing import Any, NamedTuple
 
@@ -7,7 +8,6 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
 from evit_jax.errors import EvitError
@@ -19,6 +19,12 @@ from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
 
 logger = logging.getLogger(__name__)
 
+# The encoders' fields that trained weights depend on.
+_ARCHITECTURE = (
+    *("width", "depth", "heads", "mlp", "pixels", "huffman_token", "huffman_width", "huffman_activation"),
+    *("block_width", "summary", "stages", "channels"),
+)
+
 
 class Batch(NamedTuple):
     """One step's examples. Every array is split over devices along its first axis.
@@ -27,11 +33,13 @@ class Batch(NamedTuple):
         lengths: uint8 [batch, sources, 384, 128]. With two sources, MoCo makes one view from each.
         huffman: int32 [batch, sources, 522].
         labels: int32 [batch]: the class for ArcFace, the photo for MoCo.
+        summaries: float32 [batch, sources, components], if the compact encoder's are at hand.
     """
 
     lengths: Any
     huffman: Any
     labels: Any
+    summaries: Any = None
 
 
 @flax.struct.dataclass
@@ -106,24 +114,35 @@ def initial_state(
     return jax.tree.map(np.array, state)
 
 
+def with_architecture(config: Config, init: Model) -> Config:
+    """`config` with the encoder's architecture taken from `init`, and the rest left as it is."""
+    if init.config.kind != config.model.kind:
+        raise EvitError(
+            f"--init is a {init.config.kind} model and the config trains a {config.model.kind}: "
+            "choose a config of the same kind"
+        )
+    ours, theirs = vars(config.model), vars(init.config)
+    taken = {name: theirs[name] for name in _ARCHITECTURE if theirs.get(name) != ours.get(name)}
+    if taken:
+        logger.info("taken from --init: %s", ", ".join(f"model.{name}={taken[name]}" for name in taken))
+    return dataclasses.replace(config, model=type(config.model)(**ours | taken))
+
+
 def _adopt(config: Config, fresh: Variables, init: Model) -> Variables:
     """The weights of `init`, if they fit the configured encoder."""
-    advice = "match it with --set model.FIELD=VALUE, or start without --init"
-    if init.config.kind != config.model.kind:
-        raise EvitError(f"--init is a {init.config.kind} model and the config trains a {config.model.kind}")
-    given, wanted = flatten_dict(init.variables, sep="/"), flatten_dict(fresh, sep="/")
-    shapes = [{name: array.shape for name, array in tree.items()} for tree in (given, wanted)]
-    if shapes[0] != shapes[1] or getattr(init.config, "heads", 0) != getattr(config.model, "heads", 0):
+    if with_architecture(config, init) != config:
         ours = vars(config.model)
         changed = [
             f"model.{name}={value}" for name, value in vars(init.config).items() if ours[name] != value
         ]
-        raise EvitError(f"--init has another architecture ({', '.join(changed)}): {advice}")
-    return unflatten_dict(given, sep="/")
+        raise EvitError(f"--init has another architecture ({', '.join(changed)}): match it with --set")
+    return {collection: init.variables[collection] for collection in fresh}
 
 
 def state_model(config: Config, state: TrainState, tags: Tags) -> Model:
     """The encoder in `state`, with the head that `--init` can go on from."""
     variables = {"params": state.params["encoder"], "statistics": state.statistics}
     head = state.moco or {"centres": state.params["centres"]}
+    if getattr(config.model, "posterior", 0) and not state.moco:
+        variables["classes"] = head
     return Model(config.model, {name: tree for name, tree in variables.items() if tree}, tags, head)

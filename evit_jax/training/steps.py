@@ -39,11 +39,9 @@ def arcface_step(config: Config, state: TrainState, batch: Batch) -> tuple[Train
     """Pulls each image towards its class's centre, by an angular margin."""
     settings = config.arcface
 
-    def loss(params: Variables, part: tuple[Batch, Array]) -> tuple[Array, Array]:
+    def loss(params: Variables, part: tuple[Batch, list[Array]]) -> tuple[Array, Array]:
         examples, keys = part
-        encoded = _encode(
-            config, state, params["encoder"], examples.lengths[:, 0], examples.huffman[:, 0], keys
-        )
+        encoded = _encode(config, state, params["encoder"], _source(examples, 0), *keys)
         losses = []
         for dim in config.model.dims:
             centres = params["centres"][:, :dim]
@@ -53,7 +51,9 @@ def arcface_step(config: Config, state: TrainState, batch: Batch) -> tuple[Train
             losses.append(smoothed_cross_entropy(logits, examples.labels, settings.label_smoothing))
         return jnp.mean(jnp.stack(losses)), encoded
 
-    return _descend(config, state, loss, (batch, _example_keys(config, state, batch, use=0)))
+    return _descend(
+        config, state, loss, (batch, [_example_keys(config, state, batch, use) for use in (0, 2)])
+    )
 
 
 def moco_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -72,8 +72,7 @@ def moco_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainSta
         total = jnp.zeros(())
         for key_view in key_views:
             view = 1 - key_view
-            lengths, huffman = _source(examples, view)
-            queries = _encode(config, state, params["encoder"], lengths, huffman, *random_keys[view])
+            queries = _encode(config, state, params["encoder"], _source(examples, view), *random_keys[view])
             negatives, excluded = queue, None
             if settings.batch_negatives:
                 negatives = jnp.concatenate([all_keys[key_view], queue])
@@ -100,13 +99,13 @@ def moco_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainSta
 
 def _keys(config: Config, state: TrainState, key_encoder: Variables, batch: Batch, view: int) -> Array:
     """One view through the key encoder: the view that the query encoder sees, under other dropout."""
-    lengths, huffman = _source(batch, view)
+    source = _source(batch, view)
     if config.moco.shuffle_key_huffman:
-        shuffled = jax.random.permutation(_step_key(config, state, use=6 + view), _gather(huffman))
-        huffman = shuffled[_places(batch)]
-    inputs = lengths, huffman, *(_example_keys(config, state, batch, use) for use in (4 + view, 2 + view))
+        shuffled = jax.random.permutation(_step_key(config, state, use=6 + view), _gather(source.huffman))
+        source = source._replace(huffman=shuffled[_places(batch)])
+    inputs = source, *(_example_keys(config, state, batch, use) for use in (4 + view, 2 + view))
     encoded = jax.lax.map(lambda part: _encode(config, state, key_encoder, *part), _parts(config, inputs))
-    return unit(encoded.reshape(len(lengths), -1))
+    return unit(encoded.reshape(len(batch.labels), -1))
 
 
 def _descend(
@@ -139,24 +138,19 @@ def _descend(
 
 
 def _encode(
-    config: Config,
-    state: TrainState,
-    params: Variables,
-    lengths: Array,
-    huffman: Array,
-    keys: Array,
-    augment_keys: Array | None = None,
+    config: Config, state: TrainState, params: Variables, source: Batch, keys: Array, augment_keys: Array
 ) -> Array:
-    if augment_keys is None:
-        keys, augment_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
     module = config.model.build(jnp.dtype(config.dtype), config.remat)
     variables = {"params": params, "statistics": state.statistics}
-    return jnp.asarray(module.apply(variables, augment(config.augment, lengths, augment_keys), huffman, keys))
+    lengths = augment(config.augment, source.lengths, augment_keys)
+    cached = () if source.summaries is None else (source.summaries,)
+    return jnp.asarray(module.apply(variables, lengths, source.huffman, keys, *cached))
 
 
-def _source(batch: Batch, view: int) -> tuple[Array, Array]:
+def _source(batch: Batch, view: int) -> Batch:
+    """The file that a view is made from, without the axis of sources."""
     source = min(view, batch.lengths.shape[1] - 1)
-    return batch.lengths[:, source], batch.huffman[:, source]
+    return jax.tree.map(lambda array: array[:, source], batch._replace(labels=None))
 
 
 def _parts(config: Config, inputs: Any) -> Any:

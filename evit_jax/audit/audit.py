@@ -1,0 +1,130 @@
+"""What both schemes hide and leak, measured on the user's own photos."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evit_jax.audit.collection import Collection, collect
+from evit_jax.audit.recognition import COPIES, found_first, predict_labels
+from evit_jax.audit.specimens import Specimen
+from evit_jax.audit.unshuffling import unshuffle
+from evit_jax.cipher.codec import check_settings
+from evit_jax.cipher.labelling import FOLDERS
+from evit_jax.cipher.report import Report
+from evit_jax.cipher.sources import Source
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES
+from input_pipeline.labels import read_labels
+
+FORMAT_VERSION = 1
+_PER_CLASS = ("psnr_db", "npcr_percent", "uaci_percent")
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The result of `audit`.
+
+    Attributes:
+        figures: Plain data, ready for JSON. An attack that had too few photos or labels is None.
+        examples: The attacks' targets.
+        layouts: The outlines drawn after unshuffling the first of `examples`.
+        report: The files that were passed over or could not be read.
+    """
+
+    figures: dict[str, Any]
+    examples: list[Specimen]
+    layouts: list[np.ndarray]
+    report: Report
+
+
+def audit(
+    photos: str | Path,
+    labels: str | Path = FOLDERS,
+    *,
+    limit: int = 2000,
+    quality: int = DEFAULT_QUALITY,
+    steps: int = 800,
+    puzzles: int = 20,
+    seed: int = 0,
+) -> Audit:
+    """Encrypts photos in memory under a throw-away key, and measures and attacks the cipher files.
+
+    Args:
+        photos: A plain photo, or a tree of them.
+        labels: A label file, or `folders` to take each photo's folder as its label.
+        limit: The most photos to take, chosen by `seed`.
+        quality: The rendition's JPEG quality.
+        steps: How long the attack on the shuffle trains.
+        puzzles: How many shuffled photos it lays out in full.
+        seed: Fixes the sample, the key and the training.
+    """
+    check_settings(DEFAULT_SCHEME, quality)
+    for name, value, least in (
+        ("limit", limit, 1),
+        ("steps", steps, 1),
+        ("puzzles", puzzles, 1),
+        ("seed", seed, 0),
+    ):
+        if not least <= value < 2**31:
+            raise EvitError(f"--{name} is {value}: give a number from {least} to {2**31 - 1}")
+    source, report = Source.open(photos), Report()
+    names = sorted(source.files())
+    label_of = _labels(names, labels)
+    collection = collect(photos, source, names, limit, quality, seed, report)
+    classes = [label_of[name] for name in collection.names]
+    targets, own = collection.specimens[: collection.targets], collection.specimens[collection.targets :]
+    schemes = {scheme: _scheme_figures(collection, scheme, classes) for scheme in SCHEMES}
+    unshuffled = unshuffle(targets, own, steps, puzzles, seed) if own else None
+    schemes["shuffled"]["unshuffling"] = unshuffled and unshuffled.figures
+    unrelated = np.mean(collection.unrelated, axis=0).tolist() if collection.unrelated else (None, None)
+    figures = {
+        "format_version": FORMAT_VERSION,
+        "photos": len(collection.names),
+        "quality": quality,
+        "seed": seed,
+        "unrelated_photos": dict(zip(("psnr_db", "histogram_overlap"), unrelated, strict=True)),
+        "schemes": schemes,
+    }
+    return Audit(figures, targets, unshuffled.outlines if unshuffled else [], report)
+
+
+def _labels(names: list[str], source: str | Path) -> dict[str, str]:
+    if source == FOLDERS:
+        return {name: name.rpartition("/")[0] for name in names}
+    table = read_labels(source)
+    rows = table.rows_of(names).tolist()
+    if names and max(rows) < 0:
+        raise EvitError(f"{source} names none of the photos: give paths like {names[0]!r}")
+    return {name: table.labels[row] if row >= 0 else "" for name, row in zip(names, rows, strict=True)}
+
+
+def _means(rows: Sequence[dict[str, float]], names: Sequence[str]) -> dict[str, float]:
+    return {name: float(np.mean([row[name] for row in rows])) for name in names}
+
+
+def _scheme_figures(collection: Collection, scheme: str, classes: list[str]) -> dict[str, Any]:
+    rows, archive = collection.figures[scheme], np.concatenate(collection.descriptors[scheme])
+    means = _means(rows, list(rows[0]))
+    by_class = defaultdict(list)
+    for label, row in zip(classes, rows, strict=True):
+        if label:
+            by_class[label].append(row)
+    found = {
+        kind: found_first(archive, np.concatenate(collection.copies[scheme, kind]), collection.targets)
+        for kind in COPIES
+    }
+    return {
+        **means,
+        "jpeg_overhead_percent": 100 * (means["cipher_jpeg_bytes"] / means["rendition_bytes"] - 1),
+        "file_overhead_percent": 100 * (means["cipher_file_bytes"] / means["original_bytes"] - 1),
+        "known_photo": {**found, "queries": collection.targets, "archive": len(archive)},
+        "label_prediction": predict_labels(archive, classes),
+        "per_class": {
+            label: {"photos": len(by_class[label]), **_means(by_class[label], _PER_CLASS)}
+            for label in sorted(by_class, key=lambda label: label.zfill(9) if label.isdigit() else label)
+        },
+    }

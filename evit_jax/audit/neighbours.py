@@ -1,0 +1,95 @@
+"""Learns, from an attacker's own photos, which blocks lie side by side and where in a photo they belong."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, UInt8
+from tqdm import trange
+
+from evit_jax.audit.outlines import grid_shape
+from input_pipeline.records import BLOCKS
+from input_pipeline.sampler import batch_positions
+
+_BATCH = 4
+_WIDTH = 192
+_CODE = 32
+_SIDE = max(grid_shape(False))
+_BLOCK = np.arange(BLOCKS)
+
+
+class Guess(NamedTuple):
+    """Logits that block j is to the right of block i, or below it, and of each block's row and column."""
+
+    right: Float[Array, "blocks blocks"]
+    below: Float[Array, "blocks blocks"]
+    rows: Float[Array, "blocks side"]
+    columns: Float[Array, "blocks side"]
+
+
+class _Network(nn.Module):
+    """Treats the blocks as a set, so it works alike on shuffled ones."""
+
+    @nn.compact
+    def __call__(self, lengths: UInt8[Array, "blocks 128"], portrait: Bool[Array, ""]) -> Guess:
+        x = lengths.astype(jnp.float32)
+        mean = x.mean(axis=0, keepdims=True)
+        x = nn.Dense(_WIDTH)((x - mean) / 2) + nn.Dense(_WIDTH)(mean / 4)
+        x = nn.gelu(x)
+        x = x + nn.gelu(nn.Dense(_WIDTH)(x))
+
+        def pairs() -> Array:
+            first, second = jnp.split(nn.Dense(2 * _CODE)(x) / 2, 2, axis=1)
+            closeness = first @ second.T - ((first**2).sum(1)[:, None] + (second**2).sum(1)[None]) / 2
+            return closeness - 1e4 * jnp.eye(BLOCKS)
+
+        upright, wide = jnp.split(nn.Dense(4 * _SIDE)(x), 2, axis=1)
+        return Guess(pairs(), pairs(), *jnp.split(jnp.where(portrait, upright, wide), 2, axis=1))
+
+
+def _pair_loss(logits: Array, stride: Array, valid: Array) -> Array:
+    """Each block picks its neighbour among all, in both directions."""
+    other = (_BLOCK + stride) % BLOCKS
+    chosen = logits[_BLOCK, other]
+    return (nn.logsumexp(logits, axis=1) + nn.logsumexp(logits, axis=0)[other] - 2 * chosen).mean(where=valid)
+
+
+def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
+    guess = _Network().apply(parameters, lengths, portrait)  # type: ignore[arg-type]
+    assert isinstance(guess, Guess)
+    width = jnp.where(portrait, grid_shape(True)[1], grid_shape(False)[1])
+    rows, columns = jnp.divmod(_BLOCK, width)
+    place = optax.softmax_cross_entropy_with_integer_labels
+    return (
+        _pair_loss(guess.right, jnp.array(1), columns < width - 1)
+        + _pair_loss(guess.below, width, _BLOCK + width < BLOCKS)
+        + (place(guess.rows, rows) + place(guess.columns, columns)).mean()
+    )
+
+
+class NeighbourModel:
+    """Trains for `steps` on photos whose blocks are in their true order."""
+
+    def __init__(
+        self, lengths: UInt8[np.ndarray, "photos blocks 128"], portrait: np.ndarray, steps: int, seed: int
+    ) -> None:
+        optimiser = optax.adamw(optax.cosine_onecycle_schedule(max(steps, 10), 6e-3, 0.1), weight_decay=0.1)
+
+        @jax.jit
+        def step(parameters: optax.Params, state: optax.OptState, *batch: Array) -> tuple:
+            gradients = jax.grad(lambda p: jax.vmap(_loss, (None, 0, 0))(p, *batch).mean())(parameters)
+            updates, state = optimiser.update(gradients, state, parameters)
+            return optax.apply_updates(parameters, updates), state
+
+        parameters = jax.jit(_Network().init)(jax.random.key(seed), lengths[0], portrait[0])
+        state = jax.jit(optimiser.init)(parameters)
+        for number in trange(steps, desc="learning neighbours", disable=None, leave=False):
+            rows = batch_positions(seed, number, len(lengths), _BATCH)
+            parameters, state = step(parameters, state, lengths[rows], portrait[rows])
+        self._parameters, self._apply = parameters, jax.jit(_Network().apply)
+
+    def __call__(self, lengths: UInt8[np.ndarray, "blocks 128"], portrait: bool) -> Guess:
+        return self._apply(self._parameters, lengths, portrait)

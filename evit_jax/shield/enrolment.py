@@ -124,6 +124,7 @@ def _contents(gallery: Gallery, keys: OwnerKeys) -> dict[Block, dict[str, str]]:
             reader.read()
         if keys.unseal("checksum " + reader.checksum.hexdigest(), reader) != block.name:
             raise reader.damaged()
+        reader.finish()
     return contents
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
-from filelock import FileLock
 from jaxtyping import Float
 
 from evit_jax.errors import EvitError
@@ -65,27 +64,26 @@ def generate_keys(
         private["polyprotect"] = dataclasses.asdict(hashing)
         if sample is not None:
             root = InverseRoot.fit(hashing(load_vectors(sample).unit))
-            private["inverse_root"], polynomial = dataclasses.asdict(root), root.polynomial.coef.tolist()
+            private["inverse_root"], polynomial = dataclasses.asdict(root), list(root.coefficients)
+            errors = 100 * root.mean_error, 100 * root.worst_error
             logger.info(
-                "under this key the polynomial errs by up to %.2g%% of a score", 100 * root.worst_error
+                "this key's polynomial is off by %.3g%% of a score on average, and %.3g%% at most", *errors
             )
 
     seed = secrets.token_bytes(32)
     header = {"key": _subkey(seed, b"fingerprint")[:8].hex(), "scheme": scheme.name}
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        for path in (folder / "secret", folder / "public"):
-            if os.path.lexists(path):
-                raise EvitError(
-                    f"{path} already exists, and keys are never overwritten: choose another folder"
-                )
-        secret_key, relin_keys, galois_keys = new_keys(scheme.ring)
-        with atomic_file(folder / "public") as public, atomic_file(folder / "secret", mode=0o600) as secret:
-            _write(Writer(public, "public", {**header, "polynomial": polynomial}), relin_keys, galois_keys)
-            public.flush()
-            frames = (seed, secret_key, relin_keys) if scheme.depth else (seed, secret_key)
-            _write(Writer(secret, "secret", header | private), *frames)
-        (folder / ".lock").unlink()
+    for path in (folder / "secret", folder / "public"):
+        if os.path.lexists(path):
+            raise EvitError(f"{path} already exists, and keys are never overwritten: choose another folder")
+    secret_key, relin_keys, galois_keys = new_keys(scheme.ring)
+    with atomic_file(folder / "public") as public, atomic_file(folder / "secret", mode=0o600) as secret:
+        _write(Writer(public, "public", {**header, "polynomial": polynomial}), relin_keys, galois_keys)
+        public.flush()
+        frames = (seed, secret_key, relin_keys) if scheme.depth else (seed, secret_key)
+        _write(Writer(secret, "secret", header | private), *frames)
+        # Of two runs at once, only one can claim the name.
+        (folder / "secret").touch(0o600, exist_ok=False)
     return header["key"]
 
 

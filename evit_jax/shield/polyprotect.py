@@ -72,14 +72,10 @@ class PolyProtect:
     def __call__(self, vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n length"]:
         return self.combine(self.positions(vectors))
 
-    def jacobian(self, vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n length dim"]:
-        count, dim = vectors.shape
-        window = np.arange(self.length(dim))
-        slopes = np.zeros((count, len(window), dim + 2 * len(self.exponents)))
+    def slopes(self, vectors: Float[np.ndarray, "n dim"]) -> list[Float[np.ndarray, "n length"]]:
+        """The hash's derivative by each of `positions`."""
         terms = zip(self.coefficients, self.positions(vectors), self.exponents, strict=True)
-        for i, (c, values, e) in enumerate(terms):
-            slopes[:, window, window * self.stride + i] = c * e * _power(values, e - 1)
-        return slopes[:, :, :dim]
+        return [c * e * _power(values, e - 1) for c, values, e in terms]
 
 
 def _power(values: np.ndarray, exponent: int) -> np.ndarray:

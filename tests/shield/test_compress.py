@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from evit_jax.errors import EvitError
+from evit_jax.evaluation.files import read_embeddings
+from evit_jax.shield.labels import identity_groups, read_annotations
+from evit_jax.shield.matryoshka import TEMPERATURE, fit_projection, matryoshka_loss, prefixes
+from evit_jax.shield.projection import Projection
+from evit_jax.shield.study.recognition import rank_1
+from evit_jax.shield.vectors import as_vectors, load_vectors
+
+
+def test_the_loss_against_a_loop(draw, cosines):
+    weights, centred, rows = draw(20, 12), draw(8, 20), np.array([0, 1, 0, 1, 2, 3, 4, 5])
+    expected = 0
+    for size in (8, 12):
+        nearness = np.exp(cosines(centred @ weights[:, :size], centred @ weights[:, :size]) / TEMPERATURE)
+        for i in range(8):
+            others = [j for j in range(8) if rows[j] != rows[i]]
+            mates = [j for j in others if j // 4 == i // 4]
+            expected -= np.log(nearness[i, mates].sum() / nearness[i, others].sum()) / 8
+    assert float(matryoshka_loss(weights, centred, rows)) == pytest.approx(expected, rel=1e-4)
+    assert [prefixes(dim) for dim in (4, 8, 64)] == [[4], [8], [8, 16, 32, 64]]
+
+
+def test_fit_then_apply_to_unseen_identities(evit, keys, save, people, cosines, refused, tmp_path):
+    vectors, identities = people(160)
+    known, unseen = save("known", vectors[:600]), save("unseen", vectors[600:], first=600)
+    rows = [f"item{row},p{identities[row]}" for row in reversed(range(600))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    fitting = ("compress", known, tmp_path / "small.npz", "--labels", tmp_path / "labels.csv", "--dim", 16)
+    assert evit("shield", *fitting).status == 0
+    projection = tmp_path / "small.projection.safetensors"
+    for dim in (8, 16):
+        assert (
+            evit(
+                "shield", "compress", unseen, tmp_path / "new.npz", "--projection", projection, "--dim", dim
+            ).status
+            == 0
+        )
+        ids, small, _ = read_embeddings(tmp_path / "new.npz")
+        assert (ids[0], small.shape) == ("item600", (200, dim))
+        np.testing.assert_allclose(np.linalg.norm(small, axis=1), 1, atol=1e-5)
+        # Principal components would keep the loud noise.
+        assert rank_1(cosines(small, small), identities[600:]) > 0.9
+    assert rank_1(cosines(vectors[600:], vectors[600:]), identities[600:]) < 0.4
+
+    refused("exists: apply it", *fitting)
+    refused("at most 16", "compress", unseen, tmp_path / "x.npz", "--projection", projection, "--dim", 17)
+    refused(
+        "projection takes 32",
+        "compress",
+        tmp_path / "new.npz",
+        tmp_path / "x.npz",
+        "--projection",
+        projection,
+    )
+    refused("also an input", "compress", unseen, unseen, "--projection", projection)
+    refused("give --labels", "compress", unseen, tmp_path / "x.npz")
+    Projection(np.zeros(32), np.eye(32)[:, :16], {}).save(other := tmp_path / "other")
+    evit("shield", "compress", unseen, tmp_path / "new.npz", "--projection", other)
+    evit("shield", "enroll", tmp_path / "small.npz", tmp_path / "g", "--keys", keys)
+    refused("another projection", "enroll", tmp_path / "new.npz", tmp_path / "g", "--keys", keys)
+
+
+def test_bad_projection_files(save, draw, refused, tmp_path):
+    Projection(draw(8), draw(8, 4), {}).save(path := tmp_path / "p")
+    data = path.read_bytes()
+    newer = safetensors.numpy.save({}, {"evit_projection": json.dumps({"version": 2})})
+    for cause, changed in [
+        ("is cut", data[:-9]),
+        ("is cut", data[:-1] + b"x"),
+        ("is cut", b""),
+        ("format 2", newer),
+    ]:
+        path.write_bytes(changed)
+        refused(cause, "compress", save("g", draw(2, 8)), tmp_path / "out.npz", "--projection", path)
+
+
+@pytest.mark.parametrize(
+    ("ids", "text", "expected"),
+    [
+        (["a", "b", "c"], "identity,sex\nx,f\ny,m\nx,f\n", "xyx"),
+        (["a", "b", "c"], "\ufeffID;Label\r\nc;z\r\na;x\r\nb;y\r\nd;w\r\n", "xyz"),
+        (["a", "b", "c"], "file,label\nc,z\na,x\na,x\n", "xz"),
+        (None, "id,label\n2,z\n0,x\n1,y\n", "xyz"),
+        (None, "id,label\n1,x\n2,y\n3,z\n", "xyz"),
+        (None, "file,label\nc.jpg,x\nb.jpg,y\na.jpg,z\n", "xyz"),
+    ],
+)
+def test_labels_match_by_id_or_in_row_order(ids, text, expected, draw, tmp_path):
+    (tmp_path / "l.csv").write_text(text)
+    assert "".join(read_annotations(tmp_path / "l.csv", as_vectors(draw(3, 4), ids)).identities) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("identity\nx\ny\n", "has 2 rows and"),
+        ("person\nx\ny\nz\n", "--identity-column"),
+        ("file,label\nd,x\ne,y\nf,z\n", "names no id"),
+        ("file,label\nitem0,x\nitem0,y\n", "two different rows"),
+    ],
+)
+def test_labels_that_do_not_fit(text, cause, save, draw, tmp_path):
+    (tmp_path / "l.csv").write_text(text)
+    with pytest.raises(EvitError, match=cause):
+        read_annotations(tmp_path / "l.csv", load_vectors(save("g", draw(3, 4))))
+
+
+def test_the_recommended_setting_on_the_faces(shared_data, cosines):
+    faces = load_vectors(shared_data("faces") / "embeddings.npy")
+    identities = read_annotations(shared_data("faces") / "labels.csv", faces).identities
+    groups = identity_groups(identities)
+    small = fit_projection(faces, groups[::2], 64).apply(faces).unit
+    rows = np.concatenate(groups[1::2])
+    before, after = (rank_1(cosines(x[rows], x[rows]), identities[rows]) for x in (faces.unit, small))
+    assert before - after <= 0.01

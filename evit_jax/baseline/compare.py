@@ -111,7 +111,7 @@ def differences(
             state, pairs["losses"] = parallel.place_state(state), []
             for _ in range(config.steps):
                 state, metrics = parallel.step(state, parallel.place_batch(examples))
-                loss = twin.step(*map(twin.tensor, examples))
+                loss = twin.step(*twin.tensors(examples))
                 pairs["losses"].append((parallel.fetch_metrics(metrics)["loss"], loss))
             end = state_model(settings, parallel.fetch_state(state), Tags())
             pairs["final embeddings"] = [

@@ -92,7 +92,7 @@ def _twin(job: Job, config: Config, model: Model, batch: Batch, *, best: bool, d
     if job == "embed":
         once = partial(twin.embed, twin.tensor(batch.lengths[:, 0]), twin.tensor(batch.huffman[:, 0]))
     else:
-        once = partial(twin.step, *map(twin.tensor, batch))
+        once = partial(twin.step, *twin.tensors(batch))
     if best:
         once()
     return lambda count: [once() for _ in range(count)][-1].cpu()

@@ -14,6 +14,7 @@ from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
 from evit_jax.models.vit import ViTConfig
 from evit_jax.training.config import Config
+from evit_jax.training.state import Batch
 
 
 class Twin:
@@ -45,13 +46,17 @@ class Twin:
         """A copy of `array` on the twin's device."""
         return torch.tensor(np.asarray(array), device=self.device)
 
+    def tensors(self, batch: Batch) -> list[Tensor]:
+        """The arguments of `step`."""
+        return [self.tensor(array) for array in (batch.lengths, batch.huffman, batch.labels)]
+
     @torch.no_grad()
     def embed(self, lengths: Tensor, huffman: Tensor) -> Tensor:
         """The encoder's output without dropout, not normalised."""
         return self._run(self.encoder.eval(), lengths, huffman)
 
     def step(self, lengths: Tensor, huffman: Tensor, labels: Tensor) -> Tensor:
-        """Takes one step on the arrays of a `Batch`, and returns its loss."""
+        """Takes one step, and returns its loss."""
         self.encoder.train()
         if self.config.objective == "moco":
             loss = self._moco_loss(lengths, huffman)

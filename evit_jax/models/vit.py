@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
+from evit_jax.models.attention import attend, attend_by_head
 from evit_jax.models.dropout import dropout, site_seeds
 from evit_jax.models.encoder import EncoderConfig
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
@@ -107,11 +108,12 @@ def _torch_dense(inputs: int, outputs: int, name: str) -> nn.Dense:
 
 
 class Layer(nn.Module):
-    """Equations 12 and 13, for the first `queries` tokens."""
+    """Equations 12 and 13, for the first `queries` tokens. `alone` is one image, embedded on a CPU."""
 
     config: ViTConfig
     dtype: Any
     queries: int
+    alone: bool
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch tokens width"], seeds: Array | None) -> Array:
@@ -119,35 +121,16 @@ class Layer(nn.Module):
         dense, norm = partial(Dense, dtype=self.dtype), partial(LayerNorm, dtype=self.dtype)
         seed = LayerDropout(*([None] * 4 if seeds is None else seeds))
         qkv = dense(3 * c.width, use_bias=False, name="qkv")(norm(name="attention_norm")(x))
-        query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, c.heads, -1), axis=2)
-        x = x[:, : self.queries]
-        y = _attend(c, query[:, : self.queries], key, value, seed.attention).reshape(x.shape)
+        query, key, value = jnp.split(qkv, 3, axis=-1)
+        x, inputs = x[:, : self.queries], (query[:, : self.queries], key, value, c.heads)
+        if self.alone and self.queries > 1:
+            y = attend_by_head(*inputs)
+        else:
+            y = attend(*inputs, rates.attention, seed.attention, may_fuse=c.attention == "auto")
         x += dropout(dense(c.width, name="projection")(y), rates.projection, seed.projection)
         y = nn.gelu(dense(c.mlp, name="hidden")(norm(name="mlp_norm")(x)), approximate=True)
         y = dense(c.width, name="output")(dropout(y, rates.hidden, seed.hidden))
         return x + dropout(y, rates.output, seed.output)
-
-
-def _attend(config: ViTConfig, query: Array, key: Array, value: Array, seeds: Any) -> Array:
-    """Softmax attention over arrays of [batch, tokens, heads, head size]."""
-    rate = 0.0 if seeds is None else config.layer_dropout.attention
-    if config.attention == "auto" and not rate and _cudnn_fits(query):
-        # cuDNN takes an odd number of tokens as long as there is neither mask nor bias.
-        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    query, key, value = (array.swapaxes(1, 2) for array in (query, key, value))
-    logits = ((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-    # Dividing after the product saves a pass over the tokens x tokens weights, in both directions.
-    pooled = dropout(weights.astype(value.dtype), rate, seeds) @ value
-    return (pooled / weights.sum(axis=-1, keepdims=True)).astype(value.dtype).swapaxes(1, 2)
-
-
-def _cudnn_fits(query: Array) -> bool:
-    _, tokens, _, size = query.shape
-    if query.dtype != jnp.bfloat16 or tokens == 1 or size % 8 or size > 128:
-        return False
-    device = jax.local_devices()[0]
-    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
 
 
 class ViT(nn.Module):
@@ -162,16 +145,16 @@ class ViT(nn.Module):
     ) -> Float[Array, "batch width"]:
         if keys is not None or self.is_initializing():
             return self.encode(lengths, huffman, keys)
-        together = partial(self.clone().apply, self.variables, method="encode")
+        encode = partial(self.clone().apply, self.variables, method="encode")
 
         def in_turn(*batch: Array) -> Array:
             """One image's activations stay in a CPU's cache; a batch's do not."""
-            return jax.lax.map(lambda image: together(image[0][None], image[1][None])[0], batch)
+            return jax.lax.map(lambda image: encode(image[0][None], image[1][None], alone=True)[0], batch)
 
-        return jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=together)
+        return jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=encode)
 
     @nn.compact
-    def encode(self, lengths: Array, huffman: Array, keys: Array | None = None) -> Array:
+    def encode(self, lengths: Array, huffman: Array, keys: Array | None = None, alone: bool = False) -> Array:
         c = self.config
         seeds = [None] * (c.depth + 1) if keys is None else site_seeds(keys, (c.depth + 1, 4))
         blocks = lengths.astype(self.dtype)
@@ -188,5 +171,5 @@ class ViT(nn.Module):
         layer = nn.remat(Layer) if self.remat else Layer
         for index in range(c.depth):
             queries = TOKENS if index < c.depth - 1 else 1
-            x = layer(c, self.dtype, queries, name=f"layer_{index}")(x, seeds[index])
+            x = layer(c, self.dtype, queries, alone, name=f"layer_{index}")(x, seeds[index])
         return LayerNorm(name="norm")(x[:, 0].astype(jnp.float32))

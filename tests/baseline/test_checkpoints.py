@@ -100,6 +100,7 @@ def test_the_golden_export_opens(torch):
     )
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_an_import(evit, their_state, make_features, tmp_path):
     model = state_model(their_state("moco"))
     save_model(model, tmp_path / "imported")
@@ -159,6 +160,7 @@ def test_without_pytorch_it_says_how_to_install_it(evit, monkeypatch, refused, a
     refused(evit("baseline", *action), "pip install 'evit-jax[torch]'")
 
 
+@pytest.mark.slow
 def test_compare_reports_agreement_and_speed(evit, their_state, write_pth):
     outcome = evit("baseline", "compare", write_pth(their_state("moco")), "--set", "batch_size=2", "--json")
     report = json.loads(outcome.out)

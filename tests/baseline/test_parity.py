@@ -46,7 +46,7 @@ def test_the_twins_three_steps(objective, parity_run, expected):
     twin = Twin(config, model)
     inputs = twin.tensor(expected["lengths"]), twin.tensor(expected["huffman"])
     assert_allclose(twin.embed(*inputs), expected["embeddings"], atol=1e-4, rtol=0)
-    losses = [twin.step(*map(twin.tensor, batch)) for _ in range(3)]
+    losses = [twin.step(*twin.tensors(batch)) for _ in range(3)]
     assert_allclose(losses, expected[f"{objective}_losses"], atol=1e-3, rtol=0)
     assert_allclose(twin.embed(*inputs), expected[f"{objective}_embeddings_after"], atol=1e-3, rtol=0)
 

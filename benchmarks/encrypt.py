@@ -74,11 +74,13 @@ def speed(photos: Path, paths: list[Path], scratch: Path) -> None:
 
 
 def memory(photos: Path, paths: list[Path], scratch: Path) -> None:
-    links, sources, made = scratch / "links", itertools.cycle(paths), 0
+    # Only the number of files matters here, so they are links to one thumbnail, which is quick.
+    Image.open(paths[0]).convert("RGB").resize((6, 4)).save(scratch / "thumbnail.jpg")
+    links, made = scratch / "links", 0
     links.mkdir()
     for total in (10_000, 100_000):
         for number in range(made, total):
-            (links / f"{number}.jpg").symlink_to(next(sources).resolve())
+            (links / f"IMG_{number:06}.jpg").symlink_to(scratch / "thumbnail.jpg")
         made, (elapsed, peak) = total, run_encrypt(links, scratch, 2)
         print(f"{total:,} files in one folder, two cores: {peak:.0f} MB over all processes, {elapsed:.0f} s")
 

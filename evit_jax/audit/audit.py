@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from evit_jax.audit.collection import Collection, collect
-from evit_jax.audit.recognition import COPIES, found_first, predict_labels
+from evit_jax.audit.recognition import COPIES, Described, found_first, predict_labels
 from evit_jax.audit.specimens import Specimen
 from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.cipher.codec import check_settings
@@ -107,22 +107,22 @@ def _means(rows: Sequence[dict[str, float]], names: Sequence[str]) -> dict[str, 
 
 
 def _scheme_figures(collection: Collection, scheme: str, classes: list[str]) -> dict[str, Any]:
-    rows, archive = collection.figures[scheme], np.concatenate(collection.descriptors[scheme])
+    rows, archive = collection.figures[scheme], Described.join(collection.descriptors[scheme])
     means = _means(rows, list(rows[0]))
     by_class = defaultdict(list)
     for label, row in zip(classes, rows, strict=True):
         if label:
             by_class[label].append(row)
     found = {
-        kind: found_first(archive, np.concatenate(collection.copies[scheme, kind]), collection.targets)
+        kind: found_first(archive, Described.join(collection.copies[scheme, kind]), collection.targets)
         for kind in COPIES
     }
     return {
         **means,
         "jpeg_overhead_percent": 100 * (means["cipher_jpeg_bytes"] / means["rendition_bytes"] - 1),
         "file_overhead_percent": 100 * (means["cipher_file_bytes"] / means["original_bytes"] - 1),
-        "known_photo": {**found, "queries": collection.targets, "archive": len(archive)},
-        "label_prediction": predict_labels(archive, classes),
+        "known_photo": {**found, "queries": collection.targets, "archive": len(classes)},
+        "label_prediction": predict_labels(archive.descriptors, classes),
         "per_class": {
             label: {"photos": len(by_class[label]), **_means(by_class[label], _PER_CLASS)}
             for label in sorted(by_class, key=lambda label: label.zfill(9) if label.isdigit() else label)

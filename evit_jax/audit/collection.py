@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from evit_jax.audit import measures
-from evit_jax.audit.recognition import COPIES, describe
+from evit_jax.audit.recognition import COPIES, Described, describe
 from evit_jax.audit.specimens import Specimen, examine
 from evit_jax.cipher.codec import Record, seal
 from evit_jax.cipher.keys import OwnerKey
@@ -24,7 +24,7 @@ from evit_jax.jpeg.walker import read_features
 from input_pipeline.records import Features
 
 #: The first photos are the attacks' targets, and the next ones stand for the attacker's own.
-MAX_TARGETS, MAX_OWN = 200, 1000
+MAX_TARGETS, MAX_OWN = 100, 1000
 _CHUNK = 64
 _ATTACKER_KEY = OwnerKey(bytes(32))
 
@@ -48,8 +48,8 @@ class Collection:
     names: list[str] = field(default_factory=list)
     specimens: list[Specimen] = field(default_factory=list)
     figures: dict[str, list[dict[str, float]]] = field(default_factory=lambda: defaultdict(list))
-    descriptors: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
-    copies: dict[tuple[str, str], list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
+    descriptors: dict[str, list[Described]] = field(default_factory=lambda: defaultdict(list))
+    copies: dict[tuple[str, str], list[Described]] = field(default_factory=lambda: defaultdict(list))
     unrelated: list[tuple[float, float]] = field(default_factory=list)
 
     @property

@@ -2,17 +2,21 @@
 
 import io
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from PIL import Image
+from scipy.linalg.lapack import dtrtri
 
-from evit_jax.models.histogram import root_histograms
-from input_pipeline.records import Features
+from evit_jax.models.histogram import BINS, root_histograms
+from input_pipeline.records import HUFFMAN, LENGTHS, Features
 
 Descriptors = Float[np.ndarray, "photos width"]
 
 _TRAINING_SHARE = 0.7
+_SHORTLIST = 60
+_COARSE = np.r_[0:15, 64:67, 96:99]
 
 
 def _saved(picture: Image.Image) -> Image.Image:
@@ -35,12 +39,25 @@ COPIES: dict[str, Callable[[Image.Image], Image.Image]] = {
 }
 
 
-def describe(features: Features, scheme: str) -> Descriptors:
+class Described(NamedTuple):
+    """What the attacks keep of some cipher files: a descriptor, and each block's lowest frequencies."""
+
+    descriptors: Descriptors
+    blocks: UInt8[np.ndarray, "photos blocks coarse"]
+
+    @classmethod
+    def join(cls, parts: Sequence["Described"]) -> "Described":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def describe(features: Features, scheme: str) -> Described:
     """Histograms of the lengths, the Huffman counts and, where blocks are in place, the outline."""
     parts = [root_histograms(features.lengths), np.sqrt(features.huffman)]
     if scheme == "paper":
         parts.append(features.lengths[:, :, 1:64].sum(axis=2))
-    return np.concatenate(parts, axis=1, dtype=np.float32)
+    # Saving a photo again changes the smallest coefficients most.
+    blocks = np.maximum(features.lengths[:, :, _COARSE], 2, order="C")
+    return Described(np.concatenate(parts, axis=1, dtype=np.float32), blocks)
 
 
 def _discounting(noise: Descriptors, signal: Descriptors) -> Float[np.ndarray, "width width"]:
@@ -53,35 +70,51 @@ def _discounting(noise: Descriptors, signal: Descriptors) -> Float[np.ndarray, "
     covariance = scaled.T @ scaled / len(scaled)
     trust = len(scaled) / (len(scaled) + scaled.shape[1] / 2)
     floor = (1 - trust) * np.trace(covariance) / len(covariance) + 1e-6
-    variances, axes = np.linalg.eigh(trust * covariance)
-    return (axes / np.sqrt(np.maximum(variances, 0) + floor) / spread[:, None]).astype(np.float32)
+    factor = np.linalg.cholesky(trust * covariance + floor * np.eye(len(covariance)))
+    return (dtrtri(factor, lower=True)[0].T / spread[:, None]).astype(np.float32)
 
 
-def _nearest(queries: Descriptors, gallery: Descriptors) -> np.ndarray:
-    centre = gallery.mean(axis=0)
-    queries, gallery = (np.asarray(points - centre, np.float64) for points in (queries, gallery))
-    return ((gallery**2).sum(axis=1)[None] - 2 * queries @ gallery.T).argmin(axis=1)
+def _distances(queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+    """Squared, between every pair."""
+    centre = gallery.mean(axis=0, dtype=np.float32)
+    queries, gallery = queries - centre, gallery - centre
+    return np.maximum(
+        (queries**2).sum(axis=1)[:, None] + (gallery**2).sum(axis=1) - 2 * queries @ gallery.T, 0
+    )
 
 
-def found_first(archive: Descriptors, copies: Descriptors, targets: int) -> float:
-    """The share of the first `targets` copies whose nearest cipher file is their own photo's.
+def _mismatch(first: np.ndarray, second: np.ndarray) -> float:
+    """How far each block of two photos is from the likest block of the other, in any order."""
+    distances = _distances(first, second)
+    return float(distances.min(axis=0).mean() + distances.min(axis=1).mean())
+
+
+def found_first(archive: Described, copies: Described, targets: int) -> float:
+    """The share of the first `targets` copies for which their own photo's cipher file is ranked first.
 
     Copy `n` is of the archive's photo `n`. The copies after the targets are the attacker's own, from
-    which it learns how copying changes a descriptor.
+    which it learns how copying changes a descriptor. The nearest files are then compared block by block.
     """
-    changes = copies[targets:] - archive[targets : len(copies)]
-    queries, gallery = copies[:targets], archive
+    queries, gallery = copies.descriptors[:targets], archive.descriptors
+    changes = copies.descriptors[targets:] - gallery[targets : len(copies.descriptors)]
     if changes.any():
         shift = changes.mean(axis=0)
-        mapping = _discounting(changes - shift, archive)
-        queries, gallery = (queries - shift) @ mapping, archive @ mapping
-    # Finding a second file of the very same picture is finding the photo.
-    return float((archive[_nearest(queries, gallery)] == archive[:targets]).all(axis=1).mean())
+        mapping = _discounting(changes - shift, gallery)
+        queries, gallery = (queries - shift) @ mapping, gallery @ mapping
+    found = 0
+    for target, distances in enumerate(_distances(queries, gallery)):
+        shortlist = np.argsort(distances)[: _SHORTLIST if changes.any() else 2]
+        mismatches = np.array([_mismatch(copies.blocks[target], archive.blocks[row]) for row in shortlist])
+        best = shortlist[np.argmin(distances[shortlist] * mismatches**2)]
+        # Finding a second file of the very same picture is finding the photo.
+        found += np.array_equal(archive.descriptors[best], archive.descriptors[target])
+    return found / targets
 
 
 def predict_labels(archive: Descriptors, labels: Sequence[str]) -> dict[str, float] | None:
     """Fits a linear discriminant to 70% of each class and tests it on the rest. None without two classes."""
-    known = np.array(labels, str)
+    # Outlines vary too much within a class to help a linear model.
+    archive, known = archive[:, : BINS * LENGTHS + HUFFMAN], np.array(labels, str)
     members = [np.flatnonzero(known == label) for label in np.unique(known[known != ""])]
     members = [rows for rows in members if len(rows) > 1]
     if len(members) < 2:
@@ -93,7 +126,7 @@ def predict_labels(archive: Descriptors, labels: Sequence[str]) -> dict[str, flo
     noise = np.concatenate([archive[rows] - centre for rows, centre in zip(training, centres, strict=True)])
     mapping = _discounting(noise, archive)
     truth = np.repeat(np.arange(len(tests)), [len(rows) for rows in tests])
-    guesses = _nearest(archive[np.concatenate(tests)] @ mapping, centres @ mapping)
+    guesses = _distances(archive[np.concatenate(tests)] @ mapping, centres @ mapping).argmin(axis=1)
     return {
         "accuracy": float((guesses == truth).mean()),
         "chance": float(np.bincount(truth).max() / len(truth)),

@@ -1,0 +1,138 @@
+import json
+import re
+import shutil
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+
+import numpy as np
+import pytest
+
+from evit_jax.audit import measures
+from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
+from evit_jax.audit.neighbours import Guess
+from evit_jax.audit.outlines import best_mirror, grid_shape, likeness
+from evit_jax.audit.recognition import Described, found_first, predict_labels
+from evit_jax.audit.specimens import examine
+from evit_jax.cipher.keys import OwnerKey
+from evit_jax.cli.main import main
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory, make_photo):
+    """The status, figures, messages and page for twelve photos of two kinds, a bad photo and a note."""
+    folder = tmp_path_factory.mktemp("audit")
+    for kind, label in enumerate([HOSTILE, "plain"]):
+        (folder / "photos" / label).mkdir(parents=True)
+        for seed in range(6):
+            photo = make_photo(kind, seed)
+            photo.paste("grey", (20 * seed, 0, 20 * seed + 90, 100))
+            photo.save(folder / "photos" / label / f"{seed}.png")
+    (folder / "photos" / "bad.jpg").write_text("not a picture")
+    (folder / "photos" / "notes.txt").write_text("nor this")
+    arguments = [str(folder / "photos"), "-o", str(folder / "audit.html"), "--steps", "10", "--puzzles", "1"]
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+        status = main(["audit", *arguments, "--json"])
+    return status, json.loads(out.getvalue()), err.getvalue(), (folder / "audit.html").read_text()
+
+
+def test_a_bad_photo_is_named_and_the_rest_are_audited(audited):
+    status, figures, err, _ = audited
+    assert (status, figures["photos"]) == (1, 12)
+    assert "bad.jpg: " in err
+    assert "1 file skipped" in err
+
+
+def test_the_leaks_are_found(audited):
+    paper, shuffled = (audited[1]["schemes"][scheme] for scheme in ("paper", "shuffled"))
+    assert paper["outline_likeness"] > 0.8
+    assert abs(shuffled["outline_likeness"]) < 0.1
+    assert shuffled["unshuffling"]["trained_on"] == shuffled["unshuffling"]["guessed_for"] == 6
+    for figures in (paper, shuffled):
+        assert figures["known_photo"]["same"] == 1
+        assert figures["label_prediction"]["accuracy"] == 1
+        assert figures["psnr_db"] < 15 < 70 < min(figures["npcr_percent"], figures["key_npcr_percent"])
+        assert figures["wrong_key_psnr_db"] < 15
+        assert {label: row["photos"] for label, row in figures["per_class"].items()} == {
+            HOSTILE: 6,
+            "plain": 6,
+        }
+
+
+def test_the_page_stands_alone_and_names_stay_text(audited):
+    page = audited[3]
+    assert HOSTILE not in page
+    assert "&lt;img src=x" in page
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert len(sources) > 30
+    assert all(source.startswith("data:") for source in sources)
+
+
+def test_one_photo_gets_what_needs_no_training(evit, photo_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, _ = evit("audit", photo_folder / "kind0" / "photo0.jpg", "--json")
+    shuffled = json.loads(out)["schemes"]["shuffled"]
+    assert (status, shuffled["unshuffling"], shuffled["label_prediction"]) == (0, None, None)
+    assert "needs a second photo" in (tmp_path / "audit.html").read_text()
+
+
+def test_mistakes_get_one_line(evit, photo_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "labels.csv").write_text("file,label\nother.jpg,cat\n")
+    photo = shutil.copy(photo_folder / "kind0" / "photo0.jpg", tmp_path)
+    for arguments, words in [
+        (["empty"], "holds no photo"),
+        (["nothing"], "no such photo"),
+        ([photo, "-o", photo], "ends in .html"),
+        ([photo_folder, "--labels", "labels.csv"], "names none of the photos"),
+        ([photo_folder, "--limit", "0"], "--limit is 0"),
+    ]:
+        status, _, err = evit("audit", *arguments)
+        assert (status, len(err.splitlines())) == (1, 1)
+        assert words in err
+    assert not (tmp_path / "audit.html").exists()
+
+
+def test_the_measures_on_values_worked_out_by_hand():
+    black, half = np.zeros((2, 2, 3), np.uint8), np.zeros((2, 2, 3), np.uint8)
+    half[0] = 255
+    assert measures.psnr(black, half) == pytest.approx(10 * np.log10(2))
+    assert measures.psnr(black, black) == 100
+    assert (measures.npcr(black, half), measures.uaci(black, half)) == (50, 50)
+    assert (measures.npcr(black, black + 51), measures.uaci(black, black + 51)) == (100, 20)
+    assert measures.histogram_overlap(black, half) == 0.5
+    ramp = np.arange(6.0).reshape(2, 3)
+    assert likeness(best_mirror(ramp[::-1], ramp), 3 * ramp + 1) == pytest.approx(1)
+    assert likeness(ramp, np.ones((2, 3))) == 0
+
+
+def test_attacks_are_scored_against_the_true_shuffle(photo_folder):
+    specimen = examine("a", (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32)), 100)
+    paper, shuffled = specimen.schemes["paper"].lengths, specimen.schemes["shuffled"].lengths
+    np.testing.assert_array_equal(paper[specimen.order], shuffled)
+
+
+@pytest.mark.parametrize("portrait", [False, True])
+def test_good_guesses_solve_the_jigsaw(portrait):
+    """So a poor layout means that the cipher hides the neighbours, and not that the solver is broken."""
+    order = np.random.default_rng(0).permutation(384)
+    rows, columns = np.divmod(order, grid_shape(portrait)[1])
+    down, across = rows[None] - rows[:, None], columns[None] - columns[:, None]
+    vague = [-(((np.arange(24)[None] - places[:, None]) / 6) ** 2) for places in (rows, columns)]
+    guess = Guess(8.0 * ((down == 0) & (across == 1)), 8.0 * ((down == 1) & (across == 0)), *vague)
+    assert share_of_right_pairs(order, order[right_neighbours(guess)], portrait) == 1
+    assert order[reassemble(guess, portrait)].tolist() == list(range(384))
+
+
+def test_attacks_find_nothing_in_noise():
+    draws = np.random.default_rng(0)
+    archive, copies = (
+        Described(draws.normal(size=(200, 30)), draws.integers(0, 9, (200, 8, 4), np.uint8)) for _ in range(2)
+    )
+    assert found_first(archive, copies, 50) < 0.1
+    assert found_first(archive, archive, 50) == 1
+    result = predict_labels(archive.descriptors, [str(row % 10) for row in range(200)])
+    assert result["chance"] == 0.1
+    assert result["accuracy"] < 0.25

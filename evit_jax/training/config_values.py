@@ -59,6 +59,8 @@ def _number(name: str, value: Any, kind: type) -> float:
         number = float(value) if type(value) in (int, float, Typed) else math.nan
     except (ValueError, OverflowError):
         number = math.nan
+    if type(value) is str:
+        raise EvitError(f"{name} must be a number without quotes, not {value!r}")
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise EvitError(f"{name} must be {'a whole' if kind is int else 'a finite'} number, not {value!r}")
     for wanted, holds, names in _RANGES:

@@ -93,6 +93,8 @@ class Workdir:
             save_model(model, self.model)
             if scores:
                 replace_file(self._best, json.dumps({"step": step, **scores}).encode() + b"\n")
+            else:
+                self._best.unlink(missing_ok=True)
 
     def _check_same(self, identity: Identity, resuming: bool) -> Identity:
         record = self._read(self._record)

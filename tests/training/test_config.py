@@ -78,6 +78,7 @@ def test_a_bad_override_is_named(tiny, override, message):
         (b"steps: 3", "not valid TOML.*line 1"),
         (b"", "sets nothing"),
         (b"steps = true", "whole number"),
+        (b'steps = "8"', "without quotes"),
         (b"base = 3", "base must be text"),
         (b'base = "bad"', "its own base"),
         (b'base = "compact-mocco"', "did you mean compact-moco"),

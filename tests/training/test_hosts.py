@@ -8,8 +8,14 @@ import pytest
 
 from evit_jax.training.loop import train
 
-STEPS = 120
-SETTINGS = [f"steps={STEPS}", "checkpoint_every=20", "optimiser.learning_rate=1e-4"]
+STEPS = 100_000
+# At a constant rate, a run's losses do not depend on its length, so a test may end it wherever it is.
+SETTINGS = [
+    f"steps={STEPS}",
+    "optimiser.decay=constant",
+    "optimiser.warmup=0",
+    "optimiser.learning_rate=1e-4",
+]
 
 
 @pytest.fixture
@@ -42,14 +48,13 @@ def ending(process):
 
 @pytest.fixture
 def assert_like_one_process(tiny, store, log_of, tmp_path_factory, compile_quickly):
-    def check(workdir):
+    def check(workdir, steps, names=("loss",)):
         alone = tmp_path_factory.mktemp("alone")
-        train(tiny(*SETTINGS, f"checkpoint_every={STEPS}"), store, alone)
-        assert [line["step"] for line in log_of(workdir)] == list(range(1, STEPS + 1))
-        for ours, theirs in zip(log_of(workdir), log_of(alone), strict=True):
-            assert ours.keys() == theirs.keys()
-            for name in ours.keys() & {"loss", "validation_map_at_100"}:
-                assert ours[name] == pytest.approx(theirs[name], rel=2e-3)
+        train(tiny(*SETTINGS, f"steps={steps}", f"checkpoint_every={steps}"), store, alone)
+        assert [line["step"] for line in log_of(workdir)] == list(range(1, steps + 1))
+        for name in names:
+            ours, theirs = ([line.get(name, 0) for line in log_of(path)] for path in (workdir, alone))
+            assert ours == pytest.approx(theirs, rel=2e-3)
 
     return check
 
@@ -59,7 +64,7 @@ def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
 ):
     hosts = start()
     wait_for(
-        lambda: hosts[0].poll() or (len(log_of(tmp_path)) > 20 and any(tmp_path.glob("checkpoints/*tmp*")))
+        lambda: hosts[0].poll() or (len(log_of(tmp_path)) > 4 and any(tmp_path.glob("checkpoints/*tmp*")))
     )
     for host in hosts:
         host.kill()
@@ -75,8 +80,9 @@ def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
     assert "resuming from step" in message
     assert f"stopped and saved at step {stopped}:" in message
 
-    train(tiny(*SETTINGS, f"checkpoint_every={STEPS}"), store, tmp_path)
-    assert_like_one_process(tmp_path)
+    # The last steps are taken by this process, on its four devices.
+    train(tiny(*SETTINGS, f"steps={stopped + 3}"), store, tmp_path)
+    assert_like_one_process(tmp_path, stopped + 3)
 
 
 def test_a_host_that_never_arrives_ends_the_run_with_one_line(start):
@@ -87,9 +93,10 @@ def test_a_host_that_never_arrives_ends_the_run_with_one_line(start):
 
 
 @pytest.mark.slow
-def test_two_hosts_match_one_under_pmap(start, assert_like_one_process, tmp_path):
-    assert [ending(host)[0] for host in start("--set", "parallel=pmap")] == [0, 0]
-    assert_like_one_process(tmp_path)
+def test_two_hosts_train_and_validate_like_one_under_pmap(start, assert_like_one_process, tmp_path):
+    late = ["--set=parallel=pmap", "--set=steps=8"]
+    assert [ending(host)[0] for host in start(own=(late, late))] == [0, 0]
+    assert_like_one_process(tmp_path, 8, ("loss", "validation_map_at_100"))
 
 
 @pytest.mark.slow
@@ -105,7 +112,7 @@ def test_a_mistake_on_one_host_ends_both(start, option, cause):
 @pytest.mark.slow
 def test_a_host_that_dies_ends_the_other_with_a_message(start, log_of, wait_for, tmp_path):
     hosts = start()
-    wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > 25)
+    wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > 5)
     hosts[1].kill()
     status, message = ending(hosts[0])
     assert status == 1

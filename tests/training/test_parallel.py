@@ -48,5 +48,5 @@ def test_a_host_reads_only_its_slice(tiny, store, monkeypatch):
     whole = next(host_batches(examples, store, range(5, 6)))
     monkeypatch.setattr(jax, "process_count", lambda: 4)
     monkeypatch.setattr(jax, "process_index", lambda: 1)
-    for part, full in zip(next(host_batches(examples, store, range(5, 6))), whole, strict=True):
-        np.testing.assert_array_equal(part, full[2:4])
+    part = next(host_batches(examples, store, range(5, 6)))
+    jax.tree.map(lambda ours, full: np.testing.assert_array_equal(ours, full[2:4]), part, whole)

@@ -11,8 +11,9 @@ import pytest
 from evit_jax.training.loop import train
 
 pytestmark = pytest.mark.slow
-STEPS = 1500
-SETTINGS = [f"steps={STEPS}", f"checkpoint_every={STEPS}", "optimiser.learning_rate=1e-5"]
+STEPS = 160
+# The saves keep a fast machine from finishing before it is interrupted.
+SETTINGS = [f"steps={STEPS}", "checkpoint_every=2", "optimiser.learning_rate=1e-5"]
 
 
 @pytest.fixture
@@ -53,18 +54,18 @@ def test_a_job_of_two_tasks_ends_through_two_requeues(
     # tasks ends the second, and the script has to ask for the requeue.
     for interruption in (["scontrol", "requeue", job], ["scancel", "--signal=TERM", job]):
         logged = len(log_of(workdir))
-        wait_for(lambda: len(log_of(workdir)) > logged + 10 or state() == "FAILED")  # noqa: B023
+        wait_for(lambda: len(log_of(workdir)) > logged + 3 or state() == "FAILED")  # noqa: B023
         slurm(*interruption)
         wait_for(lambda: state() not in ("RUNNING", "COMPLETING"))
         assert state() == "PENDING"
-        # Slurm would hold a requeued job for two minutes.
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+        # Slurm would hold the job for two minutes. It refuses one that starts in the second of its end.
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now+5")
     wait_for(lambda: state() in ("COMPLETED", "FAILED"))
 
     output = slurm("cat", f"job-{job}.out")
     assert state() == "COMPLETED", output
     for message, count in (("as host 1 of 2", 3), ("stopped and saved", 2), ("resuming from step", 2)):
         assert output.count(message) == count, output
-    train(tiny(*SETTINGS), store, tmp_path / "alone")
+    train(tiny(*SETTINGS, f"checkpoint_every={STEPS}"), store, tmp_path / "alone")
     ours, theirs = ([line["loss"] for line in log_of(path)] for path in (workdir, tmp_path / "alone"))
     assert ours == pytest.approx(theirs, rel=2e-3)

@@ -96,7 +96,7 @@ def read_labels(path: Location, split_column: str | None = None) -> Labels:
             f"{path}, line {table.lines[files.index('')]}: no file is named; add it or drop the row"
         )
     splits = {name: _splits(path, table, name) for name in _split_names(path, table, split_column)}
-    _warn_of_case(path, labels)
+    _warn_of_lookalikes(path, labels)
     return _distinct(Labels(str(path), [file_key(file) for file in files], labels, splits), table.lines)
 
 
@@ -138,13 +138,12 @@ def _splits(path: Location, table: Table, name: str) -> list[str]:
     return [_SPLITS[cell.lower()] for cell in table.columns[name]]
 
 
-def _warn_of_case(path: Location, labels: list[str]) -> None:
+def _warn_of_lookalikes(path: Location, labels: list[str]) -> None:
     seen: dict[str, str] = {}
     for label in dict.fromkeys(labels):
-        if (other := seen.setdefault(label.casefold(), label)) != label:
-            logger.warning(
-                "%s: the labels %r and %r differ only in case, and are two classes", path, other, label
-            )
+        loose = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := seen.setdefault(loose, label)) != label:
+            logger.warning("%s: the labels %r and %r look alike, but are two classes", path, other, label)
             return
 
 

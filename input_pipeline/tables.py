@@ -69,7 +69,7 @@ def write_table(file: IO[str] | IO[bytes], columns: Mapping[str, Iterable[object
 
 
 def _clean(cell: str) -> str:
-    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
+    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b\0")
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 

@@ -27,6 +27,7 @@ SAVED_AS = {
     "backslashes": CLEAN.replace("/", "\\").replace("c.jpg", ".\\c.jpg"),
     "nfd": unicodedata.normalize("NFD", CLEAN),
     "twice over": CLEAN + "\ufeff" + CLEAN,
+    "padded with nul": CLEAN.replace("cat,", "cat\0,"),
     "short word": CLEAN.replace("validation", "val"),
     "other columns": CLEAN.replace("\n", ",note\n", 1).replace("train", "train,blurred"),
 }
@@ -91,7 +92,7 @@ def test_names_match_exactly_before_they_match_loosely(saved):
 
 def test_labels_that_differ_in_case_are_pointed_out(saved, caplog):
     assert read_labels(saved("file,label\na,Cat\nb,cat\n")).labels == ["Cat", "cat"]
-    assert "differ only in case" in caplog.text
+    assert "look alike" in caplog.text
 
 
 def test_merged_files_share_their_classes(saved):

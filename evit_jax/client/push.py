@@ -1,6 +1,5 @@
 """Uploads a cipher folder to a server."""
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -11,13 +10,11 @@ from tqdm import tqdm
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.client.remote import RemoteIndex, image_route
 from evit_jax.errors import EvitError
-from evit_jax.features.reading import Failures
 from evit_jax.features.source import list_cipher
 from evit_jax.jpeg.folder import photo_of
-from evit_jax.search.ids import check_id, printable
+from evit_jax.search.bad_files import BadFiles
+from evit_jax.search.ids import check_id
 from evit_jax.search.protocol import MAX_BATCH, peek, refuse_view, version_of
-
-logger = logging.getLogger(__name__)
 
 # With any other status the fault is not the file's, and the next one would fare no better.
 _FAULT_OF_THE_FILE = {400, 413, 414, 415, 422}
@@ -60,12 +57,7 @@ def push(
         raise EvitError("give --jobs from 1 to 64, and --retries of 0 or more")
     folder, ids = list_cipher(cipher)
     photos, report = [image for image in ids if not photo_of(image)], PushReport()
-
-    def fail(image: str, error: EvitError) -> None:
-        logger.error("%s: %s", printable(image), error)
-        report.failed += 1
-
-    failures = Failures(fail)
+    failures = BadFiles()
     with (
         tqdm(total=len(photos), unit="file", disable=None, leave=False) as progress,
         Connection(
@@ -101,14 +93,12 @@ def push(
         finally:
             connection.abandon()
             pool.shutdown(cancel_futures=True)
-    if not report.uploaded and not report.present:
-        # With no good file at all, this raises the first failure.
-        list(failures.watch([]))
-    failures.release()
+    failures.finish(bool(report.uploaded or report.present))
+    report.failed = failures.count
     return report
 
 
-def _versions(folder: Path, photos: list[str], fail: Failures, progress: tqdm) -> Iterator[dict[str, str]]:
+def _versions(folder: Path, photos: list[str], fail: BadFiles, progress: tqdm) -> Iterator[dict[str, str]]:
     """The versions of the files that are fit to send, in batches."""
     for start in range(0, len(photos), MAX_BATCH):
         versions = {}
@@ -117,13 +107,13 @@ def _versions(folder: Path, photos: list[str], fail: Failures, progress: tqdm) -
                 refuse_view(header := peek(folder / check_id(image)))
                 versions[image] = version_of(header)
             except (EvitError, OSError) as error:
-                fail(image, EvitError(getattr(error, "strerror", None) or error))
+                fail(image, error)
                 progress.update()
         if versions:
             yield versions
 
 
-def _upload(connection: Connection, folder: Path, image: str, limit: int) -> EvitError | None:
+def _upload(connection: Connection, folder: Path, image: str, limit: int) -> Exception | None:
     """Returns what is wrong with this file, if anything, and raises what would stop every other too."""
     try:
         if (size := peek(folder / image).file_length) > limit:
@@ -135,5 +125,5 @@ def _upload(connection: Connection, folder: Path, image: str, limit: int) -> Evi
             raise
         return error
     except (EvitError, OSError) as error:
-        return EvitError(getattr(error, "strerror", None) or error)
+        return error
     return None

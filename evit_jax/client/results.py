@@ -10,12 +10,14 @@ from tqdm import tqdm
 from evit_jax.cipher.codec import decrypt_bytes
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.cipher.restoration import save_photo
+from evit_jax.cipher.stored import check_place
 from evit_jax.client.connection import ServerError
 from evit_jax.client.results_page import Card, card_of, write_results_page
 from evit_jax.client.search import Searchable
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import is_cipher
 from evit_jax.search.hits import Hit
+from evit_jax.search.ids import printable
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class Opened:
 
     paths: dict[str, str] = field(default_factory=dict)
     unshared: list[str] = field(default_factory=list)
-    failed: dict[str, EvitError] = field(default_factory=dict)
+    failed: dict[str, Exception] = field(default_factory=dict)
 
 
 def open_results(
@@ -41,6 +43,7 @@ def open_results(
     key: Key,
     *,
     save: Path | None = None,
+    overwrite: bool = False,
     html: Path | None = None,
     query: tuple[str, bytes] = ("", b""),
 ) -> Opened:
@@ -50,7 +53,8 @@ def open_results(
         index: Where they were found.
         hits: Best first.
         key: The owner's key, or a share file's keys.
-        save: A folder for the originals, at their relative paths. No other file there is replaced.
+        save: A folder for the originals, at their relative paths.
+        overwrite: Whether they may replace different files there.
         html: A file for a page of them.
         query: The name and bytes of the query, for the top of that page.
     """
@@ -58,9 +62,10 @@ def open_results(
     for hit in tqdm(hits, unit="file", disable=None, leave=False, delay=1):
         try:
             photo = decrypt_bytes(index.fetch(hit.id), key)
+            check_place(key, hit.id, photo.record)
             if save:
-                save_photo(photo, save)
-        except EvitError as error:
+                save_photo(photo, save, overwrite=overwrite)
+        except (EvitError, OSError) as error:
             if isinstance(error, ServerError) and error.status is None:
                 raise
             if isinstance(error, WrongKeyError) and isinstance(key, SharedKeys):
@@ -87,7 +92,7 @@ def _report(opened: Opened, count: int) -> None:
             "none of the results is among the images shared with you: ask the owner to share them"
         )
     for image_id, error in opened.failed.items():
-        logger.error("%s: %s", image_id, error)
+        logger.error("%s: %s", image_id, printable(str(error)))
     for image_id in opened.unshared:
         logger.info("%s: not shared with you, so it stays encrypted", image_id)
 

@@ -155,10 +155,12 @@ class Collection:
         if query.shape != (self.dim,) or not abs(float(query @ query) - 1) < 0.02:
             raise EvitError(f"a query must be a unit vector of {self.dim} finite numbers")
         with self._reader.reading() as database:
-            scores, serials = self._mirror(database).search(query, k)
-            ids = database.ids(serials)
-        hits = [Hit(ids[s], min(1.0, max(-1.0, score))) for s, score in zip(serials, scores, strict=True)]
-        return sorted(hits, key=lambda hit: (-hit.score, hit.id))
+            if not (serials := self._mirror(database).candidates(query, k)):
+                return []
+            ids, vectors = database.vectors(serials)
+        # Not a matrix product, for which BLAS would wake threads that then spin.
+        scores = np.einsum("nd,d->n", vectors, query).clip(-1, 1).tolist()
+        return sorted(map(Hit, ids, scores), key=lambda hit: (-hit.score, hit.id))[:k]
 
     def _mirror(self, database: Database) -> Neighbours:
         self._neighbours = self._neighbours or Neighbours.of(database)

@@ -16,6 +16,7 @@ from evit_jax.errors import EvitError
 
 FORMAT_VERSION = 1
 _BUSY_SECONDS = 60
+_LOG_BYTES = 16 << 20
 _CHUNK_ROWS = 8192
 
 # Serial numbers are never reused, so "all that has happened since" is two range scans.
@@ -84,6 +85,7 @@ class Database:
             )
             self._execute = self._connection.execute
             self._execute("PRAGMA synchronous = FULL")
+            self._execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
             (version,) = self._execute("PRAGMA user_version").fetchone()
             if version == FORMAT_VERSION:
                 self._execute("PRAGMA journal_mode = WAL")
@@ -186,11 +188,17 @@ class Database:
         cursor = self._execute("SELECT serial, vector FROM images WHERE serial > ?", (position.added,))
         while rows := cursor.fetchmany(_CHUNK_ROWS):
             serials, blobs = zip(*rows, strict=True)
-            yield np.array(serials, np.int64), np.frombuffer(b"".join(blobs), "<f4").reshape(len(rows), -1)
+            yield np.array(serials, np.int64), _stack(blobs)
 
-    def ids(self, serials: list[int]) -> dict[int, str]:
-        query = "SELECT serial, images.id FROM json_each(?) JOIN images ON serial = value"
-        return dict(self._execute(query, (json.dumps(serials),)))
+    def vectors(self, serials: list[int]) -> tuple[list[str], np.ndarray]:
+        """The ids and vectors of one or more images, in any order."""
+        query = "SELECT images.id, vector FROM json_each(?) JOIN images ON serial = value"
+        ids, blobs = zip(*self._execute(query, (json.dumps(serials),)), strict=True)
+        return list(ids), _stack(blobs)
+
+
+def _stack(blobs: Sequence[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(blobs), "<f4").reshape(len(blobs), -1)
 
 
 def _folder_bytes(entry: Entry) -> bytes | None:

@@ -14,7 +14,7 @@ _SAMPLES_A_LIST = 48
 
 
 def build_inverted(database: Database, dim: int) -> faiss.IndexIVF:
-    """Indexes every vector, at half precision, probing as many lists as `TARGET_RECALL` takes."""
+    """Indexes every vector, at a byte a number, probing as many lists as `TARGET_RECALL` takes."""
     count = database.position().size
     lists = max(1, min(2 * int(count**0.5), count // _SAMPLES_A_LIST))
     sample = _sample(database, count, min(count, lists * _SAMPLES_A_LIST + _PROBE_QUERIES))
@@ -22,9 +22,11 @@ def build_inverted(database: Database, dim: int) -> faiss.IndexIVF:
     queries = sample[:held_out].copy()
 
     index = faiss.IndexIVFScalarQuantizer(
-        faiss.IndexFlatIP(dim), dim, lists, faiss.ScalarQuantizer.QT_fp16, faiss.METRIC_INNER_PRODUCT, False
+        faiss.IndexFlatIP(dim), dim, lists, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT, False
     )
     index.cp.min_points_per_centroid = 1
+    # Room on both sides of each coordinate's range, for later photos that are unlike the sample.
+    index.sq.rangestat_arg = 0.25
     index.train(sample[held_out:])
     del sample
 

@@ -1,6 +1,8 @@
 """FAISS's copy of the vectors. It follows the database, and can be thrown away at any time."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,6 +17,20 @@ from input_pipeline.atomic import atomic_file
 EXACT_LIMIT = 50_000
 SNAPSHOT = "vectors.faiss"
 _MIN_PROBES = 8
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """OpenMP's workers spin after a job and starve XLA's, which made a query three times slower.
+
+    The setting belongs to the calling thread, so a rebuild in another still has every core.
+    """
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(threads)
 
 
 @dataclass
@@ -66,7 +82,7 @@ class Neighbours:
             if checksum != record["crc32"]:
                 return None
             file.seek(0)
-            index = faiss.read_index(faiss.PyCallbackIOReader(file.read))
+            index = faiss.read_index(faiss.PyCallbackIOReader(file.read))  # type: ignore[attr-defined]
         position = Position(*record["position"])
         return cls(index, position, Position(*record["built_at"]), position)
 
@@ -88,7 +104,7 @@ class Neighbours:
                     failures.append(error)
                 return len(chunk)
 
-            faiss.write_index(self.index, faiss.PyCallbackIOWriter(write))
+            faiss.write_index(self.index, faiss.PyCallbackIOWriter(write))  # type: ignore[attr-defined]
             if failures:
                 raise failures[0]
         return {"crc32": checksum, "position": self.position, "built_at": self.built_at}
@@ -111,35 +127,37 @@ class Neighbours:
         arrivals = now.added - self.built_at.added
         return self.exact or arrivals > self.built_at.size or now.size < self.built_at.size // 4
 
+    @_one_thread()
     def catch_up(self, database: Database) -> None:
         """Applies what any process has added, replaced or deleted since `position`."""
         now = database.position()
         if now == self.position:
             return
         if len(removed := database.removed_since(self.position)):
-            self.index.remove_ids(removed)
+            self.index.remove_ids(faiss.IDSelectorBatch(removed))
         for serials, vectors in database.added_since(self.position):
             self.index.add_with_ids(vectors, serials)
             # If the next chunk cannot be read, another try must not add this one again.
             self.position = Position(int(serials[-1]), now.removed)
         self.position = now
 
-    def search(self, query: np.ndarray, k: int) -> tuple[list[float], list[int]]:
-        """Scores and serial numbers of the best `k`, or of all if there are fewer."""
-        k = min(k, self.index.ntotal)
-        if k == 0:
-            return [], []
-        scores, serials = self.index.search(query[None], k, params=self._effort(k, 1))
+    @_one_thread()
+    def candidates(self, query: np.ndarray, k: int) -> list[int]:
+        """Serial numbers among which to look for the best `k`: spares make up for the rounded vectors."""
+        count = min(k if self.exact else 2 * k + 10, self.index.ntotal)
         widening = 1
-        # FAISS pads with -1 when the lists that it visited hold fewer than k vectors.
-        while serials[0, -1] < 0:
+        while count:
+            (serials,) = self.index.search(query[None], count, params=self._effort(k, widening))[1]
+            # FAISS pads with -1 when the lists that it visited hold too few vectors.
+            if serials[-1] >= 0:
+                return serials.tolist()
             widening *= 4
-            scores, serials = self.index.search(query[None], k, params=self._effort(k, widening))
-        return scores[0].tolist(), serials[0].tolist()
+        return []
 
     def _effort(self, k: int, widening: int) -> faiss.SearchParametersIVF | None:
-        if self.exact or (k <= 10 and widening == 1):
+        if not isinstance(self.index, faiss.IndexIVF) or (k <= 10 and widening == 1):
             return None
         # The number of probes was measured for ten neighbours; more of them lie further afield.
-        probes = int(self.index.nprobe * max(1, k / 10) ** 0.5 * widening)
-        return faiss.SearchParametersIVF(nprobe=min(probes, self.index.nlist))
+        effort = faiss.SearchParametersIVF()
+        effort.nprobe = min(int(self.index.nprobe * max(1, k / 10) ** 0.5 * widening), self.index.nlist)
+        return effort

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from evit_jax.errors import EvitError
+from evit_jax.features.reading import usable_cores
 from evit_jax.jpeg.header import HEADER_BYTES, read_header
 from evit_jax.search.access import can_read, can_write
 from evit_jax.search.bodies import RAW_BODY, read_body, stream_body
@@ -63,7 +64,7 @@ def index_router(index: "Index") -> APIRouter:
     """Searching `index`, and adding, fetching and deleting its images."""
     router = APIRouter(responses={"4XX": {"model": Problem}})
     # Separate pools, so that slow uploaders cannot keep searches waiting.
-    searches, uploads = CapacityLimiter(os.cpu_count() or 1), CapacityLimiter(_UPLOADS_AT_ONCE)
+    searches, uploads = CapacityLimiter(usable_cores()), CapacityLimiter(_UPLOADS_AT_ONCE)
 
     @router.post("/search", dependencies=_READ, openapi_extra=RAW_BODY, response_model=list[Result])
     async def search(request: Request, k: Annotated[int, Query(ge=1, le=MAX_K)] = 10) -> Response:

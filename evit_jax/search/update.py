@@ -1,6 +1,5 @@
 """Brings an index up to date with a cipher folder."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,18 +9,17 @@ from pathlib import Path
 from tqdm import tqdm
 
 from evit_jax.errors import EvitError
-from evit_jax.features.reading import Failures, read_many
+from evit_jax.features.reading import read_many
 from evit_jax.features.source import list_cipher
 from evit_jax.jpeg.folder import photo_of
 from evit_jax.models.model import Model
+from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.collection import check_quality
 from evit_jax.search.database import Entry
-from evit_jax.search.ids import check_id, printable
+from evit_jax.search.ids import check_id
 from evit_jax.search.index import Index, ModelSource, resolve_model
 from evit_jax.search.protocol import peek, refuse_view, version_of
 from input_pipeline.records import Tags
-
-logger = logging.getLogger(__name__)
 
 _BATCH = 256
 
@@ -75,20 +73,12 @@ def update_index(
     if prune and not is_folder:
         raise EvitError("--prune would remove every other image: give it a whole cipher folder")
     photos, report = [image for image in ids if not photo_of(image)], UpdateReport()
-
-    def fail(image: str, error: EvitError) -> None:
-        logger.error("%s: %s", printable(image), error)
-        report.failed += 1
-
-    failures = Failures(fail)
+    failures = BadFiles()
     with ExitStack() as stack:
         opened = stack.enter_context(Index.open(index, model, dim)) if Index.exists(index) else None
         model = opened.model if opened else resolve_model(model)
         plan = _plan(folder, photos, opened, model, copy, failures)
-        if not plan.fresh and not plan.unchanged:
-            # With no good file at all, this raises the first failure.
-            list(failures.watch([]))
-        failures.release()
+        failures.finish(bool(plan.fresh or plan.unchanged))
         opened = opened or stack.enter_context(Index.open(index, model, dim, create=True))
 
         report.unchanged = plan.unchanged
@@ -105,11 +95,12 @@ def update_index(
             gone = [e.id for e in opened.entries() if e.id not in present and (prune or e.folder == folder)]
             report.removed = opened.delete(gone)
         opened.tidy()
+    report.failed = failures.count
     return report
 
 
 def _plan(
-    folder: Path, photos: list[str], index: Index | None, model: Model, copy: bool, fail: Failures
+    folder: Path, photos: list[str], index: Index | None, model: Model, copy: bool, fail: BadFiles
 ) -> _Plan:
     plan, check_model = _Plan(), cache(model.check_features)
     held = Tags() if index is None else index.tags
@@ -120,7 +111,7 @@ def _plan(
             check_model(tags := Tags(header.scheme, header.quality))
             check_quality(held, tags)
         except (EvitError, OSError) as error:
-            fail(image, EvitError(getattr(error, "strerror", None) or error))
+            fail(image, error)
             continue
         held = held if held.quality else tags
         entry = None if index is None else index.entry(image)
@@ -133,7 +124,7 @@ def _plan(
     return plan
 
 
-def _refer(index: Index, folder: Path, plan: _Plan, fail: Failures) -> Iterator[tuple[int, int]]:
+def _refer(index: Index, folder: Path, plan: _Plan, fail: BadFiles) -> Iterator[tuple[int, int]]:
     """Yields, step by step, how many images went in and how many of them replaced another."""
     for versions in plan.fresh.values():
         for ids, features, tags in read_many(folder, versions, _BATCH, fail):
@@ -141,7 +132,7 @@ def _refer(index: Index, folder: Path, plan: _Plan, fail: Failures) -> Iterator[
             yield len(ids), index.add(entries, index.embedder(features), index.model.fingerprint, tags)
 
 
-def _copy(index: Index, folder: Path, plan: _Plan, fail: Failures) -> Iterator[tuple[int, int]]:
+def _copy(index: Index, folder: Path, plan: _Plan, fail: BadFiles) -> Iterator[tuple[int, int]]:
     for versions in plan.fresh.values():
         for image in versions:
             try:

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import SharedKeys, generate_key, save_key
+from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.push import PushReport, push
 from evit_jax.jpeg.folder import view_id
 from evit_jax.jpeg.header import read_header
@@ -158,6 +159,8 @@ def test_results_are_saved_byte_for_byte(evit, archive, request, tmp_path, where
     outcome = evit(*command, "-k", 5000, "--save", tmp_path / "out")
     assert (outcome.status, PHOTO in outcome.err, len(contents(tmp_path / "out"))) == (1, True, 24)
     assert (tmp_path / "out" / PHOTO).read_bytes() == b"another photo"
+    assert evit(*command, "-k", 1, "--save", tmp_path / "out", "--overwrite").status == 0
+    assert contents(tmp_path / "out") == contents(archive.photos)
 
 
 def test_a_share_file_opens_only_its_images(evit, archive, built, tmp_path):
@@ -231,6 +234,7 @@ def test_wrong_answers_get_one_harmless_line(evit, archive, mock, tmp_path):
             "search": [hit],
             "images": encrypt_bytes((archive.photos / PHOTO).read_bytes(), archive.key, "../up.jpg"),
         },
+        {"search": [hit | {"id": opaque_id(archive.key, OTHER)}], "images": archive.files[PHOTO]},
         {"info": INFO | {"quality": 10**6}},
         {"info": INFO | {"api": 2}},
         {"info": []},

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help='print a list of {"id", "score"}, best first')
     parser.add_argument("--key", type=Path, help="the owner's key or a share file, to decrypt the results")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write the results' originals here")
+    parser.add_argument("--overwrite", action="store_true", help="let --save replace different files")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page of the results")
     parser.add_argument(
         "--model", metavar="DIR", help="refuse a local index that was made with another model"
@@ -52,7 +53,13 @@ def run(args: argparse.Namespace) -> int:
             from evit_jax.client.results import open_results
 
             opened = open_results(
-                index, hits, key, save=args.save, html=args.html, query=(args.query.name, query)
+                index,
+                hits,
+                key,
+                save=args.save,
+                overwrite=args.overwrite,
+                html=args.html,
+                query=(args.query.name, query),
             )
             paths, failed = opened.paths, bool(opened.failed)
     if args.json:

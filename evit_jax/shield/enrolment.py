@@ -86,7 +86,7 @@ def enroll(
                     f"{folder} already has another vector for {name_rows(rows.ids, clashes)}: "
                     "pass --replace to change it, or --prefix to keep both"
                 )
-            dropped = {rows.ids[row] for row in np.flatnonzero(clashes)}
+            dropped = {rows.ids[row] for row in np.flatnonzero(clashes).tolist()}
             total = _update(
                 folder, opened, keys, space, contents, dropped, rows.take(np.flatnonzero(differs))
             )

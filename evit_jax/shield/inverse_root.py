@@ -45,7 +45,7 @@ class InverseRoot:
         polynomial = Polynomial.fit(t, (1 + t) ** -0.5, POLYNOMIAL_DEGREE, w=weights).convert()
         errors = np.abs(polynomial(t) * np.sqrt(1 + t) - 1)
         mean, worst = float(errors[: len(pairs)].mean()), float(errors.max())
-        return cls(low, high, middle**-0.25, polynomial.coef.tolist(), mean, worst)
+        return cls(low, high, middle**-0.25, np.real(polynomial.coef).tolist(), mean, worst)
 
     def covers(self, hashes: Float[np.ndarray, "n length"]) -> np.ndarray:
         squares = np.square(hashes).sum(axis=1)

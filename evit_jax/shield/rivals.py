@@ -48,7 +48,7 @@ class NegativeRecognition:
     def positive(self, vectors: Float[np.ndarray, "n dim"]) -> Int[np.ndarray, "n features"]:
         """The bins of a probe."""
         features = np.tanh(vectors @ self.expansion)
-        return np.sum([features > edge for edge in self.edges], axis=0, dtype=np.int8)
+        return np.asarray((features[None] > self.edges[:, None]).sum(axis=0, dtype=np.int8))
 
     def negative(
         self, vectors: Float[np.ndarray, "n dim"], generator: np.random.Generator

@@ -33,7 +33,7 @@ def shared_key_trial(trials: Trials, vectors: Rows, settings: HashSettings) -> R
     keys, known = draw_keys(settings, settings.window, trials.seed), vectors[trials.fit]
     stage = f"PolyProtect, {vectors.shape[1]} dimensions, overlap {settings.overlap}"
     first = trials.timed(stage, len(vectors), lambda: keys[0](vectors))[trials.test]
-    found = [
+    found: list[Result] = [
         {
             "rank_1": rank_1(cosines(stored[trials.test], stored[trials.test]), trials.identities),
             "attributes": attribute_leakage(stored, trials.population),

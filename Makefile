@@ -36,3 +36,7 @@ $(BIN)/uv:
 $(VENV)/.plots $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[$*]'
 	touch $@
+
+# COREL is a folder with Corel10K's images/ and splits.csv.
+default-model: $(VENV)/.plots
+	$(BIN)/python -m benchmarks.default_model "$$COREL" build/corel --retrain

@@ -33,8 +33,10 @@ class CompactConfig(EncoderConfig):
             would otherwise be learned by heart.
         summary: Principal components kept of the histogram and covariance of all blocks.
         summary_noise: The same as `huffman_noise`, for the summary.
-        anchor: The share of the embedding that is the summary under a closed-form metric. That part
-            carries over to kinds of photo that training never saw.
+        anchor: The share of a similarity that comes from the summary under a closed-form metric. That part
+            leads the embedding, and carries over to kinds of photo that training never saw.
+        anchor_columns: The share of the embedding's columns that it takes, if `anchor` is set.
+        anchor_labels: Fits that metric to the labels even under MoCo. ArcFace always does.
         view_weight: How hard that metric tries to ignore the difference between a photo and its views.
         posterior: If set, a model trained by ArcFace embeds its belief about the class, as a softmax at
             this scale. That ranks better among the training classes, and worse outside them.
@@ -53,7 +55,9 @@ class CompactConfig(EncoderConfig):
     summary: int = 384
     summary_noise: float = 1.0
     anchor: float = 0.0
-    view_weight: float = 0.5
+    anchor_columns: float = 0.5
+    anchor_labels: bool = False
+    view_weight: float = 0.0
     posterior: float = 0.0
     matryoshka: tuple[int, ...] = (64, 128)
 
@@ -61,10 +65,15 @@ class CompactConfig(EncoderConfig):
         for name, most in (("blocks", BLOCKS), ("summary", DESCRIPTOR)):
             if not 1 <= getattr(self, name) <= most:
                 raise EvitError(f"model.{name} must be from 1 to {most}, not {getattr(self, name)}")
-        if not 0 <= self.anchor <= 1:
-            raise EvitError(f"model.anchor is a share, from 0 to 1, not {self.anchor}")
+        if not (0 <= self.anchor < 1 and 0 < self.anchor_width < self.width):
+            raise EvitError("model.anchor and model.anchor_columns are shares: keep them between 0 and 1")
         if min(self.block_width, *self.matryoshka, 1) < 1:
             raise EvitError("model.block_width and each size in model.matryoshka must be 1 or more")
+
+    @property
+    def anchor_width(self) -> int:
+        """The columns of the closed-form metric."""
+        return round(self.anchor_columns * self.width)
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -82,7 +91,7 @@ class CompactConfig(EncoderConfig):
             "lengths": fit_whitening(sample.lengths[:, ::48].reshape(-1, LENGTHS), LENGTHS),
             "huffman": fit_whitening(np.sqrt(sample.huffman), HUFFMAN_COMPONENTS),
             "summary": summary,
-            "metric": fit_metric(summaries, photos, classes, self.width, self.view_weight),
+            "metric": fit_metric(summaries, photos, classes, self.anchor_width, self.view_weight),
         }
 
     def training_flops(self) -> float:
@@ -166,7 +175,7 @@ class CompactEncoder(nn.Module):
             return nn.Dense(width, dtype=self.dtype, name=name)
 
         summariser = fitted("summary", empty_summary, config.summary)
-        metric = fitted("metric", jnp.eye, config.summary, config.width)
+        metric = fitted("metric", jnp.eye, config.summary, config.anchor_width)
         summary = summarise(summariser, lengths) if summary is None else summary
         counts = whiten(fitted("huffman", empty_whitening, HUFFMAN, HUFFMAN_COMPONENTS), jnp.sqrt(huffman))
         if keys is not None:
@@ -187,5 +196,8 @@ class CompactEncoder(nn.Module):
             token += 0.3 * dense(config.width, "huffman_output")(hidden)
         for layer in range(config.depth):
             token = TokenLayer(config, self.dtype, name=f"layer_{layer}")(token, blocks)
-        learned = unit(nn.LayerNorm(name="norm")(token))
-        return (1 - config.anchor) ** 0.5 * learned + config.anchor**0.5 * unit(summary @ metric)
+        token = nn.LayerNorm(name="norm")(token)
+        if not config.anchor:
+            return token
+        anchor, learned = unit(summary @ metric), unit(token[:, config.anchor_width :])
+        return jnp.concatenate([config.anchor**0.5 * anchor, (1 - config.anchor) ** 0.5 * learned], axis=1)

@@ -40,7 +40,7 @@ class EncoderConfig:
         """The `statistics` collection: what is fitted to training images and then left alone.
 
         `photos` gives each view the position of its photo in `sample`, and each photo its own.
-        `classes` numbers each image's class, if the run is supervised.
+        `classes` names each image's class, if the run is supervised.
         """
         return {}
 

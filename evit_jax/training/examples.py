@@ -93,6 +93,8 @@ def fit_statistics(examples: Examples, store: FeatureStore) -> Variables:
     views = random.permutation(examples.rows[~is_photo & np.isin(photo_of[examples.rows], photos)])
     rows = np.sort(np.concatenate([photos, views[:STATISTICS_SAMPLE]]))
     classes = None
-    if config.objective == "arcface":
-        classes = examples.labels[np.searchsorted(examples.rows[is_photo], photo_of[rows])]
+    if config.objective == "arcface" or getattr(config.model, "anchor_labels", False):
+        if store.catalogue.labels is None:
+            raise EvitError("model.anchor_labels needs labels: extract with --labels, or set it to false")
+        classes = store.catalogue.labels[rows]
     return config.model.fit_statistics(store.read(rows), np.searchsorted(rows, photo_of[rows]), classes)

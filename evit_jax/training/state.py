@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # The encoders' fields that trained weights depend on.
 _ARCHITECTURE = (
     *("width", "depth", "heads", "mlp", "pixels", "huffman_token", "huffman_width", "huffman_activation"),
-    *("block_width", "summary", "stages", "channels"),
+    *("block_width", "summary", "anchor_columns", "stages", "channels"),
 )
 
 

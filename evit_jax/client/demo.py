@@ -92,7 +92,8 @@ def _encrypt(run: Path, collection: Collection, key: OwnerKey) -> None:
 
 
 def _train(run: Path, config_name: str, steps: int) -> None:
-    config = read_config(config_name, [f"steps={steps}", f"batch_size={BATCH_SIZE}", "validation.fraction=0"])
+    settings = [f"steps={steps}", f"batch_size={BATCH_SIZE}", "validation.fraction=0"]
+    config = read_config(config_name, settings)
     extract(run / "cipher", run / "features.npz")
     if train(config, run / "features.npz", run / "workdir").signal:
         raise KeyboardInterrupt
@@ -103,7 +104,7 @@ def _train(run: Path, config_name: str, steps: int) -> None:
 def _search(index: Searchable, query: Path, key: OwnerKey, run: Path) -> list[Tile]:
     photo = query.read_bytes()
     cipher = encrypt_query(photo)
-    tiles = [Tile(cipher, "under a one-time key", photo, "not in the collection")]
+    tiles = [Tile(cipher, "under a one-time key", photo, str(query.relative_to(run)))]
     for hit in search_with(index, cipher, RESULTS):
         stored = index.fetch(hit.id)
         result = decrypt_bytes(stored, key)

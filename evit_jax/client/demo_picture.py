@@ -104,4 +104,4 @@ def _at_most_four_to_one(picture: Image.Image) -> Image.Image:
 
 def _short(caption: str) -> str:
     printable = "".join(letter if letter.isprintable() else "?" for letter in caption)
-    return printable if len(printable) <= 26 else "…" + printable[-25:]
+    return printable if len(printable) <= 24 else "…" + printable[-23:]

@@ -45,7 +45,9 @@ def random_model(config, tags):
 
 @pytest.fixture(scope="session")
 def model():
-    return random_model(CompactConfig(width=32, depth=1, mlp=32, matryoshka=(8,)), TAGS)
+    return random_model(
+        CompactConfig(width=32, depth=1, mlp=32, summary=8, block_width=8, matryoshka=(8,)), TAGS
+    )
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,7 @@ def test_mistakes_are_named_and_leave_nothing(evit, tmp_path, make_photo, monkey
     assert (contents(tmp_path), set(tmp_path.rglob("*"))) == before
 
 
+@pytest.mark.slow
 def test_two_photos_come_back_byte_for_byte_and_other_files_stay(evit, tmp_path, photo_folder):
     (tmp_path / "run-1").mkdir()
     (tmp_path / "run-1" / "notes.txt").write_text("mine")
@@ -102,3 +103,12 @@ def test_each_query_finds_pieces_of_its_own_photo(evit, tmp_path):
     assert "compact-arcface" in result.err
     for number, label in enumerate(list(demo_photos.SAMPLES)[:3], 1):
         assert len(list((tmp_path / "run-1" / "results" / str(number) / label).iterdir())) >= 4
+
+
+@pytest.mark.slow
+def test_heavy_photos_are_not_sealed_and_come_back_small(evit, tmp_path, photo_folder, monkeypatch):
+    monkeypatch.setattr("evit_jax.client.demo.MOST_SEALED_BYTES", 0)
+    result = evit("demo", "--out", tmp_path, "--photos", photo_folder / "kind0" / "photo0.jpg", "--steps", 1)
+    assert result.status == 0
+    assert "search-only" in result.err
+    assert [Image.open(path).size for path in tmp_path.glob("run-1/results/1/*/*")] == [(192, 128)] * 5

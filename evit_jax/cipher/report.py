@@ -45,6 +45,8 @@ def attempt(work: Callable[[str], Outcome], name: str) -> Outcome:
         return Outcome(name, LOCKED, str(error))
     except EvitError as error:
         return Outcome(name, FAILED, str(error))
+    except UnicodeError:
+        return Outcome(name, FAILED, "its name cannot be written in this locale: set PYTHONUTF8=1")
     except MemoryError:
         return Outcome(name, FAILED, "not enough memory: free some, or use fewer --jobs")
     except OSError as error:

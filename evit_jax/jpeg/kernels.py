@@ -54,8 +54,8 @@ def _refill(words: np.ndarray, window: Word, held: Word, word: Word) -> tuple[Wo
 
 @_step
 def _next_symbol(
-    words: np.ndarray, decoding: np.ndarray, table: int, window: int, held: int, word: int
-) -> tuple[int, int, int, int, int]:
+    words: np.ndarray, decoding: np.ndarray, table: Word, window: Word, held: Word, word: Word
+) -> tuple[Word, Word, Word, Word, Word]:
     """Returns the symbol and the bits that it took (0 for a bad code), then the reader's new state.
 
     A short code and its VLI take at most 21 bits, which leaves the 10 that the next look-up needs.
@@ -74,7 +74,7 @@ def _next_symbol(
 
 
 @_step
-def _append(output: np.ndarray, tail: int, position: int, count: int, bits: int) -> tuple[int, int]:
+def _append(output: np.ndarray, tail: Word, position: Word, count: Word, bits: Word) -> tuple[Word, Word]:
     """Writes `count` (at most 32) `bits`. Returns the last 64 bits written, and the new position.
 
     It always stores the last complete word, one place up, so as to need no branch; see `_close`.
@@ -85,14 +85,14 @@ def _append(output: np.ndarray, tail: int, position: int, count: int, bits: int)
 
 
 @_step
-def _close(output: np.ndarray, tail: int, position: int) -> np.ndarray:
+def _close(output: np.ndarray, tail: Word, position: Word) -> np.ndarray:
     """The words that `_append` wrote."""
     _append(output, tail, position, uint64(32), uint64(0))
     return output[1:]
 
 
 @_step
-def _take(words: np.ndarray, position: int, count: int) -> int:
+def _take(words: np.ndarray, position: Word, count: Word) -> Word:
     """The `count` (at most 32) bits at `position`."""
     word = position >> uint64(5)
     pair = uint64(words[word]) << uint64(32) | uint64(words[word + uint64(1)])
@@ -100,7 +100,7 @@ def _take(words: np.ndarray, position: int, count: int) -> int:
 
 
 @_step
-def _block_status(position: int, bits: int, taken: int, index: int) -> int:
+def _block_status(position: Word, bits: Word, taken: Word, index: Word) -> int:
     """Judges a block by where it ended, the bits that its last symbol took, and its last index."""
     if position > uint64(bits):
         return SHORT_SCAN
@@ -110,7 +110,7 @@ def _block_status(position: int, bits: int, taken: int, index: int) -> int:
 
 
 @_step
-def _ending(words: np.ndarray, position: int, bits: int) -> int:
+def _ending(words: np.ndarray, position: Word, bits: Word) -> int:
     """After the last block there may be only the ones that fill its byte."""
     spare = bits - position
     if spare > 7 or _take(words, position, spare) + uint64(1) != uint64(1) << spare:

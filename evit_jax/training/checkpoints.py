@@ -1,5 +1,7 @@
 """Training state on disk, through Orbax."""
 
+import sys
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -48,8 +50,14 @@ class Checkpoints:
 
     def restore(self, like: TrainState) -> TrainState:
         """The newest state, which must have the structure of `like`."""
+        # After one read fails, those still under way each print a traceback about Orbax's closed event loop.
+        report = sys.unraisablehook
+        sys.unraisablehook = lambda late: (
+            None if str(late.exc_value) == "Event loop is closed" else report(late)
+        )
         try:
             state = self._manager.restore(self.latest, args=ocp.args.StandardRestore(like))
+            sys.unraisablehook = report
             return jax.tree.map(lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), like, state)
         except Exception as error:
             # Orbax raises a bare Exception for an array that it cannot read.

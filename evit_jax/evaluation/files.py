@@ -7,7 +7,6 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -115,8 +114,11 @@ def _plain_batch(batch: Batch) -> tuple[list[str], np.ndarray]:
 def _write_npz(path: Path, batches: Iterable[Batch], dim: int, note: str) -> int:
     # A member's header holds its shape and the longest id, which are known only at the end.
     # They wait beside the output, because the system's temporary folder is often in memory.
-    spool = partial(tempfile.TemporaryFile, dir=path.parent)
-    with atomic_file(path) as file, spool() as vectors, spool() as names:
+    with (
+        atomic_file(path) as file,
+        tempfile.TemporaryFile(dir=path.parent) as vectors,
+        tempfile.TemporaryFile(dir=path.parent) as names,
+    ):
         rows, longest = 0, 1
         for ids, embeddings in batches:
             vectors.write(embeddings.tobytes())

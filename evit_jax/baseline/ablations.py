@@ -10,8 +10,9 @@ TITLES = {
     6: "ArcFace's scale and margin",
     7: "Backbone and input",
 }
-# About two minutes a run on two cores: 30 epochs of Corel10K's training photos.
-COMPACT_STEPS = 1640
+# 30 epochs of Corel10K's training photos. The embedding is the encoder's output alone, since the closed-form
+# anchor and the class posterior would hide what a switch does to it.
+COMPACT = ("steps=1640", "model.anchor=0", "model.posterior=0")
 
 
 class Row(NamedTuple):

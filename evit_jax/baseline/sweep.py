@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_jax.baseline.ablations import COMPACT_STEPS, TITLES, Row, Size, table_rows
+from evit_jax.baseline.ablations import COMPACT, TITLES, Row, Size, table_rows
 from evit_jax.baseline.runs import Dataset, Run, Scores, run_all, summary
 from evit_jax.errors import EvitError
 from evit_jax.training.config import flat_fields
@@ -63,7 +63,7 @@ def plan(
 def _run(row: Row, size: Size, data: Dataset, overrides: Sequence[str]) -> Run:
     name = f"{size}-{row.objective}"
     # With nothing held out, every train row is trained on and the last model is the one scored.
-    shared = ["validation.fraction=0", *([f"steps={COMPACT_STEPS}"] if size == "compact" else []), *overrides]
+    shared = ["validation.fraction=0", *(COMPACT if size == "compact" else ()), *overrides]
     if "model.kind=resnet" in row.switches:
         # Once the base config has accepted them, the fields that a ResNet lacks can safely be left out.
         read_config(name, shared)

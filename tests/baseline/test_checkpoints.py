@@ -104,10 +104,7 @@ def test_the_golden_export_opens(torch):
 def test_training_goes_on_from_an_import(evit, their_state, make_features, tmp_path):
     model = state_model(their_state("moco"))
     save_model(model, tmp_path / "imported")
-    sizes = [
-        f"model.{name}={getattr(model.config, name)}" for name in ("width", "depth", "mlp", "huffman_width")
-    ]
-    options = [f"--set={each}" for each in (*sizes, "steps=1", "batch_size=4", "moco.queue_size=16")]
+    options = [f"--set={each}" for each in ("steps=1", "batch_size=4", "moco.queue_size=16")]
     places = (
         "--data",
         make_features("baseline"),

@@ -15,13 +15,18 @@ _EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags(
 _SPLITS = ("train", "validation", "test", "")
 
 
+def tag_arrays(tags: Tags) -> dict[str, np.ndarray]:
+    """The format's version, and the tags that are known."""
+    values = {"format_version": FORMAT_VERSION, **vars(tags)}
+    return {name: np.asarray(value) for name, value in values.items() if value is not None}
+
+
 def to_arrays(catalogue: Catalogue, tags: Tags) -> dict[str, np.ndarray]:
     """What is unknown or absent is left out."""
-    values = {"format_version": FORMAT_VERSION, **vars(catalogue), **vars(tags)}
-    arrays = {name: np.asarray(value) for name, value in values.items() if value is not None}
+    arrays = {name: np.asarray(value) for name, value in vars(catalogue).items() if value is not None}
     for name in {"ids", "labels", "splits"} & set(arrays):
         arrays[name] = arrays[name].astype(str, copy=False)
-    return arrays
+    return {**tag_arrays(tags), **arrays}
 
 
 def check_version(path: Location, arrays: Mapping[str, np.ndarray]) -> None:

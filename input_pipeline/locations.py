@@ -21,8 +21,8 @@ def is_remote(path: Location) -> bool:
 
 def names_in(folder: Location) -> list[str]:
     """What `folder` holds; nothing if it is not a folder."""
-    folder = epath.Path(folder)
-    return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+    path = epath.Path(folder)
+    return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
 
 
 @contextmanager

@@ -38,20 +38,20 @@ def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard
 
     Returns the shards that are present.
     """
-    out = epath.Path(out)
-    target = out if shard.count == 1 else out.parent / part_name(out.stem, run, shard)
+    path = epath.Path(out)
+    target = path if shard.count == 1 else path.parent / part_name(path.stem, run, shard)
     with published(target) as local:
         _write_chunks(local, chunks, capacity, run)
     parts = PartSet(run, shard.count)
-    found = find_parts(names_in(out.parent), out.stem)
+    found = find_parts(names_in(path.parent), path.stem)
     if shard.count > 1:
         if parts in found and len(found[parts]) < shard.count:
             return sorted(found[parts])
-        _join_parts(out, parts)
+        _join_parts(path, parts)
     for others, present in found.items():
         for index in present:
-            name = part_name(out.stem, others.run, Shard(index, others.shard_count))
-            (out.parent / name).unlink(missing_ok=True)
+            name = part_name(path.stem, others.run, Shard(index, others.shard_count))
+            (path.parent / name).unlink(missing_ok=True)
     return list(range(shard.count))
 
 

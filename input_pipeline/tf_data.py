@@ -1,15 +1,19 @@
-"""tf.data, which fetches, parses and prefetches batches while the accelerator works."""
+"""tf.data, which fetches several batches at once, and ahead, while the accelerator works."""
 
 import atexit
+import ctypes
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import numpy as np
 
-from input_pipeline.records import BLOCKS, LENGTHS, Features
+from input_pipeline.records import Features
 
+_BATCHES_AT_ONCE = 4
 _BATCHES_AHEAD = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def import_tensorflow() -> ModuleType:
@@ -23,36 +27,49 @@ def import_tensorflow() -> ModuleType:
     return tf
 
 
-def parsed(batches: Iterable[list[bytes]]) -> Iterator[Features]:
-    """Parses batches of serialised examples, in order. `batches` is drawn from in the background."""
+def _keep_freed_memory() -> None:
+    """glibc hands each freed batch back to the kernel, and faulting it in again costs a third of the time."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def fetched(read: Callable[[np.ndarray], Features], batches: Iterable[np.ndarray]) -> Iterator[Features]:
+    """`read` of each array of rows, in order. Both arguments are used from other threads.
+
+    `read` parses with NumPy, in one copy. TensorFlow's own parser makes three.
+    """
     tf = import_tensorflow()
-    # Once glibc has freed a block this large, it keeps freed batches for reuse. Otherwise it hands each
-    # back to the kernel, and faulting the pages in again takes a third of the time.
-    np.empty(30 << 20, np.uint8)
+    _keep_freed_memory()
+    # TensorFlow would wrap an error in one of its own, with a traceback for its message.
     failures: list[Exception] = []
 
-    def fetch() -> Iterator[list[bytes]]:
-        # TensorFlow would wrap an error in one of its own, with a traceback for its message.
+    def rows() -> Iterator[np.ndarray]:
         try:
             yield from batches
         except Exception as error:
             failures.append(error)
 
-    def parse(records: object) -> tuple[object, object]:
-        field = tf.io.FixedLenFeature([], tf.string)
-        example = tf.io.parse_example(records, {"lengths": field, "huffman": field})
-        return tf.io.decode_raw(example["lengths"], tf.uint8), tf.io.decode_raw(example["huffman"], tf.int32)
+    def attempt(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+        try:
+            return *read(rows), True
+        except Exception as error:
+            failures.append(error)
+            return np.empty(0, np.uint8), np.empty(0, np.int32), False
 
-    dataset = tf.data.Dataset.from_generator(fetch, output_signature=tf.TensorSpec([None], tf.string))
-    dataset = (
-        dataset.prefetch(1).map(tf.autograph.experimental.do_not_convert(parse)).prefetch(_BATCHES_AHEAD)
-    )
+    @tf.autograph.experimental.do_not_convert
+    def fetch(rows: object) -> tuple[object, ...]:
+        return tuple(tf.numpy_function(attempt, [rows], (tf.uint8, tf.int32, tf.bool)))
+
+    dataset = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([None], tf.int64))
+    dataset = dataset.map(fetch, _BATCHES_AT_ONCE, deterministic=True).prefetch(_BATCHES_AHEAD)
     iterators = [dataset.as_numpy_iterator()]
     # A fetching thread that is still running when the interpreter ends would abort the process.
     atexit.register(stop := iterators.clear)
     try:
-        while batch := next(iterators[0], None):
-            yield Features(batch[0].reshape(-1, BLOCKS, LENGTHS), batch[1])
+        while (batch := next(iterators[0], None)) and batch[2]:
+            yield Features(*batch[:2])
     finally:
         stop()
         atexit.unregister(stop)

@@ -63,7 +63,7 @@ class TfdsStore:
         self._checksums = np.concatenate(checksums)
         self._starts = np.cumsum([0, *file_rows])
         self._reader = lru_cache(MAX_OPEN_FILES)(self._open)
-        self._lock = threading.Lock()
+        self._locks = [threading.Lock() for _ in self._files]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,7 +79,7 @@ class TfdsStore:
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Features]:
         from input_pipeline import tf_data
 
-        return tf_data.parsed(self.records(rows) for rows in batches)
+        return tf_data.fetched(self.read, batches)
 
     def records(self, rows: np.ndarray) -> list[bytes]:
         """The serialised `tf.train.Example` of each row."""
@@ -91,7 +91,7 @@ class TfdsStore:
         for file in np.flatnonzero(np.diff(bounds)).tolist():
             own = wanted[bounds[file] : bounds[file + 1]] - self._starts[file]
             try:
-                with self._lock:
+                with self._locks[file]:
                     found += self._reader(file).read(own.tolist())
             except RuntimeError as error:
                 raise self._damaged(file) from error

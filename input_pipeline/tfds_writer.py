@@ -3,6 +3,7 @@
 A shard is one or more files of records, which separate processes may write, and then its catalogue.
 """
 
+import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 
 from input_pipeline import catalogues, tfds_format
-from input_pipeline.archives import write_arrays
+from input_pipeline.archives import open_member, write_arrays
 from input_pipeline.atomic import PARTIAL_PREFIX
 from input_pipeline.errors import DataError
 from input_pipeline.locations import Location, is_remote, names_in, published
@@ -25,14 +26,20 @@ from input_pipeline.tfds_store import committed_run, read_part
 
 # A group of one record is what makes random access cheap.
 _OPTIONS = "group_size:1,zstd:1"
+_ENCODING = "utf-8", "surrogateescape"
 
 
 class Written(NamedTuple):
-    """What one file of records holds."""
+    """What one file of records holds. `texts` has its catalogue's columns in UTF-8, at a quarter the size."""
 
-    catalogue: Catalogue
+    texts: dict[str, np.ndarray]
+    photos: np.ndarray
     tags: Tags
     checksums: np.ndarray
+
+    @property
+    def first_id(self) -> str:
+        return os.fsdecode(self.texts["ids"][0])
 
 
 def check_target(out: Location) -> None:
@@ -86,7 +93,13 @@ def write_records(out: Location, run: str, file: Shard, chunks: Iterable[Chunk])
                 writer.close()
         except RuntimeError as error:
             raise DataError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
-    return Written(*catalogues.join(out, described), np.concatenate(checksums))
+    catalogue, tags = catalogues.join(out, described)
+    texts = {
+        name: np.strings.encode(column, *_ENCODING)
+        for name in ("ids", "labels", "splits")
+        if (column := getattr(catalogue, name)) is not None
+    }
+    return Written(texts, catalogue.photos, tags, np.concatenate(checksums))
 
 
 def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> list[int]:
@@ -95,19 +108,32 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> l
     Returns the shards that are present.
     """
     folder = epath.Path(out)
-    arrays = {
-        **catalogues.to_arrays(*catalogues.join(out, [(file.catalogue, file.tags) for file in files])),
-        "checksums": np.concatenate([file.checksums for file in files]),
-        "file_rows": np.array([len(file.checksums) for file in files]),
-    }
     target = folder / part_name(CATALOGUE, run, shard)
     with published(target) as local, zipfile.ZipFile(local, "w") as archive:
-        write_arrays(archive, arrays)
+        _write_catalogue(out, archive, files)
     parts = PartSet(run, shard.count)
     present = find_parts(names_in(folder), CATALOGUE).get(parts, set())
     if len(present) == shard.count:
         _commit(folder, parts)
     return sorted(present)
+
+
+def _write_catalogue(out: Location, archive: zipfile.ZipFile, files: Sequence[Written]) -> None:
+    """Text is written a file at a time: joined, it would be most of what grows with the number of rows."""
+    counts, filled = [len(file.photos) for file in files], [file for file in files if len(file.photos)]
+    for name in filled[0].texts if filled else ():
+        dtype = f"<U{max(file.texts[name].itemsize for file in filled)}"
+        with open_member(archive, name, (sum(counts),), dtype) as member:
+            for file in filled:
+                member.write(np.strings.decode(file.texts[name], *_ENCODING).astype(dtype).tobytes())
+    tags = catalogues.common_tags(out, [file.tags for file in filled]) if filled else Tags()
+    starts = np.cumsum(counts) - counts
+    arrays = {
+        "photos": np.concatenate([file.photos + start for file, start in zip(files, starts, strict=True)]),
+        "checksums": np.concatenate([file.checksums for file in files]),
+        "file_rows": np.array(counts),
+    }
+    write_arrays(archive, {**catalogues.tag_arrays(tags), **arrays})
 
 
 def _records(chunk: Chunk) -> Iterator[bytes]:

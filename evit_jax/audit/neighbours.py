@@ -65,7 +65,7 @@ def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
     place = optax.softmax_cross_entropy_with_integer_labels
     return (
         _pair_loss(guess.right, jnp.array(1), columns < width - 1)
-        + _pair_loss(guess.below, width, _BLOCK + width < BLOCKS)
+        + _pair_loss(guess.below, width, width + _BLOCK < BLOCKS)
         + (place(guess.rows, rows) + place(guess.columns, columns)).mean()
     )
 

@@ -56,7 +56,7 @@ def extract(
         labels: A label file whose `file` column holds ids. By default, the one in `cipher`.
         split_column: Which of its split columns to keep, if it has several.
         shard: The part of the job to do. All parts are given the same other arguments.
-        fork: Whether a large TFDS dataset may be written by forked processes, one for each core. Only
+        fork: Whether a large TFDS dataset may be written by forked processes, on every core. Only
             for a process that has started no threads, as JAX, TensorFlow and ArrayRecord do.
     """
     shard = shard or Shard()
@@ -123,7 +123,7 @@ def _to_tfds(plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bo
             [failure for tally in tallies for failure in tally.failed],
         )
         _require_photos(done, shard)
-        reading.refuse_mixed(plan.folder, [(f.catalogue.ids[0], f.tags) for f in written if len(f.checksums)])
+        reading.refuse_mixed(plan.folder, [(f.first_id, f.tags) for f in written if len(f.checksums)])
         done.missing = missing_shards(set(tfds_writer.finish(out, run, shard, written)), shard.count)
     return done
 

@@ -25,9 +25,14 @@ def _adopt(task: Callable[[int], Any]) -> None:
     global _inherited
     _inherited = task
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_leave_if_orphaned, daemon=True).start()
+
+
+def _leave_if_orphaned() -> None:
+    """A worker would otherwise wait for ever once its parent is killed."""
     if parent := multiprocessing.parent_process():
-        # A worker would otherwise wait for ever once its parent is killed.
-        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+        parent.join()
+        os._exit(1)
 
 
 def _run(number: int) -> Any:

@@ -8,7 +8,7 @@ from evit_jax.models.whitening import fit_whitening
 
 # Views cost some accuracy by kind, so the leading columns, which a short embedding keeps, ignore them.
 LEAD = 64
-_LEAD_SHARE = 0.2
+_LEAD_SHARE = 0.3
 _NEIGHBOURS = 5
 _RIDGE = 0.2
 _CHUNK = 1024

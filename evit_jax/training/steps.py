@@ -4,6 +4,7 @@ Gradients are averaged by hand, so under `shard_map` they need `check_vma=False`
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,11 @@ Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 def make_step(config: Config) -> Step:
     """The configured objective's step. Its metrics are scalars, the same on every device."""
-    return partial(moco_step if config.objective == "moco" else arcface_step, config)
+    objective = moco_step if config.objective == "moco" else arcface_step
+    if config.model.kind == "vit" and jax.default_backend() == "cpu":
+        # One image's activations fit a CPU's cache, and a batch's do not. The result is the same.
+        return lambda state, batch: objective(replace(config, accumulate=len(batch.labels)), state, batch)
+    return partial(objective, config)
 
 
 def step_flops(config: Config) -> float:

@@ -18,6 +18,11 @@ def attend(
     may_fuse: bool = False,
 ) -> Float[Array, "batch queries width"]:
     """Given `seeds`, drops a share `rate` of the weights, which cuDNN's fused kernel cannot do."""
+    if query.shape[0] == 1 and query.shape[1] > 1 and jax.default_backend() == "cpu":
+        # One head of one image fits a core's cache, and separate heads run side by side.
+        parts = zip(*(jnp.split(array[0], heads, axis=-1) for array in (query, key, value)), strict=True)
+        pools = [_pool(*part, rate=rate, seeds=seeds, head=head) for head, part in enumerate(parts)]
+        return jnp.concatenate(pools, axis=-1)[None]
     split = [array.reshape(*array.shape[:2], heads, -1) for array in (query, key, value)]
     if may_fuse and (seeds is None or not rate) and _cudnn_fits(split[0]):
         # cuDNN takes an odd number of tokens as long as there is neither mask nor bias.
@@ -27,22 +32,14 @@ def attend(
     return pooled.reshape(query.shape)
 
 
-def attend_by_head(
-    query: Float[Array, "1 queries width"],
-    key: Float[Array, "1 tokens width"],
-    value: Float[Array, "1 tokens width"],
-    heads: int,
-) -> Float[Array, "1 queries width"]:
-    """`attend` for one image on a CPU: a head's weights fit a core's cache, and heads run side by side."""
-    split = (jnp.split(array[0], heads, axis=-1) for array in (query, key, value))
-    return jnp.concatenate(list(map(_pool, *split)), axis=-1)[None]
-
-
-def _pool(query: Array, key: Array, value: Array, *, rate: float = 0.0, seeds: Array | None = None) -> Array:
+def _pool(
+    query: Array, key: Array, value: Array, *, rate: float, seeds: Array | None, head: int = 0
+) -> Array:
     logits = ((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
     # Dividing after the product saves a pass over the tokens x tokens weights, in both directions.
-    pooled = dropout(weights.astype(value.dtype), rate, seeds) @ value
+    batched = weights.astype(value.dtype)[None] if weights.ndim == 2 else weights.astype(value.dtype)
+    pooled = dropout(batched, rate, seeds, head).reshape(weights.shape) @ value
     return (pooled / weights.sum(axis=-1, keepdims=True)).astype(value.dtype)
 
 

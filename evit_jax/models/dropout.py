@@ -17,12 +17,16 @@ def site_seeds(keys: Array, shape: tuple[int, ...]) -> UInt32[Array, "*shape bat
 
 
 def dropout(
-    x: Float[Array, "batch *rest"], rate: float, seeds: UInt32[Array, " batch"] | None
+    x: Float[Array, "batch *rest"], rate: float, seeds: UInt32[Array, " batch"] | None, part: int = 0
 ) -> Float[Array, "batch *rest"]:
-    """Zeroes a share `rate` of the elements and scales up the rest. Without seeds it does nothing."""
+    """Zeroes a share `rate` of the elements and scales up the rest. Without seeds it does nothing.
+
+    If `x` is one of several equal parts of each example, its number `part` gives it the mask of its place.
+    """
     if seeds is None or not rate:
         return x
-    places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(1, *x.shape[1:])
+    size = math.prod(x.shape[1:])
+    places = (part * size + jnp.arange(size, dtype=jnp.uint32)).reshape(1, *x.shape[1:])
     bits = places * jnp.uint32(0x9E3779B1) + seeds.reshape(-1, *[1] * (x.ndim - 1))
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)

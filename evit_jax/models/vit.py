@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
-from evit_jax.models.attention import attend, attend_by_head
+from evit_jax.models.attention import attend
 from evit_jax.models.dropout import dropout, site_seeds
 from evit_jax.models.encoder import EncoderConfig
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
@@ -108,12 +108,11 @@ def _torch_dense(inputs: int, outputs: int, name: str) -> nn.Dense:
 
 
 class Layer(nn.Module):
-    """Equations 12 and 13, for the first `queries` tokens. `alone` is one image, embedded on a CPU."""
+    """Equations 12 and 13, for the first `queries` tokens."""
 
     config: ViTConfig
     dtype: Any
     queries: int
-    alone: bool
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch tokens width"], seeds: Array | None) -> Array:
@@ -122,11 +121,10 @@ class Layer(nn.Module):
         seed = LayerDropout(*([None] * 4 if seeds is None else seeds))
         qkv = dense(3 * c.width, use_bias=False, name="qkv")(norm(name="attention_norm")(x))
         query, key, value = jnp.split(qkv, 3, axis=-1)
-        x, inputs = x[:, : self.queries], (query[:, : self.queries], key, value, c.heads)
-        if self.alone and self.queries > 1:
-            y = attend_by_head(*inputs)
-        else:
-            y = attend(*inputs, rates.attention, seed.attention, may_fuse=c.attention == "auto")
+        x, query = x[:, : self.queries], query[:, : self.queries]
+        y = attend(
+            query, key, value, c.heads, rates.attention, seed.attention, may_fuse=c.attention == "auto"
+        )
         x += dropout(dense(c.width, name="projection")(y), rates.projection, seed.projection)
         y = nn.gelu(dense(c.mlp, name="hidden")(norm(name="mlp_norm")(x)), approximate=True)
         y = dense(c.width, name="output")(dropout(y, rates.hidden, seed.hidden))
@@ -149,12 +147,12 @@ class ViT(nn.Module):
 
         def in_turn(*batch: Array) -> Array:
             """One image's activations stay in a CPU's cache; a batch's do not."""
-            return jax.lax.map(lambda image: encode(image[0][None], image[1][None], alone=True)[0], batch)
+            return jax.lax.map(lambda image: encode(image[0][None], image[1][None])[0], batch)
 
         return jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=encode)
 
     @nn.compact
-    def encode(self, lengths: Array, huffman: Array, keys: Array | None = None, alone: bool = False) -> Array:
+    def encode(self, lengths: Array, huffman: Array, keys: Array | None = None) -> Array:
         c = self.config
         seeds = [None] * (c.depth + 1) if keys is None else site_seeds(keys, (c.depth + 1, 4))
         blocks = lengths.astype(self.dtype)
@@ -171,5 +169,5 @@ class ViT(nn.Module):
         layer = nn.remat(Layer) if self.remat else Layer
         for index in range(c.depth):
             queries = TOKENS if index < c.depth - 1 else 1
-            x = layer(c, self.dtype, queries, alone, name=f"layer_{index}")(x, seeds[index])
+            x = layer(c, self.dtype, queries, name=f"layer_{index}")(x, seeds[index])
         return LayerNorm(name="norm")(x[:, 0].astype(jnp.float32))

@@ -42,7 +42,8 @@ def read_checkpoint(path: str | Path, heads: int | None = None) -> Model:
         model.head["epoch"] = np.array(checkpoint["epoch"])
     if not notes:
         return model
-    config = ViTConfig(**vars(model.config) | {name: notes[name] for name in _NOTED} | {"heads": heads})
+    noted: dict[str, Any] = {name: notes[name] for name in _NOTED} | {"heads": heads}
+    config = ViTConfig(**vars(model.config) | noted)
     return dataclasses.replace(model, config=config, tags=Tags(notes["scheme"], notes["quality"]))
 
 

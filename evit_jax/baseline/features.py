@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 NAMES = ("difffeature_matrix", "huffman_feature")
 SHAPES = ((BLOCKS, LENGTHS), (HUFFMAN,))
-DTYPES = (np.uint8, np.int32)
+DTYPES: tuple[type[np.integer], ...] = (np.uint8, np.int32)
 CHUNK = 256
 Layout = Literal["matrices", "folders"]
 

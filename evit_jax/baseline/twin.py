@@ -75,5 +75,6 @@ class TwinEncoder(nn.Module):
     def forward(self, lengths: Tensor, huffman: Tensor) -> Tensor:
         token = self.huffman_code(huffman.float())
         x = torch.cat([token[:, None], self.linear_encoding(lengths.float())], dim=1)
-        x = functional.dropout(x + self.position_encoding["pe"].weight, self.config.dropout, self.training)
+        positions = self.get_parameter("position_encoding.pe.weight")
+        x = functional.dropout(x + positions, self.config.dropout, self.training)
         return self.pre_head_ln(self.transformer["net"](x))[:, 0].float()

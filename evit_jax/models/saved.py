@@ -66,7 +66,7 @@ def _decode(description: dict[str, Any], folder: epath.Path) -> Model:
     if description["version"] > VERSION:
         raise EvitError(f"{folder} has model format {description['version']}: upgrade evit-jax to open it")
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in description["encoder"].items()}
-    config = config_class(fields.pop("kind"))(**fields)
+    config = config_class(str(fields.pop("kind")))(**fields)
     arrays = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
     arrays = {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in arrays.items()}
     variables = unflatten_dict(arrays, sep="/")

@@ -118,17 +118,17 @@ class Layer(nn.Module):
     def __call__(self, x: Float[Array, "batch tokens width"], seeds: Array | None) -> Array:
         c, rates = self.config, self.config.layer_dropout
         dense, norm = partial(Dense, dtype=self.dtype), partial(LayerNorm, dtype=self.dtype)
-        seed = LayerDropout(*([None] * 4 if seeds is None else seeds))
+        seed = dict.fromkeys(rates._fields) if seeds is None else dict(zip(rates._fields, seeds, strict=True))
         qkv = dense(3 * c.width, use_bias=False, name="qkv")(norm(name="attention_norm")(x))
         query, key, value = jnp.split(qkv, 3, axis=-1)
         x, query = x[:, : self.queries], query[:, : self.queries]
         y = attend(
-            query, key, value, c.heads, rates.attention, seed.attention, may_fuse=c.attention == "auto"
+            query, key, value, c.heads, rates.attention, seed["attention"], may_fuse=c.attention == "auto"
         )
-        x += dropout(dense(c.width, name="projection")(y), rates.projection, seed.projection)
+        x += dropout(dense(c.width, name="projection")(y), rates.projection, seed["projection"])
         y = nn.gelu(dense(c.mlp, name="hidden")(norm(name="mlp_norm")(x)), approximate=True)
-        y = dense(c.width, name="output")(dropout(y, rates.hidden, seed.hidden))
-        return x + dropout(y, rates.output, seed.output)
+        y = dense(c.width, name="output")(dropout(y, rates.hidden, seed["hidden"]))
+        return x + dropout(y, rates.output, seed["output"])
 
 
 class ViT(nn.Module):
@@ -165,7 +165,8 @@ class ViT(nn.Module):
             )
         positions = self.param("positions", nn.initializers.normal(1.0), (TOKENS, c.width))
         x = jnp.concatenate([token[:, None].astype(self.dtype), blocks], axis=1)
-        x = dropout(x + positions[None].astype(self.dtype), c.dropout, None if keys is None else seeds[-1][0])
+        first = seeds[-1]
+        x = dropout(x + positions[None].astype(self.dtype), c.dropout, None if first is None else first[0])
         layer = nn.remat(Layer) if self.remat else Layer
         for index in range(c.depth):
             queries = TOKENS if index < c.depth - 1 else 1

@@ -1,5 +1,7 @@
 """Principal-component whitening."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -30,7 +32,7 @@ def empty_whitening(features: int, components: int) -> dict[str, np.ndarray]:
 
 
 def whiten(
-    whitening: dict[str, Array], x: Float[Array, "batch features"]
+    whitening: Mapping[str, Array | np.ndarray], x: Float[Array, "batch features"]
 ) -> Float[Array, "batch components"]:
     """Applies what `fit_whitening` found."""
     return (x - whitening["mean"][None]) @ whitening["matrix"]

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+from functools import partial
 
 from evit_jax.errors import EvitError
 
@@ -153,9 +154,9 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
-    columns = {"action": "append", "metavar": "[NAME=]FEATURES"}
-    parser.add_argument("--data", required=True, help="labelled features: one column; repeatable", **columns)
-    parser.add_argument("--pixels", default=[], help="cipher pixels for that column, for Table 7", **columns)
+    add_column = partial(parser.add_argument, action="append", metavar="[NAME=]FEATURES")
+    add_column("--data", required=True, help="labelled features: one column; repeatable")
+    add_column("--pixels", default=[], help="cipher pixels for that column, for Table 7")
     parser.add_argument("--workdir", required=True, metavar="DIR", help="holds a folder for each run")
     parser.add_argument("--tables", nargs="+", type=int, choices=(4, 5, 6, 7), default=[4, 5, 6, 7])
     parser.add_argument("--size", choices=("compact", "paper"), default="compact", help="paper needs a GPU")

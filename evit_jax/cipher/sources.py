@@ -1,6 +1,7 @@
 """Finds the photos in a folder as people keep one, and accounts for everything else."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,14 @@ from typing import Self
 
 from evit_jax.cipher.formats import is_named_as_picture
 from evit_jax.cipher.rendition import check_file_size, is_picture
-from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
+from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, is_cipher
+from evit_jax.jpeg.folder import LABELS, SHARDS
+from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
 from input_pipeline.atomic import PARTIAL_PREFIX
+
+# What a cipher folder holds that its name alone accounts for.
+_OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|{re.escape(SHARDS)}/.*")
 
 
 def _kind(name: str) -> str:
@@ -73,6 +78,30 @@ class Source:
     def files(self) -> Iterator[str]:
         """The relative paths alone."""
         return (found for found in self.walk() if isinstance(found, str))
+
+    def strays(self) -> Iterator[Outcome]:
+        """The owner's own files in the excluded folder, which would otherwise pass for backed up."""
+        if not self.exclude or not os.path.isdir(self.exclude):
+            return
+        if not (folder := Path(self.exclude)).parent.is_relative_to(self.root):
+            return
+        prefix = folder.relative_to(self.root).as_posix()
+        for name in Source(self.exclude).files():
+            if not _OURS.fullmatch(name):
+                outcome = attempt(self._stray, f"{prefix}/{name}")
+                if outcome.state != DONE:
+                    yield outcome
+
+    def _stray(self, name: str) -> Outcome:
+        with open(f"{self.root}/{name}", "rb") as file:
+            start = file.read(HEADER_BYTES)
+            if not start or is_cipher(start):
+                return Outcome(name, DONE, "")
+            file.seek(0)
+            base = name.rpartition("/")[2]
+            if not base.startswith("._") and (is_named_as_picture(base) or is_picture(file)):
+                raise EvitError("a plain picture inside the cipher folder, and not encrypted: move it out")
+        return Outcome(name, SKIPPED, _kind(base))
 
     def read(self, name: str) -> tuple[bytes, int] | Outcome:
         """A picture's bytes and modification time, or the outcome for a file that is not meant as one.

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def survey(job: Encryption, shard: Shard, labelled: bool) -> Survey:
 
 def names_to_do(job: Encryption, shard: Shard, found: Survey, report: Report) -> Iterator[str]:
     """The shard's files. What is no file, or collides with another, goes straight to `report`."""
-    for entry in job.source.walk():
+    for entry in chain(job.source.strays(), job.source.walk()):
         if not _holds(shard, entry if isinstance(entry, str) else entry.name):
             continue
         if isinstance(entry, Outcome):

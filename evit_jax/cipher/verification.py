@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from evit_jax.cipher.keys import Key, canonical
@@ -12,6 +13,8 @@ from evit_jax.cipher.pool import Workers
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, printable, progress
 from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
+from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import photo_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
     check_place(key, image_id, photo.record)
     if photo.header.is_view:
         return Outcome(image_id, DONE, VIEWS_VERIFIED)
+    if own := photo_of(image_id):
+        raise EvitError(f"a photo among the training views, which decrypt skips: move it to {printable(own)}")
     note = SEARCH_ONLY if photo.header.search_only else VERIFIED
     return Outcome(image_id, DONE, note, (canonical(photo.record.path), photo.record.digest))
 
@@ -35,7 +40,7 @@ def _digest(source: Source, name: str) -> Outcome:
 
 
 def _files(source: Source, report: Report) -> Iterator[str]:
-    for entry in source.walk():
+    for entry in chain(source.strays(), source.walk()):
         if isinstance(entry, Outcome):
             report.add(entry)
         else:

@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, load_key, save_key
 from evit_jax.cipher.stored import opaque_id
@@ -118,9 +118,36 @@ def test_verify_names_what_is_missing_or_changed(run, photos, cipher, folder_of,
 
 def test_a_file_under_another_photos_id_is_noticed(run, key, cipher, tmp_path):
     (cipher / opaque_id(key, "a.jpg")).replace(cipher / opaque_id(key, "b/c.jpg"))
-    for result in (run("verify", cipher), run("share", cipher, "b/c.jpg", "--out", tmp_path / "share")):
+    for command in (["verify"], ["list"], ["share", "b/c.jpg", "--out", tmp_path / "share"]):
+        result = run(command[0], cipher, *command[1:])
         assert result.status == 1
         assert "it holds a.jpg" in result.err
+
+
+@pytest.mark.parametrize("keep_names", [False, True])
+def test_share_refuses_another_photo_under_the_chosen_path(keep_names, run, key, photos, tmp_path):
+    cipher, share = tmp_path / "cipher", tmp_path / "share"
+    encrypt_tree(photos, cipher, key, Options(keep_names=keep_names))
+    (cipher / "b").mkdir(exist_ok=True)
+    (cipher / ("a.jpg" if keep_names else opaque_id(key, "a.jpg"))).replace(cipher / "b" / "c.jpg")
+    result = run("share", cipher, "b/c.jpg", "--out", share)
+    assert (result.status, "it holds a.jpg" in result.err, share.exists()) == (1, True, False)
+
+
+def test_share_takes_a_kept_id_and_a_renamed_file_by_itself(run, key, photos, tmp_path):
+    encrypt_tree(photos, cipher := tmp_path / "cipher", key, Options(keep_names=True))
+    assert run("share", cipher, "./b/c.jpg", "--out", tmp_path / "named").status == 0
+    renamed = (cipher / "b" / "c.jpg").rename(cipher / "renamed.jpg")
+    assert run("share", renamed, "--out", tmp_path / "alone").status == 0
+    assert load_key(tmp_path / "named") == load_key(tmp_path / "alone")
+
+
+def test_verify_fails_a_photo_that_decrypt_would_take_for_a_view(run, key, photos, cipher):
+    name = opaque_id(key, "a.jpg")
+    (cipher / "evit-views" / "0").mkdir(parents=True)
+    (cipher / name).rename(cipher / "evit-views" / "0" / name)
+    result = run("verify", cipher, "--source", photos)
+    assert (result.status, "among the training views" in result.err) == (1, True)
 
 
 def test_inspect_needs_no_key(evit, key, photos, cipher):
@@ -146,7 +173,8 @@ def test_a_share_opens_the_chosen_images_alone(evit, run, key, photos, cipher, b
 
 
 @pytest.mark.parametrize(
-    ("names", "message"), [([], "no image was chosen"), (["x.jpg"], "has no image x.jpg")]
+    ("names", "message"),
+    [([], "no image was chosen"), (["x.jpg"], "has no image x.jpg"), ([""], "an id is empty")],
 )
 def test_a_mistaken_share_writes_nothing(names, message, run, cipher, tmp_path):
     assert message in run("share", cipher, *names, "--out", tmp_path / "share").err

@@ -42,6 +42,17 @@ def test_a_folder_as_people_keep_it(run, folder_of, jpegs, saved, make_photo, tm
     assert "13 cipher files" in run("encrypt", photos, tmp_path / "again").err
 
 
+def test_the_owners_files_in_the_output_folder_are_accounted_for(run, folder_of, jpegs, saved, make_photo):
+    photos = folder_of({"a.jpg": jpegs[0], "old/x/b.png": saved(make_photo(), "PNG"), "old/clip.mov": b"x"})
+    for result in (
+        run("encrypt", photos, photos / "old", "--views", "1", "--keep-names"),
+        run("verify", photos / "old", "--source", photos),
+    ):
+        assert result.status == 1
+        assert "old/x/b.png: a plain picture inside the cipher folder" in result.err
+        assert "1 failed, 1 file skipped (1 .mov)" in result.err
+
+
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_bad_files_are_named_and_the_rest_done(run, folder_of, jpegs, cipher):
     bad = {

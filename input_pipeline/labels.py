@@ -12,7 +12,15 @@ from input_pipeline.errors import DataError
 from input_pipeline.locations import Location
 from input_pipeline.tables import Table, parse_table, read_table, write_table
 
-__all__ = ["Labels", "file_key", "merge_labels", "read_labels", "read_table", "write_table"]
+__all__ = [
+    "Labels",
+    "file_key",
+    "merge_labels",
+    "read_labels",
+    "read_table",
+    "warn_of_lookalikes",
+    "write_table",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +30,7 @@ _SPLITS = {
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_WHOLE = re.compile(r"^(\d+)[.,]0+$")
 _LEADING_DOT = re.compile(r"^(\./)+")
 
 
@@ -96,7 +105,7 @@ def read_labels(path: Location, split_column: str | None = None) -> Labels:
             f"{path}, line {table.lines[files.index('')]}: no file is named; add it or drop the row"
         )
     splits = {name: _splits(path, table, name) for name in _split_names(path, table, split_column)}
-    _warn_of_lookalikes(path, labels)
+    warn_of_lookalikes(path, labels)
     return _distinct(Labels(str(path), [file_key(file) for file in files], labels, splits), table.lines)
 
 
@@ -138,10 +147,11 @@ def _splits(path: Location, table: Table, name: str) -> list[str]:
     return [_SPLITS[cell.lower()] for cell in table.columns[name]]
 
 
-def _warn_of_lookalikes(path: Location, labels: list[str]) -> None:
+def warn_of_lookalikes(path: Location, labels: list[str]) -> None:
+    """Points out the first two labels that are probably one, such as `Cat` and `cat`, or `12` and `12.0`."""
     seen: dict[str, str] = {}
     for label in dict.fromkeys(labels):
-        loose = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        loose = _WHOLE.sub(r"\1", unicodedata.normalize("NFKC", label).casefold().rstrip("."))
         if (other := seen.setdefault(loose, label)) != label:
             logger.warning("%s: the labels %r and %r look alike, but are two classes", path, other, label)
             return

@@ -9,7 +9,7 @@ import numpy as np
 from evit_jax.errors import EvitError
 from evit_jax.shield.vectors import Vectors
 from input_pipeline.errors import DataError
-from input_pipeline.labels import Labels, file_key, read_table
+from input_pipeline.labels import Labels, file_key, read_table, warn_of_lookalikes
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,9 @@ def read_annotations(path: str | Path, vectors: Vectors, identity_column: str | 
     """
     identity, columns = _read(path, identity_column)
     id_column = next((name for name in ID_COLUMNS if name in columns and name != identity), None)
-    count = len(columns[identity])
+    if not (count := len(columns[identity])):
+        raise EvitError(f"{path} has a header and no rows: add a row for each embedding")
+    warn_of_lookalikes(path, columns[identity])
     rows = _rows_by_id(path, columns, id_column, vectors) if id_column else None
     if rows is None:
         if count != len(vectors.ids):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import tomllib
 import typing
 from collections.abc import Iterable
@@ -64,13 +65,21 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise EvitError(f"{path} is not UTF-8 text: save the config as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise EvitError(f"{path} is not valid TOML: {error}") from None
+        raise EvitError(f"{path} is not valid TOML: {error}{_quoted_line(content, error)}") from None
     if not flat:
         raise EvitError(f'{path} sets nothing: start it with a line such as base = "compact-arcface"')
     if "base" not in flat:
         return flat
     base = _locate(checked_value("base", flat.pop("base"), str), path.parent)
     return _overlay(_read_file(base, (*children, path.resolve())), flat)
+
+
+def _quoted_line(content: bytes, error: Exception) -> str:
+    """The line that `error` names, with escapes for what an editor hides, such as a no-break space."""
+    if not (place := re.search(r"\(at line (\d+),", str(error))):
+        return ""
+    line = content.decode("utf-8-sig").split("\n")[int(place[1]) - 1].removesuffix("\r")
+    return f"; that line reads {line[:80]!r}"
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

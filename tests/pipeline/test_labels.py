@@ -90,8 +90,9 @@ def test_names_match_exactly_before_they_match_loosely(saved):
     assert labels.rows_of(names).tolist() == [-1, 0, 1, 2, 3, -1, -1]
 
 
-def test_labels_that_differ_in_case_are_pointed_out(saved, caplog):
-    assert read_labels(saved("file,label\na,Cat\nb,cat\n")).labels == ["Cat", "cat"]
+@pytest.mark.parametrize("pair", [["Cat", "cat"], ["12", "12.0"]])
+def test_labels_that_look_alike_are_pointed_out(pair, saved, caplog):
+    assert read_labels(saved("file,label\na,{}\nb,{}\n".format(*pair))).labels == pair
     assert "look alike" in caplog.text
 
 

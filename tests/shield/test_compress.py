@@ -100,6 +100,7 @@ def test_labels_match_by_id_or_in_row_order(ids, text, expected, draw, tmp_path)
     ("text", "cause"),
     [
         ("identity\nx\ny\n", "has 2 rows and"),
+        ("file,identity\n", "no rows"),
         ("person\nx\ny\nz\n", "--identity-column"),
         ("file,label\nd,x\ne,y\nf,z\n", "names no id"),
         ("file,label\nitem0,x\nitem0,y\n", "two different rows"),
@@ -109,6 +110,12 @@ def test_labels_that_do_not_fit(text, cause, save, draw, tmp_path):
     (tmp_path / "l.csv").write_text(text)
     with pytest.raises(EvitError, match=cause):
         read_annotations(tmp_path / "l.csv", load_vectors(save("g", draw(3, 4))))
+
+
+def test_identities_that_look_alike_are_pointed_out(draw, tmp_path, caplog):
+    (tmp_path / "l.csv").write_text("identity\nBob\nbob\nAnn\n")
+    read_annotations(tmp_path / "l.csv", as_vectors(draw(3, 4), ["a", "b", "c"]))
+    assert "'Bob' and 'bob' look alike" in caplog.text
 
 
 def test_the_recommended_setting_on_the_faces(shared_data, cosines):

@@ -76,6 +76,7 @@ def test_a_bad_override_is_named(tiny, override, message):
     ("content", "message"),
     [
         (b"steps: 3", "not valid TOML.*line 1"),
+        ("seed = 1\nsteps =\u00a03".encode(), r"line 2.*reads 'steps =\\xa03'"),
         (b"", "sets nothing"),
         (b"steps = true", "whole number"),
         (b'steps = "8"', "without quotes"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from evit_jax.baseline.names import POSITION_IDS, State, model_state, state_model
 from evit_jax.errors import EvitError, require_extra
+from evit_jax.evaluation.outputs import check_replaceable
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit import ViTConfig
@@ -63,6 +64,7 @@ def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
 
     if Path(checkpoint).name in ("model.json", "model.safetensors"):
         raise EvitError(f"{checkpoint} is a saved model's own file: name a .pth file")
+    check_replaceable(checkpoint, (".pth", ".pt"), b"/data.pkl", "a PyTorch checkpoint")
     model = load_model(source)
     state = {name: torch.from_numpy(array) for name, array in model_state(model).items()}
     trained = [v for name, v in state.items() if not name.startswith("queue") and POSITION_IDS not in name]

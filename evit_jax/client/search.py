@@ -1,6 +1,7 @@
 """Searches an index, on this machine or behind a server, with a photo or a cipher file."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,6 +54,8 @@ def open_index(
             raise EvitError("a server searches with its own model: leave --model out")
         with Connection(str(index), token, ca_file) as connection:
             yield RemoteIndex(connection, allow_paper=allow_paper)
+    elif re.fullmatch(r"[\w.-]+:\d+/?", str(index)) and not os.path.exists(index):
+        raise EvitError(f"there is no folder {index}: start a server's address with http:// or https://")
     else:
         from evit_jax.search.index import Index
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from evit_jax.evaluation.outputs import check_output, model_files
+from evit_jax.evaluation.outputs import check_output, check_replaceable, model_files
 from evit_jax.models.saved import load_model
 from input_pipeline.atomic import atomic_file
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
 
 PLATFORMS = ("cpu", "cuda", "tpu")
+_MLIR_MAGIC = b"ML\xefR"
 
 
 def export_encoder(
@@ -27,6 +28,7 @@ def export_encoder(
         dim: A size that the model was trained for; None is the full width.
     """
     check_output(out, model_files(model))
+    check_replaceable(out, (".stablehlo",), _MLIR_MAGIC, "an exported encoder")
     encoder = load_model(model)
     width = encoder.check_dim(dim)
 

@@ -13,6 +13,7 @@ from input_pipeline.store import is_feature_store, open_features
 
 def list_cipher(cipher: Location) -> tuple[Path, list[str]]:
     """The folder that ids are relative to, and the sorted ids of a cipher file or tree, views included."""
+    _refuse_server(cipher)
     if is_remote(cipher):
         raise EvitError(
             f"{cipher}: cipher files are read from a local folder; copy them, or mount the bucket"
@@ -35,7 +36,13 @@ def stream_features(src: Location, batch_size: int = 256, on_error: OnError | No
     A cipher file that cannot be read goes to `on_error` and is left out. It raises instead if there is
     no `on_error`, or if no file at all can be read.
     """
+    _refuse_server(src)
     return _from_store(src, batch_size) if is_feature_store(src) else _from_cipher(src, batch_size, on_error)
+
+
+def _refuse_server(src: Location) -> None:
+    if str(src).lower().startswith(("http://", "https://")):
+        raise EvitError(f"{src} is a server's address, where cipher files were expected: give their folder")
 
 
 def _from_store(src: Location, batch_size: int) -> Iterator[Batch]:

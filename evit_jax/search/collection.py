@@ -34,7 +34,8 @@ class Collection:
 
     def __init__(self, path: Path) -> None:
         if not (path / DATABASE).is_file():
-            raise EvitError(f"{path} holds no index: make one with `evit index CIPHER {path}`")
+            target = "INDEX" if path.exists() else path
+            raise EvitError(f"{path} holds no index: make one with `evit index CIPHER {target}`")
         self.path = path
         # Two connections, so that no search waits while a write reaches the disk. FAISS is only
         # touched inside the reader's transactions, which therefore serve as its lock.

@@ -31,6 +31,8 @@ _CLIENTS = {"local": "bash", "slurm": "sbatch", "tpu": "gcloud", "k8s": "kubectl
 def render(job: Job) -> str:
     """The script or manifest that `submit` hands over. Mistakes in the config are refused here."""
     config = read_config(job.config, job.overrides)
+    for option in job.unused_options:
+        logger.warning("warning: %s has no meaning for %s, so it is left out", option, job.target)
     if job.target != "tpu":
         tasks = job.tasks_per_node if job.target == "slurm" else None
         check_batch(config, job.nodes * (job.accelerators or tasks or 1))

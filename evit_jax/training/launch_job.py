@@ -2,15 +2,12 @@
 
 import dataclasses
 import hashlib
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from evit_jax.errors import EvitError
-
-logger = logging.getLogger(__name__)
 
 _RUN_FIELDS = "target config data workdir init overrides profile"
 OPTIONS = {
@@ -65,9 +62,6 @@ class Job:
                 raise EvitError(f"{option} must be from {least} to 65535, not {value}")
             if field.name in _PLAIN_FIELDS and value and not re.fullmatch(r"[\w.,:+@/-]+", value):
                 raise EvitError(f"{option} {value!r} is not valid: use letters, digits and . , : - _ only")
-            applies = field.name in f"{_RUN_FIELDS} {OPTIONS[self.target]}".split()
-            if value and value != field.default and not applies:
-                logger.warning("warning: %s has no meaning for %s, so it is left out", option, self.target)
         if self.name is not None and not re.fullmatch(_NAME, self.name):
             raise EvitError(
                 f"--name {self.name!r} is not valid: use up to 52 lower-case letters, digits and hyphens, "
@@ -78,6 +72,16 @@ class Job:
         for volume in self.volumes:
             if not re.fullmatch(r"[a-z0-9.-]+:/.*", volume):
                 raise EvitError(f"--volume {volume!r} is not valid: write CLAIM:/PATH, as in photos:/data")
+
+    @property
+    def unused_options(self) -> list[str]:
+        """The options that were given but have no meaning for `target`."""
+        used = f"{_RUN_FIELDS} {OPTIONS[self.target]}".split()
+        return [
+            "--volume" if field.name == "volumes" else "--" + field.name.replace("_", "-")
+            for field in dataclasses.fields(self)
+            if field.name not in used and (value := getattr(self, field.name)) and value != field.default
+        ]
 
     @property
     def digest(self) -> int:

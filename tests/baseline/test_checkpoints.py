@@ -181,3 +181,13 @@ def test_compare_notices_a_twin_that_differs(torch, monkeypatch):
     monkeypatch.setattr(twin_steps, "TwinEncoder", with_relu)
     config, _ = compare.comparison_setup(overrides=["model.width=8", "model.depth=1", "model.mlp=8"])
     assert not next(compare.differences(config)).agrees
+
+
+def test_export_replaces_only_a_checkpoint(evit, torch, tmp_path):
+    config = ViTConfig(width=16, depth=1, heads=2, mlp=32)
+    save_model(random_model(config, Tags("baseline", None)), tmp_path / "model")
+    (key := tmp_path / "owner.key").write_text("a secret")
+    result = evit("baseline", "export", tmp_path / "model", key)
+    assert (result.status, result.err.count("\n"), key.read_text()) == (1, 1, "a secret")
+    for _ in range(2):
+        assert evit("baseline", "export", tmp_path / "model", tmp_path / "best.ckpt").status == 0

@@ -109,6 +109,7 @@ def test_runs_are_compared_on_the_rows_that_all_have(evit, folder):
         (["bare.npy", "--labels", "all.csv"], "bare.ids.txt"),
         (["twice.npz", "--labels", "all.csv"], "0.jpg more than once"),
         (["e.npz", "--labels", "all.csv", "--report", "all.csv"], "is also an input"),
+        (["--report", "strangers.npz", "e.npz", "--labels", "all.csv"], "is not a page"),
         (["e.npz", "--labels", "all.csv", "--report", "r.html", "--workdir", "."], "no metrics.jsonl"),
     ],
 )

@@ -130,3 +130,11 @@ def test_export_spares_its_own_model(evit, model_folder):
     result = evit("export", model_folder / "model.safetensors", "--model", model_folder)
     assert result.status == 1
     assert "is also an input" in result.err
+
+
+def test_export_replaces_only_an_earlier_export(evit, tmp_path, model_folder):
+    (key := tmp_path / "owner.key").write_text("a secret")
+    result = evit("export", key, "--model", model_folder)
+    assert (result.status, result.err.count("\n"), key.read_text()) == (1, 1, "a secret")
+    for _ in range(2):
+        assert evit("export", tmp_path / "encoder", "--model", model_folder).status == 0

@@ -265,3 +265,16 @@ def test_a_server_cannot_ask_for_other_files(archive, mock):
     answers["missing"] = {"../key": "absent", "../kind0/photo0.jpg": "absent"}
     assert push(archive.cipher / "kind1", url) == PushReport(present=6)
     assert len([body for body in bodies if body]) == 1
+
+
+def test_a_misplaced_or_incomplete_address_gets_one_line(evit, archive, index, meddled, tmp_path):
+    url, _ = meddled(lambda n: None)
+    for arguments, cure in [
+        (("push", url, archive.cipher), "give their folder"),
+        (("embed", url, tmp_path / "e.npz"), "give their folder"),
+        (("search", url.removeprefix("http://"), archive.photos / PHOTO), "with http://"),
+        (("search", archive.cipher, archive.photos / PHOTO), "`evit index CIPHER INDEX`"),
+    ]:
+        outcome = evit(*arguments)
+        assert (outcome.status, outcome.err.count("\n")) == (1, 1)
+        assert cure in outcome.err

@@ -185,3 +185,11 @@ def test_a_mistake_is_refused_before_anything_is_submitted(evit, stand_in, optio
     result = evit("launch", "slurm", *RUN, *options)
     assert (result.status, calls(), result.err.count("\n")) == (1, [], 1)
     assert message in result.err
+
+
+@pytest.mark.parametrize("target", ["local", "slurm"])
+def test_an_option_for_another_scheduler_gets_one_warning(evit, target):
+    run = ("compact-moco", "--data", "features", "--workdir", "run")
+    result = evit("launch", target, *run, "--volume", "claim:/data", "--dry-run")
+    assert result.status == 0
+    assert result.err == f"warning: --volume has no meaning for {target}, so it is left out\n"

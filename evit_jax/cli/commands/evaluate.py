@@ -43,10 +43,11 @@ def run(args: argparse.Namespace) -> None:
     runs = load_runs(args.embeddings, args.labels, args.split_column, args.split)
     scores = {run.name: run.scores for run in runs}
     if args.report:
-        from evit_jax.evaluation.outputs import check_output
+        from evit_jax.evaluation.outputs import check_output, check_replaceable
         from evit_jax.evaluation.report import write_report
 
         check_output(args.report, [*args.embeddings, args.labels])
+        check_replaceable(args.report, (".html", ".htm"), b"<!doctype html", "a page")
         write_report(args.report, runs, args.workdir)
         logger.info("wrote %s", args.report)
     if args.json:

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from etils import epath
 from numpy.lib import format as npy
 
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location, is_remote
+from input_pipeline.locations import Location, is_remote, locate
 
 # Of a zip member's local header, only the lengths of the name and the extra field are needed.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -27,7 +26,7 @@ def read_arrays(
     Uncompressed members in `mapped` are mapped read-only, so processes share one copy in memory.
     """
     arrays = {}
-    with epath.Path(path).open("rb") as file:
+    with locate(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 for member in archive.infolist():

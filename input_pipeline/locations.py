@@ -10,18 +10,27 @@ from pathlib import Path
 from etils import epath
 
 from input_pipeline.atomic import PARTIAL_PREFIX, partial_path, sync_folder
+from input_pipeline.errors import DataError
 
 Location = str | os.PathLike[str]
 
 
+def locate(path: Location) -> epath.Path:
+    """`path` for reading or writing, wherever it is. Refuses a URL that names no kind of bucket."""
+    try:
+        return epath.Path(path)
+    except KeyError:
+        raise DataError(f"{path} is an address that cannot be opened: give a local or gs:// path") from None
+
+
 def is_remote(path: Location) -> bool:
     """Whether `path` is a URL such as `gs://bucket/features`."""
-    return "://" in os.fspath(epath.Path(path))
+    return "://" in os.fspath(locate(path))
 
 
 def names_in(folder: Location) -> list[str]:
     """What `folder` holds; nothing if it is not a folder."""
-    path = epath.Path(folder)
+    path = locate(folder)
     return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
 
 

@@ -12,7 +12,7 @@ from etils import epath
 from input_pipeline import catalogues
 from input_pipeline.archives import open_member, read_arrays, write_arrays
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location, names_in, published
+from input_pipeline.locations import Location, locate, names_in, published
 from input_pipeline.npz_store import ArrayStore, read_npz
 from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Tags
@@ -21,10 +21,10 @@ from input_pipeline.shards import Shard
 
 def check_target(out: Location) -> None:
     """Refuses to replace anything but features."""
-    if epath.Path(out).is_dir():
+    if locate(out).is_dir():
         raise DataError(f"{out} is a folder: give another name for the features file")
-    if epath.Path(out).exists() and epath.Path(out).stat().length:
-        with epath.Path(out).open("rb") as file:
+    if locate(out).exists() and locate(out).stat().length:
+        with locate(out).open("rb") as file:
             # A cut file keeps its first member's name, and extracting again is how it is mended.
             if b"lengths.npy" in file.read(64):
                 return
@@ -38,7 +38,7 @@ def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard
 
     Returns the shards that are present.
     """
-    path = epath.Path(out)
+    path = locate(out)
     target = path if shard.count == 1 else path.parent / part_name(path.stem, run, shard)
     with published(target) as local:
         _write_chunks(local, chunks, capacity, run)

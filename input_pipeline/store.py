@@ -1,9 +1,7 @@
 """Opens features, whichever way they are stored."""
 
-from etils import epath
-
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location, names_in
+from input_pipeline.locations import Location, locate, names_in
 from input_pipeline.npz_store import read_npz
 from input_pipeline.npz_writer import run_of
 from input_pipeline.parts import find_parts, refuse_incomplete
@@ -13,14 +11,14 @@ from input_pipeline.tfds_format import INFO, OWN_FILE
 
 def is_feature_store(path: Location) -> bool:
     """Whether `path` is meant as features, whole or not, rather than as cipher files."""
-    if epath.Path(path).is_dir():
+    if locate(path).is_dir():
         return any(name == INFO or OWN_FILE.match(name) for name in names_in(path))
-    return epath.Path(path).suffix.lower() == ".npz"
+    return locate(path).suffix.lower() == ".npz"
 
 
 def open_features(path: Location) -> FeatureStore:
     """Opens an `.npz` file or a TFDS folder, locally or under `gs://`, unless a shard is missing."""
-    location = epath.Path(path)
+    location = locate(path)
     if location.is_dir():
         from input_pipeline.tfds_store import TfdsStore
 

@@ -10,10 +10,8 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, NamedTuple
 
-from etils import epath
-
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location
+from input_pipeline.locations import Location, locate
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
@@ -32,7 +30,7 @@ class Table(NamedTuple):
 
 def parse_table(path: Location, required: Sequence[str]) -> Table:
     """Reads a UTF-8 or UTF-16 file whose header is the first line that names all of `required`."""
-    with epath.Path(path).open("rb") as file:
+    with locate(path).open("rb") as file:
         start = file.read(4)
         if start in _WORKBOOK_SIGNATURES:
             raise DataError(f"{path} is a workbook or an archive: save it as CSV UTF-8")

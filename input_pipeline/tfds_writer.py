@@ -17,7 +17,7 @@ from input_pipeline import catalogues, tfds_format
 from input_pipeline.archives import open_member, write_arrays
 from input_pipeline.atomic import PARTIAL_PREFIX
 from input_pipeline.errors import DataError
-from input_pipeline.locations import Location, is_remote, names_in, published
+from input_pipeline.locations import Location, is_remote, locate, names_in, published
 from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
 from input_pipeline.records import Catalogue, Tags
 from input_pipeline.shards import Shard
@@ -44,7 +44,7 @@ class Written(NamedTuple):
 
 def check_target(out: Location) -> None:
     """Refuses a folder that holds other things and no features."""
-    if epath.Path(out).exists() and not epath.Path(out).is_dir():
+    if locate(out).exists() and not locate(out).is_dir():
         raise DataError(f"{out} is a file: give a folder for a TFDS dataset, or a name that ends in .npz")
     names = names_in(out)
     visible = [name for name in names if not name.startswith(".") and name != "lost+found"]
@@ -61,7 +61,7 @@ def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard) -> lis
 @contextmanager
 def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterator[None]:
     """Removes what the block wrote of a shard of `files` files, unless it came to be finished."""
-    folder = epath.Path(out)
+    folder = locate(out)
     made = not is_remote(out) and not folder.exists()
     try:
         yield
@@ -79,7 +79,7 @@ def write_records(out: Location, run: str, file: Shard, chunks: Iterable[Chunk])
     """Writes one of the files into which `Shard.divide` cuts a shard."""
     described: list[tuple[Catalogue, Tags]] = []
     checksums = [np.empty(0, "<u4")]
-    with published(epath.Path(out) / records_name(run, file)) as local:
+    with published(locate(out) / records_name(run, file)) as local:
         local.touch()
         try:
             writer = ArrayRecordWriter(str(local), _OPTIONS)
@@ -107,7 +107,7 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> l
 
     Returns the shards that are present.
     """
-    folder = epath.Path(out)
+    folder = locate(out)
     target = folder / part_name(CATALOGUE, run, shard)
     with published(target) as local, zipfile.ZipFile(local, "w") as archive:
         _write_catalogue(out, archive, files)

@@ -53,6 +53,8 @@ def import_checkpoint(checkpoint: str | Path, folder: str | Path, heads: int | N
     if (Path(folder) / "model").is_dir():
         raise EvitError(f"{folder} is a workdir, whose own model would hide the import: name a new folder")
     model = read_checkpoint(checkpoint, heads)
+    if (Path(folder) / "model.json").exists() and load_model(folder).fingerprint != model.fingerprint:
+        raise EvitError(f"{folder} holds another model, which would be lost: name a new folder")
     save_model(model, folder)
     return model
 

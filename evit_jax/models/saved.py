@@ -14,6 +14,7 @@ from evit_jax.errors import EvitError
 from evit_jax.models.kinds import config_class
 from evit_jax.models.model import Model
 from input_pipeline.atomic import atomic_file
+from input_pipeline.locations import locate
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
 
 FORMAT = "evit-model"
@@ -47,7 +48,7 @@ def load_model(source: str | Path | epath.Path | None = None) -> Model:
     None and `default` name the packaged model, and `histogram` the packaged training-free descriptor.
     """
     name = "default" if source is None else str(source)
-    folder = epath.Path(PACKAGED / name if name in ("default", "histogram") else name)
+    folder = locate(PACKAGED / name if name in ("default", "histogram") else name)
     if (folder / "model" / "model.json").exists():
         folder /= "model"
     if not (folder / "model.json").exists():

@@ -191,3 +191,13 @@ def test_export_replaces_only_a_checkpoint(evit, torch, tmp_path):
     assert (result.status, result.err.count("\n"), key.read_text()) == (1, 1, "a secret")
     for _ in range(2):
         assert evit("baseline", "export", tmp_path / "model", tmp_path / "best.ckpt").status == 0
+
+
+def test_an_import_never_replaces_another_model(evit, write_pth, their_state, tmp_path):
+    folder = tmp_path / "model"
+    for _ in range(2):
+        assert evit("baseline", "import", write_pth(their_state("moco")), folder).status == 0
+    before = load_model(folder).fingerprint
+    result = evit("baseline", "import", write_pth(their_state("moco")), folder, "--heads", 4)
+    assert (result.status, "holds another model" in result.err) == (1, True)
+    assert load_model(folder).fingerprint == before

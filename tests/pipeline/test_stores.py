@@ -9,6 +9,7 @@ import pytest
 
 from input_pipeline import catalogues
 from input_pipeline.errors import DataError
+from input_pipeline.labels import read_labels
 from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Tags
 from input_pipeline.store import is_feature_store, open_features
@@ -154,3 +155,9 @@ def test_what_is_not_a_store_is_named(tmp_path):
         open_features(tmp_path / "nothing")
     with pytest.raises(DataError, match="not a features folder"):
         open_features(tmp_path)
+
+
+@pytest.mark.parametrize("read", [open_features, is_feature_store, read_labels])
+def test_a_web_address_is_refused_by_name(read):
+    with pytest.raises(DataError, match=r"give a local or gs:// path"):
+        read("http://127.0.0.1:1/features")

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     shard = None if args.shard is None else Shard.parse(args.shard)
     workers = Workers(args.jobs, processes=True)
     key = load_owner_key(args.key)
-    if args.key.resolve().is_relative_to(args.out.absolute()):
+    if args.key.resolve().is_relative_to(args.out.resolve()):
         logging.getLogger(__name__).warning("warning: the key lies inside %s: never upload it", args.out)
     report = encrypt_tree(args.src, args.out, key, options, labels=args.labels, shard=shard, workers=workers)
     return 0 if report.ok else 1

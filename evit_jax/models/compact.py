@@ -13,6 +13,7 @@ from evit_jax.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig, Variables, unit
 from evit_jax.models.metric import fit_metric
 from evit_jax.models.summary import DESCRIPTOR, empty_summary, fit_summary, summarise
+from evit_jax.models.vote import vote
 from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 
@@ -40,6 +41,7 @@ class CompactConfig(EncoderConfig):
         view_weight: How hard that metric tries to ignore the difference between a photo and its views.
         posterior: If set, a model trained by ArcFace embeds its belief about the class, as a softmax at
             this scale. That ranks better among the training classes, and worse outside them.
+        vote: The share of that belief which comes from the training photos' closed-form vote.
         matryoshka: The prefixes of the embedding that are trained to work alone.
     """
 
@@ -60,6 +62,7 @@ class CompactConfig(EncoderConfig):
     view_weight: float = 0.0
     posterior: float = 0.0
     matryoshka: tuple[int, ...] = (64, 128)
+    vote: float = 0.0
 
     def __post_init__(self) -> None:
         for name, most in (("blocks", BLOCKS), ("summary", DESCRIPTOR)):
@@ -101,12 +104,18 @@ class CompactConfig(EncoderConfig):
         return 2.0 * (self.blocks * block + start + 2 * self.depth * self.width * (pooled + self.mlp))
 
     def finish(
-        self, variables: Variables, encoded: Float[Array, "batch width"]
+        self, variables: Variables, encoded: Float[Array, "batch width"], lengths: Array
     ) -> Float[Array, "batch width"]:
         if "classes" not in variables:
             return encoded
-        encoded, centres = unit(encoded), unit(variables["classes"]["centres"])
-        belief = nn.softmax(self.posterior * encoded @ centres.T)
+        classes = variables["classes"]
+        encoded, centres = unit(encoded), unit(classes["centres"])
+        scores = encoded @ centres.T
+        if "vote" in classes:
+            # The compiler merges this summary with the module's own.
+            votes = vote(classes["vote"], summarise(variables["statistics"]["summary"], lengths))
+            scores += classes["vote"]["share"] * (votes - scores)
+        belief = nn.softmax(self.posterior * scores)
         # The dot product of two beliefs is the chance that the photos share a class. What an unsure belief
         # lacks in length is made up by the photo's own vector, which also orders photos within a class.
         doubt = jnp.sqrt(1.5 - jnp.sum(belief**2, axis=1, keepdims=True))

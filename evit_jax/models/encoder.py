@@ -48,8 +48,8 @@ class EncoderConfig:
         """Floating-point operations in one image's forward pass during training."""
         raise NotImplementedError
 
-    def finish(self, variables: Variables, encoded: Array) -> Array:
-        """Turns the module's output into the vector that is searched."""
+    def finish(self, variables: Variables, encoded: Array, lengths: Array) -> Array:
+        """Turns the module's output for `lengths` into the vector that is searched."""
         return encoded
 
 

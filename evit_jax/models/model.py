@@ -94,7 +94,7 @@ class Model:
     ) -> Float[Array, "batch dim"]:
         """Unit-length embeddings. Pure, so it can be compiled; pass `self.variables`."""
         encoded = self.config.build(dtype).apply(variables, lengths, huffman)
-        finished = self.config.finish(variables, jnp.asarray(encoded))
+        finished = self.config.finish(variables, jnp.asarray(encoded), lengths)
         return unit(finished[:, : self.check_dim(dim)])
 
 

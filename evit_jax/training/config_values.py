@@ -18,7 +18,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "width heads mlp blocks matryoshka temperature scale horizon",
     ),
     ("below 1", lambda number: number < 1, "fraction label_smoothing dropout"),
-    ("at most 1", lambda number: number <= 1, "momentum warmup swap splice"),
+    ("at most 1", lambda number: number <= 1, "momentum warmup swap splice vote"),
     ("below pi / 2, in radians", lambda number: number < math.pi / 2, "margin"),
 ]
 

@@ -82,16 +82,21 @@ def training_examples(config: Config, store: FeatureStore, photo_rows: np.ndarra
     return Examples(config, labels.astype(np.int32), classes, rows, starts, np.arange(len(labels))[:, None])
 
 
+def sample_rows(examples: Examples, store: FeatureStore) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a seeded sample of the training photos, and of a sample of those photos' views."""
+    photo_of, random = store.catalogue.photos, np.random.default_rng([examples.config.seed, 2])
+    is_photo = photo_of[examples.rows] == examples.rows
+    photos = random.permutation(examples.rows[is_photo])[:STATISTICS_SAMPLE]
+    views = random.permutation(examples.rows[~is_photo & np.isin(photo_of[examples.rows], photos)])
+    return photos, views[:STATISTICS_SAMPLE]
+
+
 def fit_statistics(examples: Examples, store: FeatureStore) -> Variables:
     """The encoder's statistics, fitted to a seeded sample of the training photos and of their views."""
     config, photo_of = examples.config, store.catalogue.photos
     if config.model.kind not in ("compact", "histogram"):
         return {}
-    random = np.random.default_rng([config.seed, 2])
-    is_photo = photo_of[examples.rows] == examples.rows
-    photos = random.permutation(examples.rows[is_photo])[:STATISTICS_SAMPLE]
-    views = random.permutation(examples.rows[~is_photo & np.isin(photo_of[examples.rows], photos)])
-    rows = np.sort(np.concatenate([photos, views[:STATISTICS_SAMPLE]]))
+    rows = np.sort(np.concatenate(sample_rows(examples, store)))
     classes = None
     if config.objective == "arcface" or getattr(config.model, "anchor_labels", False):
         if store.catalogue.labels is None:

@@ -153,7 +153,7 @@ def _score(run: Run, state: TrainState) -> dict[str, float]:
         raise diverged(int(state.step), "weights")
     if int(state.step) not in run.validation_steps:
         return {}
-    return run.validator(state_model(run.config, state, run.store.tags))
+    return run.validator(state_model(run.config, state, run.store.tags, run.vote))
 
 
 def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool) -> None:
@@ -167,5 +167,5 @@ def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool) -
 
 
 def _offer(run: Run, state: TrainState, scores: dict[str, float]) -> None:
-    model = state_model(run.config, state, run.store.tags)
+    model = state_model(run.config, state, run.store.tags, run.vote)
     run.workdir.offer(model, int(state.step), scores, f"validation_{run.config.validation.metric}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evit_jax.errors import EvitError
+from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model, check_positions
 from evit_jax.models.saved import load_model
 from evit_jax.training.checkpoints import Checkpoints
@@ -20,7 +21,7 @@ from evit_jax.training.identity import Identity, differences, identify
 from evit_jax.training.logbook import Logbook
 from evit_jax.training.parallel import Parallel, make_parallel
 from evit_jax.training.state import TrainState, initial_state, with_architecture
-from evit_jax.training.summaries import with_summaries
+from evit_jax.training.summaries import training_vote, with_summaries
 from evit_jax.training.tracing import cached_compilation
 from evit_jax.training.validation import Validator, validation_steps
 from evit_jax.training.workdir import Workdir
@@ -46,6 +47,7 @@ class Run:
     workdir: Workdir
     checkpoints: Checkpoints | None
     logbook: Logbook | None
+    vote: Variables | None
 
 
 def open_store(data: Data) -> FeatureStore:
@@ -91,10 +93,13 @@ def open_run(
     logger.info("%d training photos, %d views, %d validation photos; %s", *counts, hardware)
     validation = Validator(store, split.validation), validation_steps(config, len(split.validation))
     state = from_leader(state)
-    if state.step < config.steps:
-        with together():
+    vote = None
+    with together():
+        if state.step < config.steps:
             examples = with_summaries(examples, store, state.statistics)
-    return Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook), state
+        if state.step < config.steps or (is_leader() and not workdir.has_model):
+            vote = training_vote(examples, store, state.statistics)
+    return Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook, vote), state
 
 
 def _starting_model(init: Init, store: FeatureStore) -> Model | None:

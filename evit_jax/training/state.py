@@ -139,10 +139,10 @@ def _adopt(config: Config, fresh: Variables, init: Model) -> Variables:
     return {collection: init.variables[collection] for collection in fresh}
 
 
-def state_model(config: Config, state: TrainState, tags: Tags) -> Model:
-    """The encoder in `state`, with the head that `--init` can go on from."""
+def state_model(config: Config, state: TrainState, tags: Tags, vote: Variables | None = None) -> Model:
+    """The encoder in `state`, with the head that `--init` can go on from, and any closed-form `vote`."""
     variables = {"params": state.params["encoder"], "statistics": state.statistics}
     head = state.moco or {"centres": state.params["centres"]}
     if getattr(config.model, "posterior", 0) and not state.moco:
-        variables["classes"] = head
+        variables["classes"] = head | ({"vote": vote} if vote else {})
     return Model(config.model, {name: tree for name, tree in variables.items() if tree}, tags, head)

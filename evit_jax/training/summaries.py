@@ -8,12 +8,15 @@ import numpy as np
 from evit_jax.models.encoder import Variables
 from evit_jax.models.metric import nearest
 from evit_jax.models.summary import in_chunks, summarise
-from evit_jax.training.examples import Examples
+from evit_jax.models.vote import fit_vote
+from evit_jax.training.examples import STATISTICS_SAMPLE, Examples, sample_rows
 from input_pipeline.records import FeatureStore
 
 # Photos are compared within groups of this size, so that the time grows in proportion to their number.
 GROUP = 16384
 CACHE_BYTES = 1 << 29
+# With more classes, the voters hold too few photos of each.
+VOTE_CLASSES = 1024
 _READ = 1024
 
 
@@ -37,6 +40,24 @@ def with_summaries(examples: Examples, store: FeatureStore, statistics: Variable
         summaries = _summaries(store, rows, statistics) if cache is None else cache[rows]
         neighbours[group, 1:] = group[nearest(summaries @ statistics["metric"], count)]
     return dataclasses.replace(examples, neighbours=neighbours, summaries=cache)
+
+
+def training_vote(examples: Examples, store: FeatureStore, statistics: Variables) -> Variables | None:
+    """The vote, if the model embeds a belief. It follows from the seed, so no checkpoint holds it."""
+    config, catalogue, settings = examples.config, store.catalogue, vars(examples.config.model)
+    if config.objective != "arcface" or not (settings.get("posterior") and settings.get("vote")):
+        return None
+    if len(examples.classes) > VOTE_CLASSES:
+        return None
+    photos, views = sample_rows(examples, store)
+    rows = np.sort(np.concatenate([photos, views])[:STATISTICS_SAMPLE])
+    summaries = (
+        _summaries(store, rows, statistics) if examples.summaries is None else examples.summaries[rows]
+    )
+    labels = np.searchsorted(examples.classes, np.asarray(catalogue.labels)[catalogue.photos[rows]])
+    fitted = fit_vote(summaries, np.searchsorted(rows, catalogue.photos[rows]), labels, len(examples.classes))
+    # The network sees every photo, so it counts for more as the voters become a smaller part of them.
+    return fitted | {"share": np.float32(settings["vote"] * len(photos) / len(examples.labels))}
 
 
 def _summaries(store: FeatureStore, rows: np.ndarray, statistics: Variables) -> np.ndarray:

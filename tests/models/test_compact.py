@@ -49,7 +49,8 @@ def test_training_randomness_follows_the_example_and_a_cached_summary_changes_no
 def test_a_closed_set_model_ranks_by_class_and_then_by_likeness():
     config = dataclasses.replace(CONFIG, posterior=24.0)
     encoded = np.array([[0.5, 0.2, 1, 0], [0.5, 0.2, 0.8, 0.3], [1, 0, 0, 1], [0.2, 0.5, 1, 0]], np.float32)
-    finished = np.array(config.finish({"classes": {"centres": np.eye(2, 4, dtype=np.float32)}}, encoded))
+    classes = {"centres": np.eye(2, 4, dtype=np.float32)}
+    finished = np.array(config.finish({"classes": classes}, encoded, None))
     finished /= np.linalg.norm(finished, axis=1, keepdims=True)
     assert np.argsort(-finished @ finished[0]).tolist() == [0, 1, 2, 3]
     assert encoded[3] @ encoded[0] > encoded[2] @ encoded[0]

@@ -22,8 +22,9 @@ def folder(tmp_path):
     return shutil.copytree(GOLDEN / "compact-1", tmp_path / "model")
 
 
-def test_a_version_1_model_gives_the_embeddings_it_gave():
-    model, expected = load_model(GOLDEN / "compact-1"), np.load(GOLDEN / "compact-1.npz")
+@pytest.mark.parametrize("name", ["compact-1", "compact-1-vote"])
+def test_a_version_1_model_gives_the_embeddings_it_gave(name):
+    model, expected = load_model(GOLDEN / name), np.load(GOLDEN / f"{name}.npz")
     found = jax.jit(model.embed)(model.variables, expected["lengths"], expected["huffman"])
     np.testing.assert_allclose(found, expected["embeddings"], atol=1e-3)
     assert model.fingerprint == expected["fingerprint"]

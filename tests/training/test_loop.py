@@ -204,3 +204,21 @@ def test_a_low_spread_after_the_warm_up_is_warned_of_once(tiny, caplog):
             monitor.record(step, {"loss": 1.0, "spread": spread}, {})
     [warning] = caplog.messages
     assert "collapsed to one point (spread 0.010 at step 4)" in warning
+
+
+def test_only_training_rows_vote_and_a_resumed_run_has_the_same_voters(tiny, make_store, tmp_path):
+    store = make_store(views=1, splits=["train", "train", "validation", "test"] * 16)
+    settings = "objective=arcface", "model.posterior=24", "model.vote=0.9"
+    train(tiny(*settings, "steps=4"), store, tmp_path)
+    first = load_model(tmp_path)
+    assert first.variables["classes"]["vote"]["weights"].shape == (2 * 32, 4)
+    shutil.rmtree(tmp_path / "model")
+    train(tiny(*settings, "steps=4"), store, tmp_path)
+    again = load_model(tmp_path)
+    np.testing.assert_allclose(*(m.variables["classes"]["vote"]["voters"] for m in (first, again)), atol=1e-4)
+
+    # After four steps the network knows little, and the vote already sorts the photos that it was fitted to.
+    rows = np.flatnonzero(store.catalogue.splits[:64] == "train")
+    assert Validator(store, rows)(first)["validation_map_at_100"] > 0.99
+    first.variables["classes"].pop("vote")
+    assert Validator(store, rows)(first)["validation_map_at_100"] < 0.9

@@ -68,9 +68,11 @@ def main() -> None:
     random = np.random.default_rng(0)
     gallery, queries = features_of(photos), features_of([altered(photo, random) for photo in photos])
     for name in MODELS:
-        embedder = Embedder(load_model(name))
-        first = (embedder(queries) @ embedder(gallery).T).argmax(axis=1) == np.arange(len(photos))
-        print(f"{name}: original first for {first.mean():.1%} of {len(photos)} altered copies", flush=True)
+        model = load_model(name)
+        for dim in model.dims:
+            embedder = Embedder(model, dim)
+            first = (embedder(queries) @ embedder(gallery).T).argmax(axis=1) == np.arange(len(photos))
+            print(f"{name} at {dim}: original first for {first.mean():.1%} of {len(photos)} altered copies")
         for setting in () if args.photos else ("usual", "harder"):
             scores = test_scores(name, corel.features(args.corel, args.scratch, setting, "a"))
             print(f"{name}, {setting}:", *(f"{key} {value:.3f}" for key, value in scores.items()), flush=True)

@@ -13,6 +13,8 @@ TITLES = {
 # 30 epochs of Corel10K's training photos. The embedding is the encoder's output alone, since the closed-form
 # anchor and the class posterior would hide what a switch does to it.
 COMPACT = ("steps=1640", "model.anchor=0", "model.posterior=0")
+# Three epochs, which is what a CPU can give a ResNet in a few minutes.
+SHORT = ("steps=660", "batch_size=32", "log_every=20")
 
 
 class Row(NamedTuple):
@@ -63,7 +65,10 @@ def _backbones(size: Size) -> list[Row]:
         backbones = [("ResNet-50", (resnet,), (pixels,)), ("ViT", (), (tokenless, pixels))]
     else:
         narrow = (resnet, "model.channels=16", "augment.swap=0.3", "augment.splice=0.3", "moco.neighbours=0")
-        backbones = [("ResNet-50 at quarter width", narrow, (pixels,)), ("compact", (), (tokenless,))]
+        backbones = [
+            ("ResNet-50 at quarter width, short", narrow + SHORT, (pixels,)),
+            ("compact", (), (tokenless,)),
+        ]
     objectives: tuple[Literal["moco", "arcface"], ...] = ("moco", "arcface")
     return [
         row

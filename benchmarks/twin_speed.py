@@ -2,7 +2,8 @@
 
     python -m benchmarks.twin_speed [--jobs embed] [--set model.dropout=0]
 
-All three have the same settings: those of baseline-moco, at a small batch.
+All three have the same settings: those of baseline-moco, at a small batch. Training is also timed with the
+paper's dropout, as jax-paper.
 """
 
 import argparse
@@ -21,7 +22,11 @@ def main() -> None:
     config, _ = comparison_setup(overrides=args.set)
     print(f"Images a second at batch {config.batch_size}, {config.dtype}, {dropout_words(config)}")
     for job in args.jobs:
-        print(f"{job:8}{speed_words(speeds(config, job, ['jax', *args.twins], args.rounds))}", flush=True)
+        ours = ["jax"] if job == "embed" else ["jax", "jax-paper"]
+        rates = speeds(config, job, [*ours, *args.twins], args.rounds)
+        twins = {name: rates[name] for name in args.twins}
+        for name in ours:
+            print(f"{job:8}{speed_words(twins | {'jax': rates[name]}).replace('jax', name)}", flush=True)
 
 
 if __name__ == "__main__":

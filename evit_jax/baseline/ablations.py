@@ -13,8 +13,8 @@ TITLES = {
 # 30 epochs of Corel10K's training photos. The embedding is the encoder's output alone, since the closed-form
 # anchor and the class posterior would hide what a switch does to it.
 COMPACT = ("steps=1640", "model.anchor=0", "model.posterior=0")
-# Three epochs, which is what a CPU can give a ResNet in a few minutes.
-SHORT = ("steps=660", "batch_size=32", "log_every=20")
+# One epoch, which is what a CPU can give a ResNet in a few minutes.
+SHORT = ("steps=220", "batch_size=32", "log_every=20")
 
 
 class Row(NamedTuple):

@@ -27,7 +27,7 @@ from input_pipeline.tf_data import import_tensorflow
 BATCH = 128
 
 
-def write_copies(features: str, out: Path, copies: int) -> None:
+def write_copies(features: str, out: Path, copies: int, compress: bool) -> None:
     store = open_features(features)
     size = len(store.catalogue.ids)
 
@@ -37,7 +37,7 @@ def write_copies(features: str, out: Path, copies: int) -> None:
             ids = np.array([f"{number:032d}.jpg" for number in numbers])
             yield Chunk(Catalogue(ids, None, None, numbers - start), store.read(numbers % size), store.tags)
 
-    tfds_writer.write(out, chunks(), "0" * 12, Shard())
+    tfds_writer.write(out, chunks(), "0" * 12, Shard(), compress)
 
 
 def ours(folder: Path, steps: int) -> tuple[int, float, float]:
@@ -75,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("features", help="a TFDS folder")
     parser.add_argument("--larger", type=Path, help="where to keep the larger store, to use it again")
+    parser.add_argument("--no-compress", action="store_true", help="if FEATURES was extracted so")
     parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()
     # A fresh process for each measurement, so that each has a peak of its own.
@@ -82,7 +83,7 @@ def main() -> None:
     with pool, tempfile.TemporaryDirectory() as scratch:
         larger = args.larger or Path(scratch, "larger")
         if not larger.exists():
-            pool.submit(write_copies, args.features, larger, 10).result()
+            pool.submit(write_copies, args.features, larger, 10, not args.no_compress).result()
         theirs = pool.submit(peer, args.features, max(args.steps // 20, 1)).result()
         print(f"TFDS data source: {theirs:,.0f} images a second")
         for folder in (args.features, larger):

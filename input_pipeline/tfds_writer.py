@@ -25,7 +25,7 @@ from input_pipeline.tfds_format import CATALOGUE, FEATURES, INFO, OWN_FILE, reco
 from input_pipeline.tfds_store import committed_run, read_part
 
 # A group of one record is what makes random access cheap.
-_OPTIONS = "group_size:1,zstd:1"
+_COMPRESSED, _UNCOMPRESSED = "group_size:1,zstd:1", "group_size:1,uncompressed"
 _ENCODING = "utf-8", "surrogateescape"
 
 
@@ -52,10 +52,10 @@ def check_target(out: Location) -> None:
         raise DataError(f"{out} holds other files ({visible[0]}) and no features: give a new or empty folder")
 
 
-def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard) -> list[int]:
+def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard, compress: bool = True) -> list[int]:
     """Writes `chunks` as a shard of one file. Returns the shards that are present."""
     with undone_on_error(out, run, shard, 1):
-        return finish(out, run, shard, [write_records(out, run, shard, chunks)])
+        return finish(out, run, shard, [write_records(out, run, shard, chunks, compress)])
 
 
 @contextmanager
@@ -75,14 +75,16 @@ def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterat
         raise
 
 
-def write_records(out: Location, run: str, file: Shard, chunks: Iterable[Chunk]) -> Written:
+def write_records(
+    out: Location, run: str, file: Shard, chunks: Iterable[Chunk], compress: bool = True
+) -> Written:
     """Writes one of the files into which `Shard.divide` cuts a shard."""
     described: list[tuple[Catalogue, Tags]] = []
     checksums = [np.empty(0, "<u4")]
     with published(locate(out) / records_name(run, file)) as local:
         local.touch()
         try:
-            writer = ArrayRecordWriter(str(local), _OPTIONS)
+            writer = ArrayRecordWriter(str(local), _COMPRESSED if compress else _UNCOMPRESSED)
             try:
                 for chunk in chunks:
                     for record in _records(chunk):

@@ -44,6 +44,7 @@ def extract(
     shard: Shard | None = None,
     *,
     fork: bool = False,
+    compress: bool = True,
 ) -> Extracted:
     """Writes the features of a cipher file or folder.
 
@@ -58,6 +59,7 @@ def extract(
         shard: The part of the job to do. All parts are given the same other arguments.
         fork: Whether a large TFDS dataset may be written by forked processes, on every core. Only
             for a process that has started no threads, as JAX, TensorFlow and ArrayRecord do.
+        compress: Whether a TFDS dataset's records are compressed. An `.npz` never is.
     """
     shard = shard or Shard()
     to_npz = str(out).lower().endswith(".npz")
@@ -67,9 +69,10 @@ def extract(
         _check_folder(cipher, out)
     plan = make_plan(cipher, labels, split_column)
     with tqdm(total=plan.count(shard.take(plan.photos)), unit="file", disable=None, leave=False) as bar:
-        done = (
-            _to_npz(plan, out, shard, bar.update) if to_npz else _to_tfds(plan, out, shard, bar.update, fork)
-        )
+        if to_npz:
+            done = _to_npz(plan, out, shard, bar.update)
+        else:
+            done = _to_tfds(plan, out, shard, bar.update, fork, compress)
     for image, error in done.failed:
         logger.error("%s: %s", reading.printable(image), error)
     return done
@@ -95,7 +98,9 @@ def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extrac
     return done
 
 
-def _to_tfds(plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bool) -> Extracted:
+def _to_tfds(
+    plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bool, compress: bool
+) -> Extracted:
     from input_pipeline import tfds_writer
 
     run = plan.run_name(shard.count)
@@ -107,7 +112,7 @@ def _to_tfds(plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bo
     def write(number: int, advance: Advance) -> tuple[tfds_writer.Written, Extracted]:
         tally = Extracted()
         chunks = _chunks(plan, files[number].take(plan.photos), tally, advance, threads)
-        return tfds_writer.write_records(out, run, files[number], chunks), tally
+        return tfds_writer.write_records(out, run, files[number], chunks, compress), tally
 
     with tfds_writer.undone_on_error(out, run, shard, len(files)):
         if processes > 1:

@@ -79,6 +79,15 @@ def test_shards_equal_one_run(evit, pristine, out, tmp_path, count):
     assert open_features(out).fingerprint == open_features(tmp_path / "whole.npz").fingerprint
 
 
+def test_an_uncompressed_dataset_is_larger_and_holds_the_same(evit, pristine, tmp_path):
+    small, large = tmp_path / "small", tmp_path / "large"
+    evit("extract", pristine, small, "--split-column", "one")
+    evit("extract", pristine, large, "--split-column", "one", "--no-compress")
+    sizes = [sum(path.stat().st_size for path in folder.iterdir()) for folder in (small, large)]
+    assert sizes[1] > 2 * sizes[0]
+    np.testing.assert_equal(*(open_features(folder).read(np.arange(72)) for folder in (small, large)))
+
+
 def test_shards_given_other_labels_make_no_set(pristine, out):
     extract(pristine, out, split_column="one", shard=Shard(0, 2))
     assert extract(pristine, out, split_column="two", shard=Shard(1, 2)).missing == "0/2"

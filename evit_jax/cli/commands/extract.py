@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--split-column", metavar="NAME", help="the split to keep, if the labels have several"
     )
     parser.add_argument("--shard", metavar="I/N", help="do part I of N, from 0; give every part the same OUT")
+    parser.add_argument(
+        "--no-compress",
+        action="store_true",
+        help="a TFDS dataset that is faster to read, at three times the size",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -24,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
     from input_pipeline.shards import Shard
 
     shard = None if args.shard is None else Shard.parse(args.shard)
-    done = extract(args.cipher, args.out, args.labels, args.split_column, shard, fork=True)
+    done = extract(
+        args.cipher, args.out, args.labels, args.split_column, shard, fork=True, compress=not args.no_compress
+    )
     logger.info(
         "extracted %d photos%s to %s%s%s",
         done.photos,

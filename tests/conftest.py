@@ -14,6 +14,8 @@ from evit_jax.cli.main import main
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# The models here are tiny, so compiling takes far longer than running.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
 
 

@@ -20,13 +20,14 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE")
     args = parser.parse_args()
     config, _ = comparison_setup(overrides=args.set)
+    paper, _ = comparison_setup(overrides=[*args.set, "model.dropout_layout=vit"])
     print(f"Images a second at batch {config.batch_size}, {config.dtype}, {dropout_words(config)}")
     for job in args.jobs:
-        ours = ["jax"] if job == "embed" else ["jax", "jax-paper"]
-        rates = speeds(config, job, [*ours, *args.twins], args.rounds)
-        twins = {name: rates[name] for name in args.twins}
-        for name in ours:
-            print(f"{job:8}{speed_words(twins | {'jax': rates[name]}).replace('jax', name)}", flush=True)
+        variants = {} if job == "embed" else {"jax-paper": paper}
+        rates = speeds(config, job, ["jax", *args.twins], args.rounds, variants)
+        for ours in ("jax", *variants):
+            shown = {name: rates[name] for name in (ours, *args.twins)}
+            print(f"{job:8}{speed_words(shown, ours)}", flush=True)
 
 
 if __name__ == "__main__":

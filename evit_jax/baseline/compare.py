@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -148,11 +148,16 @@ def _difference(job: Job, quantity: str, pairs: list[tuple[Any, Any]]) -> Differ
 
 
 def speeds(
-    config: Config, job: Job, contenders: Sequence[str] = CONTENDERS, rounds: int = 3
+    config: Config,
+    job: Job,
+    contenders: Sequence[str] = CONTENDERS,
+    rounds: int = 3,
+    variants: Mapping[str, Config] | None = None,
 ) -> dict[str, float]:
     """Images a second for each contender, all with the settings of `config` and on the same kind of device.
 
     They take turns, so that a busy machine slows them alike, and each one's median round counts.
+    `variants` names more runs of the JAX code, each with its own config of the same batch size.
     """
     import torch
 
@@ -163,6 +168,7 @@ def speeds(
         runners = {name: prepare(name, job, config, device) for name in contenders}
     except torch._dynamo.exc.BackendCompilerFailed as error:
         raise EvitError("torch.compile failed: install a C++ compiler, or leave out --best") from error
+    runners |= {name: prepare("jax", job, variant) for name, variant in (variants or {}).items()}
     for run in runners.values():
         run(1)
     rates = [[images_per_second(run, config.batch_size) for run in runners.values()] for _ in range(rounds)]
@@ -178,9 +184,9 @@ def dropout_words(config: Config) -> str:
     )
 
 
-def speed_words(rates: dict[str, float]) -> str:
+def speed_words(rates: dict[str, float], ours: str = "jax") -> str:
     """The result of `speeds` in one line, with how many times faster the JAX code is."""
     others = (
-        f"{name} {rate:.2f} ({rates['jax'] / rate:.2f}x)" for name, rate in rates.items() if name != "jax"
+        f"{name} {rate:.2f} ({rates[ours] / rate:.2f}x)" for name, rate in rates.items() if name != ours
     )
-    return ", ".join([f"jax {rates['jax']:.2f}", *others])
+    return ", ".join([f"{ours} {rates[ours]:.2f}", *others])

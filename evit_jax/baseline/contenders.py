@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from evit_jax.models.model import Model
-from evit_jax.models.vit import ViTConfig
 from evit_jax.training.config import Config
 from evit_jax.training.parallel import make_parallel
 from evit_jax.training.state import Batch, TrainState, initial_state, state_model
@@ -50,13 +49,8 @@ def prepare(contender: str, job: Job, config: Config, device: str = "cpu") -> Ru
     """Returns `run(count)`, which does `job` on `count` batches and waits for the last.
 
     The batch is on the device already. `device` is PyTorch's; JAX uses its first. Compiling is done here.
-    The contender `jax-paper` is `jax` with the paper's dropout, which leaves attention weights alone.
     """
     config = job_config(config, job)
-    if contender == "jax-paper":
-        assert isinstance(config.model, ViTConfig)
-        encoder = dataclasses.replace(config.model, dropout_layout="vit")
-        contender, config = "jax", dataclasses.replace(config, model=encoder)
     batch, state = random_batch(config.batch_size), initial_state(config, max(100, config.batch_size))
     model = state_model(config, state, Tags())
     if contender != "jax":

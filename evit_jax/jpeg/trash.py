@@ -1,0 +1,56 @@
+"""Where a cipher folder keeps the files that it has given up, until its trash is emptied."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+TRASH = ".evit-trash"
+
+
+class Item(NamedTuple):
+    """A file in a trash, which lies at `stamp/id` in it."""
+
+    stamp: str
+    id: str
+    path: Path
+
+
+class Trash:
+    """All that one of these is given lies together, as a cipher folder named for the time."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder, self.path = Path(folder), Path(folder, TRASH)
+
+    @cached_property
+    def _stamp(self) -> str:
+        return f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}-{secrets.token_hex(3)}"
+
+    def put(self, image_id: str) -> None:
+        """Moves a file of the folder here, and removes the sub-folders that it leaves empty."""
+        target = self.path / self._stamp / image_id
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (self._folder / image_id).rename(target)
+        for parent in Path(image_id).parents[:-1]:
+            try:
+                (self._folder / parent).rmdir()
+            except OSError:
+                break
+
+    def items(self) -> Iterator[Item]:
+        """Oldest first."""
+        for batch in sorted(self.path.iterdir()) if self.path.is_dir() else ():
+            for folder, _, names in sorted(os.walk(batch)):
+                for path in (Path(folder, name) for name in sorted(names)):
+                    yield Item(batch.name, path.relative_to(batch).as_posix(), path)
+
+    def empty(self) -> int:
+        """Deletes its files for good, and counts them."""
+        count = sum(1 for _ in self.items())
+        if self.path.exists():
+            shutil.rmtree(self.path)
+        return count

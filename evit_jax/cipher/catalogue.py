@@ -18,7 +18,7 @@ from evit_jax.jpeg.folder import photo_of
 
 def _path_of(archive: Archive, key: Key, image_id: str) -> Outcome:
     if photo_of(image_id) is None:
-        header, record = read_record(archive.folder / image_id, key)
+        header, record = read_record(archive.path(image_id), key)
         check_place(key, image_id, record)
         if not header.is_view:
             return Outcome(image_id, DONE, "listed", record.path)

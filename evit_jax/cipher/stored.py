@@ -3,17 +3,14 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from evit_base.text import printable_name
 from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record
 from evit_jax.cipher.keys import Key, OwnerKey, canonical
 from evit_jax.cipher.report import FAILED, Outcome, Report
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import check_complete, iter_cipher_ids
+from evit_jax.jpeg.folder import CipherFiles, check_complete
 from evit_jax.jpeg.header import Header, check_length, read_file_header
 
 
@@ -53,37 +50,23 @@ def decrypt_file(path: str | Path, key: Key) -> Decrypted:
         return decrypt_bytes(file.read(header.file_length), key)
 
 
-@dataclass(frozen=True)
-class Archive:
-    """A folder of cipher files, or the file `only` in it."""
-
-    folder: Path
-    only: str | None = None
-
-    @classmethod
-    def open(cls, path: str | Path) -> Self:
-        path = Path(path)
-        if path.is_file():
-            return cls(path.parent, path.name)
-        if not path.is_dir():
-            raise EvitError(f"{path}: no such cipher file or folder; check the path")
-        return cls(path)
-
-    def ids(self) -> Iterator[str]:
-        """In the file system's order, views included."""
-        return iter_cipher_ids(self.folder) if self.only is None else iter([self.only])
+class Archive(CipherFiles):
+    """Cipher files, for a batch that keeps a report."""
 
     def count(self, report: Report) -> int:
         """The number of ids. Raises if there are none.
 
-        An incomplete set of shards is a failure in `report`, not an error: what is there must stay
-        recoverable.
+        An incomplete set of shards, or a folder that cannot be read, is a failure in `report`, not an
+        error: what is there must stay recoverable.
         """
         if self.only is None:
             try:
                 check_complete(self.folder)
             except EvitError as error:
                 report.add(Outcome(str(self.folder), FAILED, str(error).removeprefix(f"{self.folder} is ")))
-        if not (total := sum(1 for _ in self.ids())):
+        total = sum(1 for _ in self.ids())
+        for name, failure in self.failures():
+            report.add(Outcome(name, FAILED, str(failure)))
+        if not total:
             raise EvitError(f"{self.folder} holds no cipher files: give a folder that evit encrypt wrote")
         return total

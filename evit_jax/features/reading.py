@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 from evit_base.text import printable_name
 from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import photo_of
+from evit_jax.jpeg.folder import CipherFiles, as_files, photo_of
 from evit_jax.jpeg.header import SealedError, read_cipher_jpeg, read_header
 from input_pipeline.catalogues import describe
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags
@@ -45,7 +44,7 @@ class _Outcome(NamedTuple):
 
 
 def read_many(
-    folder: Path, ids: Iterable[str], batch_size: int = 64, on_error: OnError | None = None
+    folder: Path | CipherFiles, ids: Iterable[str], batch_size: int = 64, on_error: OnError | None = None
 ) -> Iterator[Batch]:
     """Yields the features of the cipher files `ids` under `folder`, in order, at most `batch_size` at a time.
 
@@ -58,11 +57,12 @@ def read_many(
 
 
 def read_groups(
-    folder: Path, groups: Iterable[Sequence[str]], on_error: OnError | None, threads: int
+    folder: Path | CipherFiles, groups: Iterable[Sequence[str]], on_error: OnError | None, threads: int
 ) -> Iterator[Batch]:
     """`read_many`, with one batch for each group of ids of which any can be read."""
     first: tuple[str, Tags] | None = None
-    read, threads = partial(_read_group, os.fspath(folder)), min(threads, _MAX_THREADS)
+    files = as_files(folder)
+    read, threads = partial(_read_group, files), min(threads, _MAX_THREADS)
     pool = ThreadPoolExecutor(threads)
     outcomes = read_ahead(read, groups, threads + 1, pool) if threads > 1 else map(read, groups)
     for ids, features, tags, failures in outcomes:
@@ -72,7 +72,7 @@ def read_groups(
             on_error(*failure)
         if ids:
             first = first or (ids[0], tags[0])
-            refuse_mixed(folder, [first, *zip(ids, tags, strict=True)])
+            refuse_mixed(files.folder, [first, *zip(ids, tags, strict=True)])
             yield Batch(ids, features, first[1])
 
 
@@ -137,7 +137,7 @@ class Failures:
         log_sealed(self._sealed)
 
 
-def _read_group(folder: str, group: Sequence[str]) -> _Outcome:
+def _read_group(files: CipherFiles, group: Sequence[str]) -> _Outcome:
     # Numba takes most of a second to load, which those who read stored features can do without.
     from evit_jax.jpeg.walker import read_features
 
@@ -148,7 +148,7 @@ def _read_group(folder: str, group: Sequence[str]) -> _Outcome:
     tags = []
     for image in group:
         try:
-            data = read_cipher_jpeg(f"{folder}/{image}")
+            data = read_cipher_jpeg(files.path(image))
             header = read_header(data)
             if header.is_view and photo_of(image) is None:
                 raise EvitError("a training view, not a photo: give the folder that evit encrypt wrote")

@@ -7,11 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from evit_base.locations import Location, is_remote
+from evit_base.locations import Location
 from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
-from evit_jax.features.reading import Batch, Failures, OnError, read_many
-from evit_jax.jpeg.folder import check_complete, cipher_ids, photo_of, refuse_only_sealed
+from evit_jax.features.reading import Batch, Failures, OnError, read_many, unreadable
+from evit_jax.jpeg.folder import (
+    CipherFiles,
+    check_complete,
+    cipher_ids,
+    photo_of,
+    refuse_only_sealed,
+)
+from evit_jax.jpeg.served import IMAGES, refuse_address
 from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import FeatureStore
 from input_pipeline.shards import Shard
@@ -20,30 +27,45 @@ from input_pipeline.store import is_feature_store, open_features
 _MOST_READERS = 8
 
 
-def list_cipher(cipher: Location) -> tuple[Path, list[str]]:
-    """The folder that ids are relative to, and the sorted ids of a cipher file or tree, views included."""
-    _refuse_server(cipher)
-    if is_remote(cipher):
-        raise EvitError(
-            f"{cipher}: cipher files are read from a local folder; copy them, or mount the bucket"
-        )
-    path = Path(cipher)
-    if path.is_file():
-        return path.parent, [path.name]
-    if not path.is_dir():
+def list_files(cipher: Location, *, keyless: bool = False) -> tuple[CipherFiles, list[str]]:
+    """The files of a cipher file, a cipher folder or a server's folder, and their sorted ids, views included.
+
+    The caller names the files' `failures`.
+
+    Args:
+        keyless: For a job with no key, which can pass over sealed files but needs some other.
+    """
+    refuse_address(cipher)
+    if not os.path.exists(cipher):
         raise EvitError(f"{cipher} does not exist: give a folder that evit encrypt wrote")
-    check_complete(path)
-    ids = cipher_ids(path)
+    if (files := CipherFiles.open(cipher)).only is None:
+        check_complete(files.folder)
+    ids = sorted(files.ids())
     if all(photo_of(image) for image in ids):
+        if failures := files.failures():
+            raise unreadable(failures)
         raise EvitError(f"{cipher} holds no cipher files: make some with evit encrypt")
-    return path, ids
+    if keyless:
+        refuse_only_sealed(files, (image for image in ids if not photo_of(image)))
+    return files, ids
+
+
+def list_cipher(cipher: Location) -> tuple[Path, list[str]]:
+    """`list_files` for a caller that must see every file, and joins each id to the folder."""
+    return _joinable(*list_files(cipher))
 
 
 def list_keyless(cipher: Location) -> tuple[Path, list[str]]:
-    """`list_cipher` for a job with no key, which can pass over sealed files but needs some other."""
-    folder, ids = list_cipher(cipher)
-    refuse_only_sealed(folder, (image for image in ids if not photo_of(image)))
-    return folder, ids
+    """`list_cipher` for a job with no key."""
+    return _joinable(*list_files(cipher, keyless=True))
+
+
+def _joinable(files: CipherFiles, ids: list[str]) -> tuple[Path, list[str]]:
+    if failures := files.failures():
+        raise unreadable(failures)
+    if files.served is not None:
+        return files.folder / IMAGES, cipher_ids(files.folder / IMAGES)
+    return files.folder, ids
 
 
 def stream_features(
@@ -67,17 +89,13 @@ def open_source(src: Location | FeatureStore) -> Location | FeatureStore:
     """The store that `src` names, or `src` itself if it names cipher files."""
     if not isinstance(src, str | os.PathLike):
         return src
-    _refuse_server(src)
+    if not os.fspath(src).startswith("gs:"):
+        refuse_address(src)
     if not is_feature_store(src):
         return src
     if not len((store := open_features(src)).catalogue.ids):
         raise EvitError(f"{src} holds no images: extract it again")
     return store
-
-
-def _refuse_server(src: Location) -> None:
-    if str(src).lower().startswith(("http://", "https://")):
-        raise EvitError(f"{src} is a server's address, where cipher files were expected: give their folder")
 
 
 def _from_store(store: FeatureStore, batch_size: int, shard: Shard) -> Iterator[Batch]:
@@ -95,9 +113,11 @@ def _from_store(store: FeatureStore, batch_size: int, shard: Shard) -> Iterator[
 
 
 def _from_cipher(src: Location, batch_size: int, on_error: OnError | None, shard: Shard) -> Iterator[Batch]:
-    folder, ids = list_keyless(src)
+    files, ids = list_files(src, keyless=True)
     photos, failures = shard.take([image for image in ids if not photo_of(image)]), Failures(on_error)
     if shard.count > 1:
         # A shard with no readable file must still be written, or its set could never be whole.
         failures.release()
-    yield from failures.watch(read_many(folder, photos, batch_size, failures))
+    for failure in files.failures():
+        failures(*failure)
+    yield from failures.watch(read_many(files, photos, batch_size, failures))

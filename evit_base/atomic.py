@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from evit_base.errors import DataError
-from evit_base.locations import Location, bucket_path, locate, names_in
-
-PARTIAL_PREFIX = ".evit-partial-"
+from evit_base.locations import Location, bucket_path, locate
+from evit_base.partials import PARTIAL_PREFIX, claimed, sweep_beside
 
 
 def partial_path(path: Path) -> Path:
@@ -20,11 +19,13 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def published(target: Location, *, sweep: bool = True, durable: bool = True) -> Iterator[Path]:
-    """Yields a local path to write, which replaces `target` when the block ends without an error.
+def published(
+    target: Location, *, sweep: bool = True, durable: bool = True, mode: int = 0o666
+) -> Iterator[Path]:
+    """Yields an empty local file to write in place, which replaces `target` when the block ends without an error.
 
     Args:
-        sweep: First removes what a killed writer of this target left. Not for several writers at once.
+        sweep: First removes what killed writers left in the folder, and nothing of one that is alive.
         durable: Waits for the disk, so that the file outlives a power cut as well as a killed process.
     """
     if "://" in os.fspath(target):
@@ -40,19 +41,16 @@ def published(target: Location, *, sweep: bool = True, durable: bool = True) -> 
     if path.parts[:1] == ("gs:",):
         raise DataError(f"{path.name} cannot be written to a bucket by this command: give a local path")
     path.parent.mkdir(parents=True, exist_ok=True)
-    fresh, ending = partial_path(path), f"-{path.name[-48:]}" if sweep else ""
-    for name in names_in(path.parent) if sweep else ():
-        if name.startswith(PARTIAL_PREFIX) and name[len(fresh.name) :] == ending:
-            (path.parent / name).unlink(missing_ok=True)
-    partial = fresh.with_name(fresh.name + ending)
-    try:
-        yield partial
-        (replace if durable else Path.replace)(partial, path)
-    except BaseException as error:
-        partial.unlink(missing_ok=True)
-        if isinstance(error, OSError) and error.errno and error.filename in (None, partial, str(partial)):
-            raise OSError(error.errno, error.strerror, str(path)) from error
-        raise
+    if sweep:
+        sweep_beside(path)
+    with claimed(path, mode) as partial:
+        try:
+            yield partial
+            (replace if durable else Path.replace)(partial, path)
+        except OSError as error:
+            if error.errno and error.filename in (None, partial, str(partial)):
+                raise OSError(error.errno, error.strerror, str(path)) from error
+            raise
     if durable:
         sync_folder(path.parent)
 
@@ -60,10 +58,7 @@ def published(target: Location, *, sweep: bool = True, durable: bool = True) -> 
 @contextmanager
 def atomic_file(path: Location, *, durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
     """`published`, as an open file."""
-    with (
-        published(path, sweep=False, durable=durable) as partial,
-        open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
-    ):
+    with published(path, durable=durable, mode=mode) as partial, partial.open("r+b") as file:
         yield file
 
 

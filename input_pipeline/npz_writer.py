@@ -4,7 +4,6 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from etils import epath
@@ -41,8 +40,7 @@ def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard
     """
     path = locate(out)
     target = path if shard.count == 1 else path.parent / part_name(path.stem, run, shard)
-    with published(target) as local:
-        _write_chunks(local, chunks, capacity, run)
+    _write_chunks(target, chunks, capacity, run)
     parts = PartSet(run, shard.count)
     found = find_parts(names_in(path.parent), path.stem)
     if shard.count > 1:
@@ -71,8 +69,7 @@ def _join_parts(out: epath.Path, parts: PartSet) -> None:
             return
         raise
     catalogues.common_tags(out, [chunk.tags for chunk in _whole(stores)])
-    with published(out, sweep=False) as local:
-        _write_chunks(local, _whole(stores), sum(len(store.catalogue.ids) for store in stores), parts.run)
+    _write_chunks(out, _whole(stores), sum(len(store.catalogue.ids) for store in stores), parts.run)
 
 
 def _whole(stores: Sequence[ArrayStore]) -> Iterator[Chunk]:
@@ -81,34 +78,34 @@ def _whole(stores: Sequence[ArrayStore]) -> Iterator[Chunk]:
     )
 
 
-def _write_chunks(path: Path, chunks: Iterable[Chunk], capacity: int, run: str) -> None:
+def _write_chunks(target: Location, chunks: Iterable[Chunk], capacity: int, run: str) -> None:
     described: list[tuple[Catalogue, Tags]] = []
-    with zipfile.ZipFile(path, "w") as archive, tempfile.TemporaryFile(dir=path.parent) as huffman:
-        with open_member(archive, "lengths", (capacity, BLOCKS, LENGTHS), "|u1") as member:
-            for chunk in chunks:
-                member.write(np.ascontiguousarray(chunk.features.lengths, np.uint8).data)
-                huffman.write(np.ascontiguousarray(chunk.features.huffman, "<i4").data)
-                described.append((chunk.catalogue, chunk.tags))
-        catalogue, tags = catalogues.join(path, described)
-        count = len(catalogue.ids)
-        huffman.seek(0)
-        with open_member(archive, "huffman", (count, HUFFMAN), "<i4") as member:
-            shutil.copyfileobj(huffman, member)
-        write_arrays(archive, {**catalogues.to_arrays(catalogue, tags), "run": np.array(run)})
-    if count < capacity:
-        _shorten(path, catalogue, tags, run)
+    with published(target) as path, tempfile.TemporaryFile(dir=path.parent) as huffman:
 
+        def add_rest(archive: zipfile.ZipFile) -> None:
+            huffman.seek(0)
+            with open_member(archive, "huffman", (count, HUFFMAN), "<i4") as member:
+                shutil.copyfileobj(huffman, member)
+            write_arrays(archive, {**catalogues.to_arrays(catalogue, tags), "run": np.array(run)})
 
-def _shorten(path: Path, catalogue: Catalogue, tags: Tags, run: str) -> None:
-    """An array's shape precedes its bytes, so a file in which rows were passed over is written again."""
-    count = len(catalogue.ids)
-    huffman = read_arrays(path, (), mapped=["huffman"])["huffman"]
-    with zipfile.ZipFile(path) as archive, archive.open("lengths.npy") as member:
-        path.unlink()
-        np.lib.format.read_magic(member)
-        np.lib.format.read_array_header_1_0(member)
-        with zipfile.ZipFile(path, "w") as shorter:
-            with open_member(shorter, "lengths", (count, BLOCKS, LENGTHS), "|u1") as copy:
-                shutil.copyfileobj(member, copy, 1 << 20)
-            arrays = {"huffman": huffman, **catalogues.to_arrays(catalogue, tags), "run": np.array(run)}
-            write_arrays(shorter, arrays)
+        with zipfile.ZipFile(path, "w") as archive:
+            with open_member(archive, "lengths", (capacity, BLOCKS, LENGTHS), "|u1") as member:
+                for chunk in chunks:
+                    member.write(np.ascontiguousarray(chunk.features.lengths, np.uint8).data)
+                    huffman.write(np.ascontiguousarray(chunk.features.huffman, "<i4").data)
+                    described.append((chunk.catalogue, chunk.tags))
+            catalogue, tags = catalogues.join(target, described)
+            if (count := len(catalogue.ids)) == capacity:
+                add_rest(archive)
+                return
+        # An array's shape precedes its bytes, so a file in which rows were passed over is written again.
+        with tempfile.TemporaryFile(dir=path.parent) as lengths:
+            with zipfile.ZipFile(path) as archive, archive.open("lengths.npy") as member:
+                np.lib.format.read_magic(member)
+                np.lib.format.read_array_header_1_0(member)
+                shutil.copyfileobj(member, lengths, 1 << 20)
+            lengths.seek(0)
+            with zipfile.ZipFile(path, "w") as archive:
+                with open_member(archive, "lengths", (count, BLOCKS, LENGTHS), "|u1") as member:
+                    shutil.copyfileobj(lengths, member, 1 << 20)
+                add_rest(archive)

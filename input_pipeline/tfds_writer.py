@@ -85,7 +85,6 @@ def write_records(
     described: list[tuple[Catalogue, Tags]] = []
     checksums = [np.empty(0, "<u4")]
     with published(locate(out) / records_name(run, file)) as local:
-        local.touch()
         try:
             writer = ArrayRecordWriter(str(local), _COMPRESSED if compress else _UNCOMPRESSED)
             try:
@@ -166,7 +165,7 @@ def _commit(folder: epath.Path, parts: PartSet) -> None:
     size = sum((folder / records_name(parts.run, file)).stat().length for file in Shard().divide(len(counts)))
     texts = {FEATURES: tfds_format.features_json(), INFO: tfds_format.info_json(parts.run, counts, size)}
     for name, text in texts.items():
-        with published(folder / name, sweep=False) as local:
+        with published(folder / name) as local:
             local.write_text(text + "\n")
     for name in names_in(folder):
         match = OWN_FILE.search(name) if name.startswith(PARTIAL_PREFIX) else OWN_FILE.match(name)

@@ -1,19 +1,24 @@
-"""Makes an empty index."""
+"""Makes an empty index, and keeps its model in its folder."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from evit_base.atomic import PARTIAL_PREFIX, replace_file
+from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
-from evit_jax.models.saved import save_model
+from evit_jax.models.saved import load_model, save_model
 from evit_jax.search.collection import DATABASE
 from evit_jax.search.database import Database
 
 # Besides keeping two makers apart, it marks a folder in which one was killed as safe to finish.
 _CREATING = ".evit-creating"
+MODEL = "model"
+# The next model lies here, under its fingerprint, from before the database names it until `MODEL` is a copy.
+NEXT_MODELS = ".evit-next-model"
 
 
 def create_index(path: Path, model: Model, dim: int) -> None:
@@ -23,13 +28,34 @@ def create_index(path: Path, model: Model, dim: int) -> None:
     names = {child.name for child in path.glob("*") if not child.name.startswith(PARTIAL_PREFIX)}
     if names - {"lost+found", ".DS_Store"} and not names & {_CREATING, DATABASE}:
         raise EvitError(f"{path} is not an index and holds other files: give a new or empty folder")
+    check_writable(path)
     path.mkdir(parents=True, exist_ok=True)
     with FileLock(path / _CREATING):
         if not (path / DATABASE).exists():
             try:
-                save_model(Model(model.config, model.variables, model.tags), path / "model")
+                keep_model(model, path / MODEL)
                 replace_file(path / DATABASE, Database.serialised({"model": model.fingerprint, "dim": dim}))
             except OSError:
-                shutil.rmtree(path / "model", ignore_errors=True)
+                shutil.rmtree(path / MODEL, ignore_errors=True)
                 raise
     (path / _CREATING).unlink(missing_ok=True)
+
+
+def keep_model(model: Model, folder: Path) -> None:
+    """Saves what embedding needs of a model."""
+    save_model(Model(model.config, model.variables, model.tags), folder)
+
+
+def own_model(path: Path, fingerprint: str) -> Model:
+    """The model of the index at `path`, whose database names that `fingerprint`."""
+    if (staged := path / NEXT_MODELS / fingerprint).is_dir():
+        # It goes away only once the other is whole.
+        with suppress(EvitError, OSError):
+            if (model := load_model(staged)).fingerprint == fingerprint:
+                return model
+    if (model := load_model(path / MODEL)).fingerprint != fingerprint:
+        raise EvitError(
+            f"{path / MODEL} is not the model that made this index: put that one back, "
+            f"or choose another with evit index {path} {path} --model MODEL"
+        )
+    return model

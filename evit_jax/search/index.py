@@ -1,10 +1,10 @@
 """An index: a collection of vectors with the model that makes them, so that it takes cipher files."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,26 +14,22 @@ from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
     DEFAULT_SCHEME,
     END_OF_IMAGE,
-    HEADER_BYTES,
     RECORD_STEP,
     SCAN_START,
     TAG_BYTES,
     Header,
-    check_length,
-    check_markers,
-    read_file_header,
     read_header,
     refuse_sealed,
 )
 from evit_jax.jpeg.walker import read_features
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model
+from evit_jax.search.arrival import Arrival
 from evit_jax.search.collection import DATABASE, Collection, check_quality
-from evit_jax.search.creation import create_index
-from evit_jax.search.database import Entry
+from evit_jax.search.creation import create_index, own_model
+from evit_jax.search.database import Entry, Space
 from evit_jax.search.hits import Hit
-from evit_jax.search.ids import check_id
-from evit_jax.search.protocol import refuse_view, version_of
+from evit_jax.search.mirror import Mirror, ModelChangedError
 from input_pipeline.records import BLOCKS, Features, Tags
 
 ModelSource = Model | str | Path | None
@@ -42,12 +38,11 @@ ModelSource = Model | str | Path | None
 class Index(Collection):
     """Opens with `Index.open`, and closes as a context manager. It never needs a key."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.model = load_model(path / "model")
-        if self.model.fingerprint != self.fingerprint:
-            raise EvitError(f"{path / 'model'} is not the model that made this index: put that one back")
+    def _adopt(self, space: Space) -> None:
+        self.model = own_model(self.path, space.model)
         self._accepted: set[Tags] = set()
+        vars(self).pop("embedder", None)
+        super()._adopt(space)
 
     @staticmethod
     def exists(path: str | Path) -> bool:
@@ -70,12 +65,15 @@ class Index(Collection):
         if model is not None and resolve_model(model).fingerprint != index.fingerprint:
             index.close()
             raise EvitError(
-                f"{path} was made with another model, and their vectors cannot be compared: "
-                "leave --model out to use the index's own, or make a new index"
+                f"{path} was made with another model, and their vectors cannot be compared: leave --model "
+                f"out to use the index's own, or change that with evit index {path} {path} --model MODEL"
             )
         if dim not in (None, index.dim):
             index.close()
-            raise EvitError(f"{path} was made with --dim {index.dim}: leave --dim out, or make a new index")
+            raise EvitError(
+                f"{path} was made with --dim {index.dim}: leave --dim out, "
+                f"or change it with evit index {path} {path} --dim {dim}"
+            )
         return index
 
     @cached_property
@@ -105,86 +103,60 @@ class Index(Collection):
 
     def embed(self, cipher: bytes) -> np.ndarray:
         """The unit vector of a cipher file, or of its JPEG part alone."""
+        return self.embedder(self.features(cipher))[0]
+
+    def features(self, cipher: bytes) -> Features:
+        """Those of a cipher file that passes `check`, as a batch of one."""
         self.check(read_header(cipher))
         lengths, huffman = read_features(cipher)
-        return self.embedder(Features(lengths[None], huffman[None]))[0]
+        return Features(lengths[None], huffman[None])
+
+    def _present(self) -> tuple[Mirror, Embedder]:
+        """The vectors as they now are, and the embedder that goes with them."""
+        with self._following:
+            self.follow()
+            return self._mirror, self.embedder
 
     def search(self, cipher: bytes, k: int = 10, *, rerank: bool = False) -> list[Hit]:
         """The `k` images most like a cipher file, best first; all of them, if there are fewer."""
-        return self.nearest(self.embed(cipher), k, rerank=rerank)
+        while True:
+            mirror, embedder = self._present()
+            with suppress(ModelChangedError):
+                return mirror.nearest(embedder(self.features(cipher))[0], k, rerank=rerank)
 
-    def put(self, image_id: str, pieces: Iterable[bytes]) -> bool:
+    def put(
+        self,
+        image_id: str,
+        pieces: Iterable[bytes],
+        *,
+        replaces: str | None = None,
+        sha256: str | None = None,
+        trash: bool = False,
+    ) -> bool:
         """Stores the cipher file that `pieces` make up, and returns whether it replaced another.
 
         On return it is on disk, and searchable unless it is sealed. Nothing is written before the JPEG part
         has been read through, so a plain photo never touches the disk.
+
+        Args:
+            replaces: Raises ConflictError unless the version held is this ("" for none), or the file's own.
+            sha256: Refuses the file unless it has this digest.
+            trash: Keeps the stored file that gives way, until the trash is emptied.
         """
-        check_id(image_id)
-        rest, head = iter(pieces), bytearray()
-        header = read_header(_fill(head, rest, HEADER_BYTES))
-        refuse_view(header)
-        check_markers(header, jpeg := _fill(head, rest, header.jpeg_length))
-        vector = None if header.is_sealed else self.embed(jpeg)
-        store = self.open_store()
-        with store.arrival() as (name, file):
-            size = file.write(head)
-            while size <= header.file_length and (piece := next(rest, None)) is not None:
-                size += file.write(piece)
-            check_length(header, size)
-            store.keep(name, file)
-            entry = Entry(image_id, version_of(header), stored=name)
-            if vector is None:
-                return self.add_sealed(entry)
-            return bool(self.add([entry], vector[None], self.fingerprint, self.check(header)))
+        with closing(Arrival(self, image_id, replaces=replaces, sha256=sha256, trash=trash)) as arrival:
+            for piece in pieces:
+                arrival.feed(piece)
+            return arrival.finish()
 
-    def open_file(self, image_id: str) -> BinaryIO:
-        """The image's cipher file, open for reading."""
-        entry = self.entry(image_id)
-        while entry:
-            if file := self._open(entry):
-                return file
-            # It may have been replaced between the look-up and the opening.
-            if entry == (entry := self.entry(image_id)):
-                raise EvitError(
-                    "its file has gone or changed since it was indexed: run evit index on the cipher "
-                    "folder where that now is, or push it again"
-                )
-        raise EvitError("the index has no image with this id")
-
-    def fetch(self, image_id: str) -> bytes:
-        """The image's whole cipher file."""
-        with self.open_file(image_id) as file:
-            return file.read()
-
-    def _open(self, entry: Entry) -> BinaryIO | None:
-        if not (path := self.file_of(entry)):
-            return None
-        try:
-            file = path.open("rb")
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
-        try:
-            header = read_file_header(file)
-            check_length(header, os.fstat(file.fileno()).st_size)
-            if version_of(header) == entry.version:
-                return file
-        except EvitError:
-            pass
-        file.close()
-        return None
-
-    def missing(self, versions: Mapping[str, str]) -> dict[str, Literal["absent", "different"]]:
-        """Those of the ids whose files, at these versions, the index could not hand out."""
-        answer: dict[str, Literal["absent", "different"]] = {}
-        for image_id, version in versions.items():
-            entry = self.entry(image_id)
-            if entry and entry.version != version:
-                answer[image_id] = "different"
-            elif entry and (file := self._open(entry)):
-                file.close()
-            else:
-                answer[image_id] = "absent"
-        return answer
+    def admit(
+        self, entry: Entry, header: Header, features: Features, *, replaces: str | None, trash: bool
+    ) -> bool:
+        """`add` for one keyless file, with whichever model the index has at that moment."""
+        while True:
+            mirror, embedder = self._present()
+            vectors, tags = embedder(features), self.check(header)
+            with suppress(ModelChangedError):
+                return bool(self._add([entry], vectors, mirror.space, tags, replaces, trash))
 
 
 def resolve_model(model: ModelSource) -> Model:
@@ -207,9 +179,3 @@ def _grey_query(tags: Tags) -> bytes:
         record_seal_length=RECORD_STEP + TAG_BYTES,
     )
     return header.pack() + scan
-
-
-def _fill(head: bytearray, pieces: Iterator[bytes], length: int) -> bytes:
-    while len(head) < length and (piece := next(pieces, None)) is not None:
-        head += piece
-    return bytes(head[:length])

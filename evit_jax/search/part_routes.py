@@ -8,17 +8,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from evit_jax.errors import EvitError
 from evit_jax.search.access import can_read, can_write
-from evit_jax.search.bodies import RAW_BODY, read_body
-from evit_jax.search.parts import (
-    DIGEST,
-    MAX_MANIFEST_BYTES,
-    MAX_PART_BYTES,
-    ConflictError,
-    PartStore,
-    digest_of,
-)
+from evit_jax.search.bodies import RAW_BODY, Problem, read_body
+from evit_jax.search.parts import DIGEST, MAX_MANIFEST_BYTES, MAX_PART_BYTES, PartStore, digest_of
 from evit_jax.search.protocol import MAX_BATCH
-from evit_jax.search.routes import Problem
 
 _UPLOAD_SECONDS = 24 * 3600
 _PATTERN = f"^{DIGEST}$"
@@ -54,10 +46,7 @@ def part_router(store: PartStore) -> APIRouter:
     ) -> None:
         """Replaces the manifest whose SHA-256 is `replaces`, or answers 409. Parts that it drops go."""
         manifest = await read_body(request, MAX_MANIFEST_BYTES)
-        try:
-            await to_thread.run_sync(store.commit, manifest, replaces or None, _UPLOAD_SECONDS)
-        except ConflictError as error:
-            raise HTTPException(409, str(error)) from None
+        await to_thread.run_sync(store.commit, manifest, replaces or None, _UPLOAD_SECONDS)
 
     @router.post("/missing", dependencies=_WRITE, openapi_extra=_DIGESTS_BODY)
     async def missing_parts(request: Request) -> list[str]:

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from evit_base.atomic import atomic_file, replace_file
 from evit_jax.errors import EvitError
+from evit_jax.search.protocol import ConflictError
 
 FORMAT, VERSION = "evit-sealed-index", 1
 MANIFEST, PARTS = "manifest", "parts"
@@ -21,10 +22,6 @@ SERVED = "sealed"
 MAX_PART_BYTES, MAX_MANIFEST_BYTES = 64 << 20, 256 << 20
 DIGEST = "[0-9a-f]{64}"
 _MARK_DIGITS = 16
-
-
-class ConflictError(EvitError):
-    """The manifest that was to be replaced is no longer the one in place."""
 
 
 def digest_of(data: bytes) -> str:

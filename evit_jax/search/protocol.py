@@ -3,6 +3,7 @@
 import ipaddress
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import Header, check_length, read_file_header
@@ -10,6 +11,42 @@ from evit_jax.jpeg.header import Header, check_length, read_file_header
 API_VERSION = 1
 MAX_K = 1000
 MAX_BATCH = 1000
+
+
+class ConflictError(EvitError):
+    """What was to be replaced is no longer what is in place."""
+
+
+class FileState(NamedTuple):
+    """What a server holds under an id. Only an old entry whose file is lost has no `size` or `key`.
+
+    Attributes:
+        sha256: Recorded on arrival; None if it never was.
+        search_only: Whether the file holds a rendition and no original.
+        key: The fingerprint of the owner's key, in hex.
+        found: The SHA-256 of the bytes now, or None if they were not read. It is "" if the file is lost,
+            cannot be read, or has another header or length than it arrived with.
+    """
+
+    id: str
+    version: str
+    size: int | None
+    sha256: str | None
+    search_only: bool | None
+    key: str | None
+    found: str | None = None
+
+
+class Trashed(NamedTuple):
+    """A file in a server's trash. It was that of `id` until `time`, which is ISO 8601, in UTC."""
+
+    name: str
+    id: str
+    version: str
+    size: int | None
+    sha256: str | None
+    key: str | None
+    time: str
 
 
 def version_of(header: Header) -> str:

@@ -22,6 +22,7 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search.part_routes import part_router
 from evit_jax.search.parts import SERVED, PartStore
+from evit_jax.search.protocol import ConflictError
 from evit_jax.search.routes import index_router
 from evit_jax.search.tokens import Tokens
 
@@ -42,6 +43,7 @@ def create_app(
     With `rerank`, searches are re-ranked unless they say otherwise, and links are found in the background.
     """
     index.open_store()
+    index.upgrade()
     index.tidy()
     index.compile()
 
@@ -79,6 +81,10 @@ def base_app(tokens: Tokens | None = None, max_body: int = MAX_CIPHER_BYTES, **o
     async def mistake(_: Request, error: EvitError) -> JSONResponse:
         return _answer(400, str(error))
 
+    @app.exception_handler(ConflictError)
+    async def conflict(_: Request, error: ConflictError) -> JSONResponse:
+        return _answer(409, str(error))
+
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
@@ -102,8 +108,10 @@ async def _keep_tidy(index: "Index", rerank: bool) -> None:
     while True:
         busy = False
         try:
+            if await to_thread.run_sync(index.follow):
+                await to_thread.run_sync(index.compile)
             await to_thread.run_sync(index.tidy)
             busy = rerank and await to_thread.run_sync(index.link, _LINKED_AT_ONCE)
-        except OSError as error:
+        except (EvitError, OSError) as error:
             logger.error("%s", error)
         await asyncio.sleep(0 if busy else _TIDY_SECONDS)

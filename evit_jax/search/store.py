@@ -4,6 +4,7 @@ A file's name is random, so no id ever reaches the file system, and a replacemen
 the file that the database still points to. Before a file is added or dropped, a note of its name goes
 into `pending/`. Settling a note asks the database whether the file is wanted and deletes it if not;
 after a crash, the notes that are left are settled in the same way. No other file is ever deleted.
+A file in the trash is still wanted, and stays where it is, so one commit moves it there.
 """
 
 import errno
@@ -14,6 +15,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import BinaryIO
 
 from evit_base.atomic import sync_folder
@@ -34,26 +36,47 @@ class Store:
         self._index, self._pending, self._wanted = index, index / "pending", wanted
         self._pending.mkdir(exist_ok=True)
         self._lock = os.open(self._pending, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pass  # Another process is writing, and the notes may be its own.
-        else:
-            self.settle({path.stem for path in self._pending.iterdir()})
-        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self._gate, self._changes = Lock(), 0
+        self.clear_up()
 
     def close(self) -> None:
         os.close(self._lock)
 
+    def clear_up(self) -> None:
+        """Settles the notes that killed processes have left, unless they could be a living writer's."""
+        with self._gate:
+            if self._changes:
+                return
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.settle({path.stem for path in self._pending.iterdir()})
+            except BlockingIOError:
+                pass
+            finally:
+                fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    @contextmanager
+    def change(self) -> Iterator[list[str]]:
+        """Yields a list, for the names that are to be settled when the block ends."""
+        names: list[str] = []
+        with self._gate:
+            self._changes += 1
+        try:
+            yield names
+        finally:
+            try:
+                self.settle(names)
+            finally:
+                with self._gate:
+                    self._changes -= 1
+
     @contextmanager
     def arrival(self) -> Iterator[tuple[str, BinaryIO]]:
         """Yields a fresh name and a file to fill and `keep`. It stays only if the database then wants it."""
-        name = secrets.token_hex(16)
-        try:
+        with self.change() as names:
+            names.append(name := secrets.token_hex(16))
             with (self._pending / f"{name}.part").open("x+b") as file:
                 yield name, file
-        finally:
-            self.settle([name])
 
     def keep(self, name: str, file: BinaryIO) -> None:
         """Moves an arrival to its place, and waits for the disk."""

@@ -86,6 +86,8 @@ def _explained_failures() -> Iterator[None]:
     """Puts into words the two failures of a device that are no fault of the code."""
     try:
         yield
+    except EvitError:
+        raise
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise EvitError("a step does not fit in memory: raise accumulate, or set remat=true") from error
@@ -98,8 +100,6 @@ def _go_on(run: Run, state: TrainState, stop_signal: StopSignal, profile: bool) 
     start = int(state.step)
     if start >= run.config.steps:
         logger.info("already trained to step %d: raise steps to go on", start)
-        if is_leader() and not run.workdir.has_model:
-            _offer(run, state, {})
         return Outcome(start)
     if start:
         logger.info("resuming from step %d", start)
@@ -164,11 +164,7 @@ def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool) -
     with together():
         if run.logbook and run.checkpoints:
             run.logbook.sync()
-            _offer(run, state, scores)
+            model = state_model(run.config, state, run.store.tags, run.vote)
+            run.workdir.offer(model, int(state.step), scores, f"validation_{run.config.validation.metric}")
             if saving:
                 run.checkpoints.save(state)
-
-
-def _offer(run: Run, state: TrainState, scores: dict[str, float]) -> None:
-    model = state_model(run.config, state, run.store.tags, run.vote)
-    run.workdir.offer(model, int(state.step), scores, f"validation_{run.config.validation.metric}")

@@ -3,17 +3,21 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from evit_base.locations import locate
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import workdir_of, write_provenance
+from evit_jax.models.checkpoint_files import plain_path
 from evit_jax.models.compilation import cached_compilation
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model, check_positions
@@ -28,6 +32,7 @@ from evit_jax.training.parallel import Parallel, make_parallel
 from evit_jax.training.record.checkpoints import Checkpoints
 from evit_jax.training.record.identity import Identity, differences, identify
 from evit_jax.training.record.logbook import Logbook
+from evit_jax.training.record.mending import mend_model
 from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.state import initial_state, state_shapes, with_architecture
 from evit_jax.training.validation import Validator, validation_steps
@@ -110,7 +115,7 @@ def open_run(
             start = workdir.path if checkpoints.latest else init
             write_provenance(workdir.path, store.catalogue.ids[examples.rows].tolist(), data, start)
     with together():
-        stack.enter_context(cached_compilation(workdir.compilation_cache))
+        stack.enter_context(_cached_compilation(workdir))
         if checkpoints and not checkpoints.latest:
             statistics = (
                 None if model and "statistics" in model.variables else fit_statistics(examples, store)
@@ -129,13 +134,23 @@ def open_run(
     logger.info("%d training photos, %d views, %d validation photos; %s", *counts, hardware)
     validation = Validator(store, held_out), validation_steps(config, len(held_out))
     state = from_leader(state)
-    vote = None
     with together():
         if state.step < config.steps:
             examples = with_summaries(examples, store, state.statistics)
-        if state.step < config.steps or (is_leader() and not workdir.has_model):
-            vote = training_vote(examples, store, state.statistics)
+        fit_vote = cache(partial(training_vote, examples, store, state.statistics))
+        if checkpoints and state.step:
+            mend_model(workdir, checkpoints, state, config, store.tags, fit_vote)
+        vote = fit_vote() if state.step < config.steps else None
     return Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook, vote), state
+
+
+@contextmanager
+def _cached_compilation(workdir: Workdir) -> Iterator[None]:
+    """A program that a full disk kept out of the cache, or cut short, is only compiled again."""
+    with plain_path(workdir.path) as plain, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        with cached_compilation(locate(plain) / workdir.compilation_cache.name):
+            yield
 
 
 def _starting_model(init: Init, store: FeatureStore) -> Model | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import time
 from pathlib import Path
@@ -67,6 +68,21 @@ def experiment_file():
 def tiny():
     """The config of tiny.toml, with `--set` changes."""
     return lambda *overrides: read_config(TINY, overrides)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tiny, store, tmp_path_factory):
+    """A finished run of tiny.toml. Tests must not change it."""
+    from evit_jax.training.loop import Outcome, train
+
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert train(tiny(), store, workdir, profile=True) == Outcome(8)
+    return workdir
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "finished")
 
 
 @pytest.fixture(scope="session")

@@ -21,18 +21,6 @@ from input_pipeline.npz_store import ArrayStore
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 
 
-@pytest.fixture(scope="module")
-def unbroken(tiny, store, tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("unbroken")
-    assert train(tiny(), store, workdir, profile=True) == Outcome(8)
-    return workdir
-
-
-@pytest.fixture
-def finished(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "finished")
-
-
 def checkpoints(workdir):
     return sorted(path.name for path in (workdir / "checkpoints").iterdir())
 

@@ -1,6 +1,8 @@
 """Training state on a disk or in a bucket, through Orbax."""
 
-import sys
+import os
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,10 +11,19 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from evit_base.copies import borrowed
-from evit_base.locations import bucket_path
+from evit_base.atomic import replace, sync_folder
+from evit_base.locations import bucket_path, names_in
 from evit_jax.errors import EvitError
-from evit_jax.models.checkpoint import COMMITTED, saved_steps
+from evit_jax.models.checkpoint import saved_steps
+from evit_jax.models.checkpoint_files import (
+    COMMITTED,
+    UNFINISHED,
+    first_words,
+    opened_checkpoint,
+    plain_path,
+    without_tracebacks,
+    write_checksums,
+)
 from evit_jax.objectives.step import TrainState
 
 _ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
@@ -27,25 +38,48 @@ class Checkpoints:
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder, self._keep, self._bucket = folder, keep, bucket_path(folder)
-        self._manager = None if self._bucket else _manager(Path(folder), keep)
+        if not self._bucket:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._sweep()
+
+    @property
+    def steps(self) -> list[int]:
+        """The saved steps, oldest first."""
+        return saved_steps(self._folder)
 
     @property
     def latest(self) -> int:
         """The newest saved step, or 0."""
-        return max(saved_steps(self._folder), default=0)
+        return max(self.steps, default=0)
 
     def save(self, state: TrainState) -> None:
         """Saves a state of NumPy arrays, then deletes the oldest."""
-        if self._manager:
-            return _write(self._manager, state)
-        with tempfile.TemporaryDirectory() as folder:
-            _write(_manager(Path(folder), 1), state)
-            self._upload(Path(folder, str(int(state.step))))
+        if self._bucket:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as staging:
+                self._upload(_write(Path(staging), state, Path(staging)))
+            return
+        folder, step = Path(self._folder), int(state.step)
+        try:
+            written = _write(folder / f"{step}{UNFINISHED}", state, folder / str(step))
+            for path in written.rglob("*"):
+                sync_folder(path)
+            replace(written, folder / str(step))
+            sync_folder(folder)
+            # Renamed first, so that a kill leaves no half of a checkpoint under a step's name.
+            for old in self.steps[: -self._keep]:
+                (folder / str(old)).rename(folder / f"{old}{UNFINISHED}-old")
+        finally:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for name in names_in(self._folder):
+            if re.match(rf"\d+{re.escape(UNFINISHED)}", name):
+                shutil.rmtree(Path(self._folder, name), ignore_errors=True)
 
     def _upload(self, local: Path) -> None:
         """A bucket cannot rename a folder. As in Orbax's own buckets, a marker says that a step is whole."""
         assert self._bucket
-        earlier = saved_steps(self._folder)
+        earlier = self.steps
         self._delete_all_but(earlier)
         (local / COMMITTED).unlink(missing_ok=True)
         (self._bucket / local.name).upload(local)
@@ -59,61 +93,41 @@ class Checkpoints:
             if (step := file.parts[len(self._bucket.parts)]).isdecimal() and int(step) not in steps:
                 file.unlink(missing_ok=True)
 
-    def restore(self, like: TrainState) -> TrainState:
-        """The newest state, which must have the structure of `like`."""
-        newest = self._folder / str(self.latest)
-        # After one read fails, those still under way each print a traceback about Orbax's closed event loop.
-        report = sys.unraisablehook
-        sys.unraisablehook = lambda late: (
-            None if str(late.exc_value) == "Event loop is closed" else report(late)
-        )
-        with borrowed(newest) as local:
-            try:
-                handler = ocp.StandardCheckpointHandler(multiprocessing_options=_ALONE)
-                state = handler.restore(epath.Path(local, "default"), args=ocp.args.StandardRestore(like))
-                state = jax.tree.map(
-                    lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), like, state
-                )
-            except Exception as error:
-                # Orbax raises a bare Exception for an array that it cannot read, whatever the reason.
-                _read_every_file(local)
-                raise EvitError(
-                    f"the checkpoint {newest} is damaged ({_first_words(error)}): "
-                    "delete it to resume from the one before"
-                ) from error
-        sys.unraisablehook = report
+    def restore(self, like: TrainState, step: int | None = None) -> TrainState:
+        """The state at `step`, or the newest. It must have the structure of `like`."""
+        steps = self.steps
+        step = step or max(steps, default=0)
+        cure = "delete it to " + ("resume from the one before" if steps[1:] else "train from the start")
+        with opened_checkpoint(self._folder / str(step), cure) as item:
+            handler = ocp.StandardCheckpointHandler(multiprocessing_options=_ALONE)
+            state = handler.restore(epath.Path(item), args=ocp.args.StandardRestore(like))
+            state = jax.tree.map(lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), like, state)
+            # Neither is ever saved, and these are all that shows damage where there are no checksums.
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+                raise ValueError("it holds NaN or infinity")
+            if state.step != step:
+                raise ValueError(f"it holds step {state.step}")
         return state
 
 
-def _manager(folder: Path, keep: int) -> ocp.CheckpointManager:
-    folder.mkdir(parents=True, exist_ok=True)
+def _write(staging: Path, state: TrainState, name: Path) -> Path:
+    """Returns the checkpoint, which is inside `staging`. A failure speaks of it as `name`."""
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=keep,
-        create=False,
-        cleanup_tmp_directories=True,
-        enable_async_checkpointing=False,
-        multiprocessing_options=_ALONE,
+        create=False, enable_async_checkpointing=False, multiprocessing_options=_ALONE
     )
     handlers = ocp.StandardCheckpointHandler(multiprocessing_options=_ALONE)
-    return ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
-
-
-def _write(manager: ocp.CheckpointManager, state: TrainState) -> None:
     try:
-        manager.save(int(state.step), args=ocp.args.StandardSave(state), force=True)
-    except ValueError as error:
-        # TensorStore reports a full disk, like any failed write, as a ValueError.
+        staging.mkdir(exist_ok=True)
+        with plain_path(staging) as plain, without_tracebacks():
+            manager = ocp.CheckpointManager(plain, options=options, item_handlers=handlers)
+            manager.save(int(state.step), args=ocp.args.StandardSave(state), force=True)
+        write_checksums(written := staging / str(int(state.step)))
+    except (ValueError, OSError) as error:
+        # TensorStore reports any failed write as a ValueError, with the system's number in its text.
+        told = re.search(r"os_error_code='(\d+)'", str(error))
+        if number := int(told[1]) if told else getattr(error, "errno", None):
+            raise OSError(number, os.strerror(number), str(name)) from error
         raise EvitError(
-            f"cannot save a checkpoint in {manager.directory} ({_first_words(error)}): "
-            "make room there and run again"
+            f"cannot save {name} ({first_words(error)}): make room there and run again"
         ) from error
-
-
-def _read_every_file(folder: Path) -> None:
-    """Raises the system's own error if the fault is in a permission or a mount, and not in the bytes."""
-    for path in folder.iterdir():
-        _read_every_file(path) if path.is_dir() else path.read_bytes()
-
-
-def _first_words(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:200]
+    return written

@@ -1,10 +1,12 @@
 """A run's log: `metrics.jsonl`, and the same numbers for TensorBoard."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from etils import epath
 
@@ -42,12 +44,21 @@ class _LocalLog:
         replace_file(path, content)
 
     def append(self, content: bytes) -> None:
-        with open(self._path, "ab") as file:
+        with self._opened() as file:
             file.write(content)
 
     def sync(self) -> None:
-        with open(self._path, "ab") as file:
+        with self._opened() as file:
             os.fsync(file.fileno())
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with open(self._path, "ab") as file:
+                yield file
+        except OSError as error:
+            # A failed write does not say which file it was to.
+            raise OSError(error.errno, error.strerror, str(self._path)) from error
 
 
 class _BucketLog:
@@ -70,7 +81,21 @@ class _BucketLog:
         self._uploaded = time.monotonic()
 
 
-def _lines_up_to(path: epath.Path, step: int) -> Iterator[bytes]:
+def logged_lines(workdir: Workdir) -> list[dict[str, float]]:
+    """The log's whole lines."""
+    return [json.loads(line) for line in _lines_up_to(workdir.metrics, math.inf)]
+
+
+def validation_scores(workdir: Workdir) -> dict[int, dict[str, float]]:
+    """The scores of each step that was validated."""
+    return {
+        int(line["step"]): scores
+        for line in logged_lines(workdir)
+        if (scores := {name: line[name] for name in line if name.startswith("validation_")})
+    }
+
+
+def _lines_up_to(path: epath.Path, step: float) -> Iterator[bytes]:
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
             if json.loads(line)["step"] <= step:

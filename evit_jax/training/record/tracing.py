@@ -7,6 +7,7 @@ import jax
 from etils import epath
 
 from evit_base.copies import staged_folder
+from evit_jax.models.checkpoint_files import first_words, plain_path
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,8 @@ class Profiler:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0
             local = self._staging.enter_context(staged_folder(self._folder))
-            jax.profiler.start_trace(local, profiler_options=options)
+            local.mkdir(parents=True, exist_ok=True)
+            jax.profiler.start_trace(self._staging.enter_context(plain_path(local)), profiler_options=options)
             self._running = True
         elif step == self._traced.stop:
             jax.block_until_ready(state)
@@ -38,6 +40,11 @@ class Profiler:
         """Writes the trace, if one is being taken."""
         if self._running:
             self._running = False
-            jax.profiler.stop_trace()
-            self._staging.close()
+            try:
+                with self._staging:
+                    jax.profiler.stop_trace()
+            except RuntimeError as error:
+                # The run matters more than its trace.
+                logger.warning("warning: cannot write a trace in %s: %s", self._folder, first_words(error))
+                return
             logger.info("wrote a trace under %s", self._folder / "plugins" / "profile")

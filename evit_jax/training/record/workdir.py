@@ -99,12 +99,20 @@ class Workdir:
     def offer(self, model: Model, step: int, scores: dict[str, float], metric: str) -> None:
         """Keeps `model` if no better one is kept. Any model with scores beats one without."""
         if scores.get(metric, -math.inf) >= self.best.get(metric, -math.inf):
-            # In this order, a kill between the two leaves a score that the repeated step beats again.
-            save_model(model, self.model)
-            if scores:
-                replace_file(self._best, json.dumps({"step": step, **scores}).encode() + b"\n")
-            else:
-                self._best.unlink(missing_ok=True)
+            self.keep(model, step, scores)
+
+    def keep(self, model: Model, step: int, scores: dict[str, float]) -> None:
+        """Makes `model` the run's own, whatever is there."""
+        # In this order, a kill between the two leaves a score that the repeated step beats again.
+        save_model(model, self.model)
+        self.note_best(step, scores)
+
+    def note_best(self, step: int, scores: dict[str, float]) -> None:
+        """Records the kept model's scores, or that it has none."""
+        if scores:
+            replace_file(self._best, json.dumps({"step": step, **scores}).encode() + b"\n")
+        else:
+            self._best.unlink(missing_ok=True)
 
     def _check_same(self, identity: Identity, resuming: bool) -> Identity:
         record = self._read(self._record)

@@ -22,7 +22,7 @@ def partial_path(path: Path) -> Path:
 def published(
     target: Location, *, sweep: bool = True, durable: bool = True, mode: int = 0o666
 ) -> Iterator[Path]:
-    """Yields an empty local file to write in place, which replaces `target` when the block ends without an error.
+    """Yields an empty local file to write in place. It replaces `target` if the block ends well.
 
     Args:
         sweep: First removes what killed writers left in the folder, and nothing of one that is alive.

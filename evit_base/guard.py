@@ -42,14 +42,15 @@ def check_output(
     if not path.exists():
         return
     if path.is_dir():
-        raise EvitError(f"{out} is a folder: name a new file to write")
+        raise EvitError(f"{out} is a folder: name a new file, or give a path inside it")
     if any(_same(path, source) for source in inputs):
         raise EvitError(f"{out} is also an input, and would be lost: name another file to write")
     if not path.is_file():
         raise EvitError(f"{out} is a device or a pipe, which cannot be written whole: name a file")
     if locate(path).stat().length and not (is_ours or _is_ordinary)(path):
         raise EvitError(
-            f"{out} exists and {otherwise or 'is a key or a photo'}: name a new file for the output"
+            f"{out} exists and {otherwise or 'is a key or a photo'}: "
+            "name a new file, or first give that one another name"
         )
 
 

@@ -67,17 +67,19 @@ def sweep_beside(target: Path) -> None:
                 or match[2] == _ending(target)
                 or time.time() - os.lstat(path).st_mtime > _DAY
             ):
-                _remove_unless_held(path)
+                remove_unless_held(path)
 
 
-def _remove_unless_held(path: str) -> None:
-    # NFS grants this lock only to a writer.
-    descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.unlink(path)
-    finally:
-        os.close(descriptor)
+def remove_unless_held(path: str | Path) -> None:
+    """Removes one partial file, if its writer is dead."""
+    with suppress(OSError):
+        # NFS grants this lock only to a writer.
+        descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.unlink(path)
+        finally:
+            os.close(descriptor)
 
 
 def _ending(target: Path) -> str:

@@ -10,7 +10,7 @@ from evit_base.errors import DataError
 from evit_base.locations import Location
 from input_pipeline.records import Catalogue, Features, Tags
 from input_pipeline.split_words import ADVICE, SPLITS
-from input_pipeline.text_columns import pack_labels, unpack_labels
+from input_pipeline.text_columns import as_text, join_columns, pack_labels, unpack_labels
 
 FORMAT_VERSION = 1
 _EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags()
@@ -26,7 +26,7 @@ def to_arrays(catalogue: Catalogue, tags: Tags) -> dict[str, np.ndarray]:
     """What is unknown or absent is left out."""
     arrays = {name: np.asarray(value) for name, value in vars(catalogue).items() if value is not None}
     for name in {"ids", "splits"} & set(arrays):
-        arrays[name] = arrays[name].astype(str, copy=False)
+        arrays[name] = as_text(arrays[name])
     if "labels" in arrays:
         arrays |= pack_labels(list(map(str, arrays["labels"])))
     return {**tag_arrays(tags), **arrays}
@@ -52,9 +52,9 @@ def from_arrays(path: Location, arrays: Mapping[str, np.ndarray], count: int) ->
     photos = np.array(columns.pop("photos", rows))
     if photos.dtype.kind not in "iu" or not np.isin(photos, rows[photos == rows]).all():
         raise DataError(f"{path}: photos must give the row of a photo for each image; extract it again")
-    text = {name: np.array(column).astype(str, copy=False) for name, column in columns.items()}
+    text = {name: as_text(column) for name, column in columns.items()}
     if "splits" in text and len(unknown := np.setdiff1d(text["splits"], (*SPLITS, ""))):
-        raise DataError(f"{path}: {str(unknown[0])!r} is not a split; {ADVICE}")
+        raise DataError(f"{path}: {str(unknown[0])[:80]!r} is not a split; {ADVICE}")
     if "labels" in text:
         text["labels"] = unpack_labels(text["labels"], arrays)
     ids = text["ids"] if "ids" in text else np.array([str(row) for row in range(count)], str)
@@ -93,9 +93,9 @@ def join(path: Location, parts: Sequence[tuple[Catalogue, Tags]]) -> tuple[Catal
 
     def column(name: str) -> np.ndarray | None:
         values = [getattr(catalogue, name) for catalogue in catalogues]
-        return None if values[0] is None else np.concatenate(values)
+        return None if values[0] is None else join_columns(values)
 
-    ids = np.concatenate([catalogue.ids for catalogue in catalogues])
+    ids = join_columns([catalogue.ids for catalogue in catalogues])
     photos = np.concatenate([part.photos + start for part, start in zip(catalogues, starts, strict=True)])
     return Catalogue(ids, column("labels"), column("splits"), photos), tags
 

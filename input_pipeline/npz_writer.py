@@ -1,36 +1,41 @@
 """Writes an `.npz` of features chunk by chunk, whole or as one shard of several."""
 
+import os
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from etils import epath
 
 from evit_base.atomic import published
-from evit_base.errors import DataError
+from evit_base.errors import DataError, EvitError
+from evit_base.guard import check_output, start_of
 from evit_base.locations import Location, locate, names_in
 from input_pipeline import catalogues
-from input_pipeline.archives import open_member, read_arrays, write_arrays
+from input_pipeline.archives import array_names, open_member, read_arrays, write_arrays
 from input_pipeline.npz_store import ArrayStore, read_npz
 from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Tags
 from input_pipeline.shards import Shard
 
 
-def check_target(out: Location) -> None:
-    """Refuses to replace anything but features."""
-    if locate(out).is_dir():
-        raise DataError(f"{out} is a folder: give another name for the features file")
-    if locate(out).exists() and locate(out).stat().length:
-        with locate(out).open("rb") as file:
-            # A cut file keeps its first member's name, and extracting again is how it is mended.
-            if b"lengths.npy" in file.read(64):
-                return
-            if zipfile.is_zipfile(file) and "lengths.npy" in zipfile.ZipFile(file).namelist():
-                return
-        raise DataError(f"{out} exists and is not a features file: remove it, or give another name")
+def check_target(out: Location, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses to replace anything but features that were written here."""
+    try:
+        check_output(os.fspath(locate(out)), inputs, _is_ours, "is not a features file that evit wrote")
+    except EvitError as error:
+        raise DataError(str(error)) from None
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return {"lengths", "huffman", "format_version"} <= array_names(path)
+    except DataError:
+        # A cut file keeps its first member's name, and extracting again is how it is mended.
+        return b"lengths.npy" in (start := start_of(path))[:64] and b", %d, %d)" % (BLOCKS, LENGTHS) in start
 
 
 def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard: Shard) -> list[int]:

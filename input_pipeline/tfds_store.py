@@ -73,7 +73,9 @@ class TfdsStore:
         return catalogues.fingerprint(self.catalogue, self.tags, self._checksums)
 
     def read(self, rows: np.ndarray) -> Features:
-        records = self.records(rows)
+        return self._parse(self.records(rows))
+
+    def _parse(self, records: list[bytes]) -> Features:
         try:
             return tfds_format.parse(records)
         except ValueError as error:
@@ -107,6 +109,11 @@ class TfdsStore:
         reader = ArrayRecordReader(str(path), _OPTIONS, file_reader_buffer_size=_BUFFER_BYTES)
         if not reader.ok() or reader.num_records() != self._starts[file + 1] - self._starts[file]:
             raise self._damaged(file)
+        # ArrayRecord checks each record against its own hash, but cannot tell that a whole file is another's.
+        if reader.num_records():
+            first = catalogues.row_checksums(self._parse(reader.read([0])))
+            if first[0] != self._checksums[self._starts[file]]:
+                raise self._damaged(file)
         return reader
 
     def _damaged(self, file: int) -> DataError:
@@ -121,6 +128,8 @@ def _whole_set(folder: Location, names: set[str]) -> PartSet:
     refuse_incomplete(folder, found)
     run = committed_run(folder)
     sets = [parts for parts in found if run in (None, parts.run)]
+    if found and not sets:
+        raise DataError(f"{folder} is damaged: its {INFO} names files that are not there; extract it again")
     if len(sets) != 1:
         raise DataError(f"{folder} is not a features folder: make one with evit extract")
     return sets[0]

@@ -3,11 +3,13 @@
 A shard is one or more files of records, which separate processes may write, and then its catalogue.
 """
 
+import logging
 import os
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +18,19 @@ from etils import epath
 
 from evit_base.atomic import PARTIAL_PREFIX, published
 from evit_base.errors import DataError
+from evit_base.guard import check_writable
 from evit_base.locations import Location, is_remote, locate, names_in
+from evit_base.turns import turn_in
 from input_pipeline import catalogues, tfds_format
-from input_pipeline.archives import open_member, write_arrays
+from input_pipeline.archives import write_arrays, write_text
 from input_pipeline.parts import Chunk, PartSet, find_parts, part_name
 from input_pipeline.records import Catalogue, Tags
 from input_pipeline.shards import Shard
-from input_pipeline.text_columns import pack_labels
+from input_pipeline.text_columns import is_unpadded, pack_labels
 from input_pipeline.tfds_format import CATALOGUE, FEATURES, INFO, OWN_FILE, records_name
 from input_pipeline.tfds_store import committed_run, read_part
+
+logger = logging.getLogger(__name__)
 
 # A group of one record is what makes random access cheap.
 _COMPRESSED, _UNCOMPRESSED = "group_size:1,zstd:1", "group_size:1,uncompressed"
@@ -32,7 +38,7 @@ _ENCODING = "utf-8", "surrogateescape"
 
 
 class Written(NamedTuple):
-    """What one file of records holds. `texts` has its ids and splits in UTF-8, at a quarter the size."""
+    """What one file of records holds. `texts` has its ids and splits, in UTF-8 if padded."""
 
     texts: dict[str, np.ndarray]
     photos: np.ndarray
@@ -49,6 +55,7 @@ def check_target(out: Location) -> None:
     """Refuses a folder that holds other things and no features."""
     if locate(out).exists() and not locate(out).is_dir():
         raise DataError(f"{out} is a file: give a folder for a TFDS dataset, or a name that ends in .npz")
+    check_writable(out)
     names = names_in(out)
     visible = [name for name in names if not name.startswith(".") and name != "lost+found"]
     if visible and not any(OWN_FILE.search(name) for name in names) and not committed_run(out):
@@ -63,19 +70,27 @@ def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard, compre
 
 @contextmanager
 def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterator[None]:
-    """Removes what the block wrote of a shard of `files` files, unless it came to be finished."""
+    """Removes what the block wrote of a shard of `files` files, unless it came to be finished.
+
+    A run ends by clearing out the files of all others, so it first waits for any other job in the folder.
+    """
     folder = locate(out)
     made = not is_remote(out) and not folder.exists()
-    try:
-        yield
-    except BaseException:
-        with suppress(OSError):
-            if not (folder / part_name(CATALOGUE, run, shard)).exists():
-                for file in shard.divide(files):
-                    (folder / records_name(run, file)).unlink(missing_ok=True)
-                if made and shard.count == 1:
-                    folder.rmdir()
-        raise
+
+    def tell() -> None:
+        logger.info("waiting for another evit extract to finish with %s", out)
+
+    with nullcontext() if is_remote(out) else turn_in(Path(out), tell, shared=shard.count > 1):
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                if not (folder / part_name(CATALOGUE, run, shard)).exists():
+                    for file in shard.divide(files):
+                        (folder / records_name(run, file)).unlink(missing_ok=True)
+                    if made and shard.count == 1:
+                        folder.rmdir()
+            raise
 
 
 def write_records(
@@ -99,7 +114,7 @@ def write_records(
             raise DataError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
     catalogue, tags = catalogues.join(out, described)
     texts = {
-        name: np.strings.encode(column, *_ENCODING)
+        name: column if is_unpadded(column) else np.strings.encode(column, *_ENCODING)
         for name in ("ids", "splits")
         if (column := getattr(catalogue, name)) is not None
     }
@@ -127,10 +142,10 @@ def _write_catalogue(out: Location, archive: zipfile.ZipFile, files: Sequence[Wr
     """Text is written a file at a time: joined, it would be most of what grows with the number of rows."""
     counts, filled = [len(file.photos) for file in files], [file for file in files if len(file.photos)]
     for name in filled[0].texts if filled else ():
-        dtype = f"<U{max(file.texts[name].itemsize for file in filled)}"
-        with open_member(archive, name, (sum(counts),), dtype) as member:
-            for file in filled:
-                member.write(np.strings.decode(file.texts[name], *_ENCODING).astype(dtype).tobytes())
+        columns = [file.texts[name] for file in filled]
+        longest = max(max(map(len, column)) for column in columns)
+        texts = (each if is_unpadded(each) else np.strings.decode(each, *_ENCODING) for each in columns)
+        write_text(archive, name, texts, sum(counts), longest)
     tags = catalogues.common_tags(out, [file.tags for file in filled]) if filled else Tags()
     starts = np.cumsum(counts) - counts
     arrays = {

@@ -70,7 +70,7 @@ def _remove(parser: argparse.ArgumentParser) -> None:
     """Take items out of a gallery."""
     parser.add_argument("gallery", metavar="GALLERY", type=Path)
     parser.add_argument("ids", metavar="ID", nargs="+")
-    _keys(parser)
+    _keys_alone(parser)
 
 
 def _query(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +92,7 @@ def _match(parser: argparse.ArgumentParser) -> None:
 def _reveal(parser: argparse.ArgumentParser) -> None:
     """Decrypt scores, and show each query's best matches."""
     parser.add_argument("scores", metavar="SCORES", type=Path, help="made by evit shield match")
-    _keys(parser)
+    _keys_alone(parser)
     _results(parser)
 
 
@@ -171,6 +171,16 @@ def _plain(parser: argparse.ArgumentParser) -> None:
 
 def _keys(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keys", required=True, metavar="DIR", type=Path, help="made by evit shield keygen")
+
+
+def _keys_alone(parser: argparse.ArgumentParser) -> None:
+    """For a step without the owner's --key, which argparse would otherwise take as short for --keys."""
+    _keys(parser)
+    parser.add_argument("--key", type=_not_here, help=argparse.SUPPRESS)
+
+
+def _not_here(_: str) -> None:
+    raise argparse.ArgumentTypeError("this step takes --keys DIR, the folder made by evit shield keygen")
 
 
 def _labels(parser: argparse.ArgumentParser, required: bool) -> None:

@@ -10,7 +10,7 @@ from etils import epath
 from evit_base.atomic import replace_file
 from evit_base.copies import borrowed
 from evit_base.locations import locate, names_in
-from evit_jax.evaluation.files import ROW_GROUP_ROWS, Batch, write_batches
+from evit_jax.evaluation.files import ROW_GROUP_ROWS, Batch, check_embeddings_output, write_batches
 from input_pipeline.archives import drop_pages, read_arrays
 from input_pipeline.parts import PartSet, find_parts, part_name
 from input_pipeline.shards import Shard, missing_shards
@@ -18,6 +18,7 @@ from input_pipeline.shards import Shard, missing_shards
 
 def write_part(out: str | Path, run: str, shard: Shard, batches: Iterator[Batch]) -> int:
     """Writes one shard's embeddings, and counts them. A shard without any leaves an empty file."""
+    check_embeddings_output(out)
     part = _part(out, run, shard)
     if (first := next(batches, None)) is None:
         replace_file(part, b"")

@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from input_pipeline import npz_writer, tfds_format
 from input_pipeline.parts import Chunk
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Shard, missing_shards
+from input_pipeline.text_columns import id_column
 
 __all__ = ["Extracted", "extract", "read_many"]
 
@@ -57,11 +59,11 @@ def extract(
 ) -> Extracted:
     """Writes the features of a cipher file or folder.
 
-    Earlier features at `out` are replaced at once, when all of the new ones are written. A file that
-    cannot be read is logged and left out, with its views. Sealed files are counted and passed over.
+    Earlier features at `out` are replaced at once, when all of the new ones are written. A file or folder
+    that cannot be read is logged and left out, with its views. Sealed files are counted and passed over.
 
     Args:
-        cipher: What `evit encrypt` wrote.
+        cipher: What `evit encrypt` wrote, or a server's folder.
         out: A folder for a TFDS dataset, or a file that ends in `.npz`. May be under `gs://`.
         labels: A label file whose `file` column holds ids. By default, the one in `cipher`.
         split_column: Which of its split columns to keep, if it has several.
@@ -73,7 +75,7 @@ def extract(
     shard = shard or Shard()
     to_npz = str(out).lower().endswith(".npz")
     if to_npz:
-        npz_writer.check_target(out)
+        npz_writer.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
     else:
         _check_folder(cipher, out)
     plan = make_plan(cipher, labels, split_column)
@@ -82,6 +84,7 @@ def extract(
             done = _to_npz(plan, out, shard, bar.update)
         else:
             done = _to_tfds(plan, out, shard, bar.update, fork, compress)
+    done.failed += plan.files.failures()
     for image, error in done.failed:
         logger.error("%s: %s", printable_name(image), error)
     reading.log_sealed(done.sealed)
@@ -127,7 +130,7 @@ def _to_tfds(
     with tfds_writer.undone_on_error(out, run, shard, len(files)):
         if processes > 1:
             # Loads the walker once for all of the workers.
-            list(reading.read_groups(plan.folder, [plan.photos[:1]], lambda *_: None, 1))
+            list(reading.read_groups(plan.files, [plan.photos[:1]], lambda *_: None, 1))
             results = fork_map(write, len(files), processes, advance)
         else:
             results = [write(number, advance) for number in range(len(files))]
@@ -154,7 +157,7 @@ def _chunks(
     plan: Plan, photos: Sequence[str], tally: Extracted, advance: Advance, threads: int
 ) -> Iterator[Chunk]:
     groups = plan.groups(photos)
-    for batch in reading.read_groups(plan.folder, groups, tally.leave_out, threads):
+    for batch in reading.read_groups(plan.files, groups, tally.leave_out, threads):
         chunk = _with_labels(plan, batch)
         tally.photos += (own := len(chunk.catalogue.photo_rows))
         tally.views += len(chunk.catalogue.ids) - own
@@ -174,4 +177,4 @@ def _with_labels(plan: Plan, batch: Batch) -> Chunk:
     entries = [bisect.bisect_left(plan.photos, owner) for owner in owners]
     labels, splits = (None if column is None else column[entries] for column in (plan.labels, plan.splits))
     photos = np.array([ids.index(owner) for owner in owners], np.int64)
-    return Chunk(Catalogue(np.array(ids, str), labels, splits, photos), features, tags)
+    return Chunk(Catalogue(id_column(ids), labels, splits, photos), features, tags)

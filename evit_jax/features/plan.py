@@ -11,8 +11,8 @@ import numpy as np
 
 from evit_base.locations import Location
 from evit_jax.errors import EvitError
-from evit_jax.features.source import list_keyless
-from evit_jax.jpeg.folder import label_files, photo_of
+from evit_jax.features.source import list_files
+from evit_jax.jpeg.folder import CipherFiles, label_files, photo_of
 from input_pipeline.labels import Labels, merge_labels, read_labels
 
 logger = logging.getLogger(__name__)
@@ -22,13 +22,21 @@ _GROUP_SIZE = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """`labels` and `splits` go with `photos`, which are sorted ids; `views` are by the id of their photo."""
+    """`labels` and `splits` go with `photos`, which are sorted ids; `views` are by the id of their photo.
+
+    `listing` finds the files where they are not simply under their ids in `folder`.
+    """
 
     folder: Path
     photos: list[str]
     views: dict[str, list[str]]
     labels: np.ndarray | None
     splits: np.ndarray | None
+    listing: CipherFiles | None = None
+
+    @property
+    def files(self) -> CipherFiles:
+        return self.listing or CipherFiles(self.folder)
 
     def groups(self, photos: Sequence[str]) -> Iterator[list[str]]:
         """The ids to read for `photos`, a few at a time, each photo followed by all of its views."""
@@ -51,8 +59,9 @@ class Plan:
         Sizes stand in for contents, which only the shard that holds a file reads.
         """
         digest = hashlib.blake2b(f"{shards}/".encode(), digest_size=6)
+        files = self.files
         for group in self.groups(self.photos):
-            text = "".join(f"{image}\0{_size(f'{self.folder}/{image}')}\0" for image in group)
+            text = "".join(f"{image}\0{_size(files.path(image))}\0" for image in group)
             digest.update(os.fsencode(text))
         for column in (self.labels, self.splits):
             digest.update(b"-" if column is None else "\0".join(column).encode())
@@ -61,7 +70,7 @@ class Plan:
 
 def make_plan(cipher: Location, labels: Location | None, split_column: str | None) -> Plan:
     """Lists `cipher` and matches its photos with `labels`, which default to those in the folder."""
-    folder, ids = list_keyless(cipher)
+    files, ids = list_files(cipher, keyless=True)
     photos: list[str] = []
     views: dict[str, list[str]] = {}
     for image in ids:
@@ -74,10 +83,10 @@ def make_plan(cipher: Location, labels: Location | None, split_column: str | Non
         logger.warning("left out the views of %d photos that are gone, such as %s", len(orphans), orphans[0])
     table = _own_labels(Path(cipher), split_column) if labels is None else read_labels(labels, split_column)
     if table is None:
-        return Plan(folder, photos, views, None, None)
+        return Plan(files.folder, photos, views, None, None, files)
     chosen, splits = table.select(photos)
     _report_matches(table, photos, chosen, splits)
-    return Plan(folder, photos, views, chosen, splits)
+    return Plan(files.folder, photos, views, chosen, splits, files)
 
 
 def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
@@ -111,7 +120,7 @@ def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits
         )
 
 
-def _size(path: str) -> int:
+def _size(path: Path) -> int:
     try:
         return os.stat(path).st_size
     except OSError:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from evit_base.atomic import PARTIAL_PREFIX
+from evit_base.guard import check_writable
+from evit_base.partials import PARTIAL_PREFIX, remove_unless_held
 from evit_jax.errors import EvitError
 from evit_jax.shield.blocks import Rows, read_contents, write_blocks
 from evit_jax.shield.gallery import (
@@ -59,11 +60,11 @@ def enroll(
             later items and to queries.
         prune: Takes out the items that start with `prefix` and are not among the embeddings.
     """
-    vectors, keys, folder = load_vectors(embeddings), load_keys(keys), Path(gallery)
+    _check_folder(folder := Path(gallery))
+    vectors, keys = load_vectors(embeddings), load_keys(keys)
     vectors.check_distinct()
     if prefix and vectors.photos:
         raise EvitError("a sealed index's ids name its files, so they take no prefix: leave --prefix out")
-    _check_folder(folder)
     projection = _projection(folder, keys, vectors, dim)
     stored = projection.apply(vectors) if projection else vectors
     # The digests are of the vectors as given: a projection's last bits differ from machine to machine.
@@ -104,6 +105,7 @@ def remove(gallery: str | Path, ids: Collection[str], keys: str | Path | OwnerKe
     """Takes items out of a gallery, encrypting their blocks afresh. Returns how many items remain."""
     keys, folder = load_keys(keys), Path(gallery)
     read_manifest(folder, keys.fingerprint, keys.name)
+    check_writable(folder)
     with FileLock(folder / LOCK), open_gallery(folder, keys.fingerprint, keys.name) as opened:
         change = _Change(folder, opened, keys)
         if unknown := set(ids).difference(change.known):
@@ -114,6 +116,7 @@ def remove(gallery: str | Path, ids: Collection[str], keys: str | Path | OwnerKe
 def _check_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise EvitError(f"{folder} is a file, and a gallery is a folder: choose another name")
+    check_writable(folder)
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if MANIFEST not in names and any(not name.startswith(".") for name in names):
         raise EvitError(f"{folder} has files but no gallery's manifest: choose a new or empty folder")
@@ -172,5 +175,7 @@ def _sweep(folder: Path, manifest: Manifest) -> None:
     listed = set(manifest.files)
     for path in folder.iterdir():
         is_ours = BLOCK_NAME.fullmatch(path.name) or LEGEND_NAME.fullmatch(path.name)
-        if path.name.startswith(PARTIAL_PREFIX) or (is_ours and path.name not in listed):
+        if path.name.startswith(PARTIAL_PREFIX):
+            remove_unless_held(path)
+        elif is_ours and path.name not in listed:
             path.unlink()

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from jaxtyping import Float
 
 from evit_base.atomic import atomic_file
+from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
 from evit_jax.shield.ckks import Cipher, Circuit, binary_factors, new_keys, to_bytes
 from evit_jax.shield.envelope import Reader, Writer, open_envelope
@@ -51,6 +52,10 @@ def generate_keys(
         raise EvitError("--polyprotect paper and --fit EMBEDDINGS, a sample for its polynomial, go together")
     if settings and not polyprotect:
         raise EvitError("these settings are PolyProtect's: add --polyprotect clear, exact or paper")
+    check_writable(folder)
+    for path in (folder / "secret", folder / "public"):
+        if os.path.lexists(path):
+            raise EvitError(f"{path} already exists, and keys are never overwritten: choose another folder")
     scheme = SCHEMES[POLYPROTECT_SCHEMES[polyprotect]]
     private: dict[str, Any] = {}
     polynomial: list[float] = []
@@ -73,9 +78,6 @@ def generate_keys(
     seed = secrets.token_bytes(32)
     header = {"key": _subkey(seed, b"fingerprint")[:8].hex(), "scheme": scheme.name}
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for path in (folder / "secret", folder / "public"):
-        if os.path.lexists(path):
-            raise EvitError(f"{path} already exists, and keys are never overwritten: choose another folder")
     secret_key, relin_keys, galois_keys = new_keys(scheme.ring)
     with atomic_file(folder / "public") as public, atomic_file(folder / "secret", mode=0o600) as secret:
         _write(Writer(public, "public", {**header, "polynomial": polynomial}), relin_keys, galois_keys)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from evit_base.guard import check_output
+from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
-from evit_jax.evaluation.files import file_format, write_embeddings
+from evit_jax.evaluation.files import check_embeddings_output, write_embeddings
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.projection import load_projection, principal_projection
 from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors
@@ -29,13 +29,12 @@ def compress(
     With `dim` alone it fits a `principal_projection`, and saves it under the default name.
     """
     out = Path(out)
-    file_format(out)
+    check_embeddings_output(out, _files(embeddings, labels, projection))
     if labels is None and projection is None and dim is None:
         raise EvitError("give --labels CSV or --dim N to fit a projection, or --projection FILE to apply one")
     path = Path(projection or out.with_suffix(".projection.safetensors"))
     if path.resolve() == out.resolve():
         raise EvitError(f"{out} is named for both the embeddings and the projection: give each its own file")
-    check_output(out, [] if isinstance(embeddings, Vectors) else [embeddings])
     vectors = load_vectors(embeddings)
     if labels is None and projection is not None:
         compressed = load_projection(path).apply(vectors, dim)
@@ -43,6 +42,7 @@ def compress(
         # A gallery made with the old projection could never be searched again.
         if path.exists():
             raise EvitError(f"{path} exists: apply it with --projection and no --labels, or name a new file")
+        check_writable(path.parent)
         dim = min(DEFAULT_DIM, vectors.dim) if dim is None else dim
         if labels is None:
             fitted = principal_projection(vectors, dim)
@@ -60,10 +60,14 @@ def compress(
 
 def hash_embeddings(embeddings: str | Path | Vectors, out: str | Path, keys: str | Path | OwnerKeys) -> int:
     """Writes unencrypted PolyProtect templates, at unit length, and returns how many there are."""
-    check_output(out, [] if isinstance(embeddings, Vectors) else [embeddings])
+    check_embeddings_output(out, _files(embeddings))
     vectors, keys = load_vectors(embeddings), load_keys(keys)
     if keys.polyprotect is None:
         raise EvitError(f"{keys.name} has no PolyProtect key: make keys with keygen --polyprotect clear")
     hashes = as_vectors(keys.polyprotect(vectors.unit), vectors.ids, name=f"the hash of {vectors.name}")
     write_embeddings(out, hashes.ids, hashes.unit, vectors.origin | {"hash": keys.fingerprint})
     return len(hashes.ids)
+
+
+def _files(*sources: str | Path | Vectors | None) -> list[str | Path]:
+    return [source for source in sources if isinstance(source, str | Path)]

@@ -2,6 +2,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,6 +18,9 @@ from evit_jax.features.extract import extract, read_many
 from evit_jax.features.source import stream_features
 from evit_jax.jpeg.folder import cipher_ids, photo_of, view_id
 from evit_jax.jpeg.walker import read_features
+from evit_jax.search.database import Database, Entry
+from evit_jax.search.store import stored_path
+from input_pipeline import tfds_writer
 from input_pipeline.records import Tags
 from input_pipeline.shards import Shard
 from input_pipeline.store import open_features
@@ -208,3 +214,53 @@ def test_query_and_gallery_rows_reach_the_store_with_or_without_a_label(photo_fo
     assert catalogue.splits.tolist() == [split for _, split in rows]
     assert (catalogue.labels != "").tolist() == [bool(label) for label, _ in rows]
     assert "no label" not in caplog.text
+
+
+def test_a_second_run_waits_for_the_first(pristine, tmp_path, monkeypatch):
+    out, waiting, finish = tmp_path / "features", threading.Event(), tfds_writer.finish
+
+    def finish_late(*arguments):
+        monkeypatch.setattr(tfds_writer, "finish", finish)
+        second.append(pool.submit(extract, pristine, out, split_column="two"))
+        assert waiting.wait(60)
+        return finish(*arguments)
+
+    monkeypatch.setattr(tfds_writer.logger, "info", lambda *_: waiting.set())
+    monkeypatch.setattr(tfds_writer, "finish", finish_late)
+    with ThreadPoolExecutor() as pool:
+        second = []
+        assert extract(pristine, out, split_column="one").photos == second[0].result().photos == 24
+    store = open_features(out)
+    assert (set(store.catalogue.splits), len(store.read(np.arange(72)).lengths)) == ({"test"}, 72)
+
+
+@pytest.mark.parametrize(("folder", "status"), [("lost+found", 0), ("kind0", 1)])
+def test_an_unreadable_folder_is_named_and_the_rest_are_done(evit, cipher, out, monkeypatch, folder, status):
+    def scandir(path, real=os.scandir):
+        if str(path).rstrip("/") == str(cipher / folder):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    (cipher / folder).mkdir(exist_ok=True)
+    monkeypatch.setattr(os, "scandir", scandir)
+    outcome = evit("extract", cipher, out, "--split-column", "one")
+    assert (outcome.status, f"{folder}: cannot be read" in outcome.err) == (status, True)
+    assert len(open_features(out).catalogue.photo_rows) == 24 - 6 * status
+
+
+def test_a_read_only_folder_is_named_before_any_file_is_read(evit, out, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != out.parent)
+    assert_refused(evit("extract", "nothing", out), out, f"{out.parent} is read-only")
+
+
+def test_a_server_s_store_is_extracted_under_its_true_ids(evit, pristine, out, tmp_path):
+    (index := tmp_path / "index").mkdir()
+    (index / "index.sqlite").write_bytes(Database.serialised({}))
+    with closing(Database(index / "index.sqlite")) as database, database.writing():
+        for image, name in zip(PHOTOS, ["b" * 32, "a" * 32], strict=False):
+            stored_path(index, name).parent.mkdir(parents=True)
+            shutil.copy(pristine / image, stored_path(index, name))
+            database.insert_sealed(Entry(image, "version", None, name))
+    for place in (index, index / "images"):
+        assert evit("extract", place, out).status == 0
+        np.testing.assert_equal(*stream_features(out), *read_many(pristine, PHOTOS[:2]))

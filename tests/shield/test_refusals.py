@@ -1,9 +1,12 @@
+import argparse
 import io
+import os
 import shutil
 
 import numpy as np
 import pytest
 
+from evit_jax.cli.shield_arguments import add_steps
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.shield.envelope import Reader, Writer
@@ -165,3 +168,41 @@ def test_scores_computed_with_the_wrong_evaluation_keys(steps, evit, refused, tm
     rewrite(tmp_path / "other/public", "public", lambda header, _: header.update(mine))
     assert evit("shield", *steps["match"][:-1], tmp_path / "other/public").status == 0
     refused("does not decrypt to cosines", "reveal", tmp_path / "out", *steps["reveal"][2:])
+
+
+def test_no_step_replaces_a_stranger_s_file(keys, save, draw, refused, tmp_path):
+    ours, theirs = save("ours", draw(9, 8)), save("theirs", draw(2, 8))
+    names = "results.json", "report.html", "fmr-fnmr.png"
+    for name in names:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / name).write_text("<!doctype html> mine")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    refused("exists and", "compress", ours, theirs, "--dim", 2)
+    refused("exists and", "hash", ours, theirs, "--keys", keys)
+    for name in names:
+        refused(f"{name} exists and", "evaluate", ours, "--labels", "none.csv", "--out", tmp_path / name)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_every_step_names_a_read_only_folder_first(keys, refused, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)
+    out = tmp_path / "out.npz"
+    for step in (
+        ("keygen", out),
+        ("compress", "e.npz", out, "--dim", 2),
+        ("match", "gallery", "queries", out, "--public", keys / "public"),
+        ("evaluate", "e.npz", "--labels", "l.csv", "--out", out),
+        *((name, "e.npz", out, "--keys", keys) for name in ("enroll", "query", "hash")),
+    ):
+        refused(f"{tmp_path} is read-only", *step)
+
+
+@pytest.mark.parametrize(
+    "step", ["enroll a b", "remove a b", "query a b", "reveal a", "search a b", "hash a b"]
+)
+def test_key_is_not_short_for_keys(step, capsys):
+    parser = argparse.ArgumentParser()
+    add_steps(parser)
+    with pytest.raises(SystemExit):
+        parser.parse_args([*step.split(), "--key", "owner.key"])
+    assert "--keys" in capsys.readouterr().err.splitlines()[-1]

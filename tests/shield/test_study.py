@@ -13,6 +13,7 @@ from evit_jax.shield.study.inversion import invert_hash, unshuffle_units
 from evit_jax.shield.study.leakage import attribute_leakage, privacy_gain, suppression_rate
 from evit_jax.shield.study.population import draw_population
 from evit_jax.shield.study.recognition import error_rates, linkability, rank_1
+from evit_jax.shield.study.report import check_report
 from evit_jax.shield.study.settings import Settings
 from evit_jax.shield.vectors import as_vectors
 
@@ -128,6 +129,7 @@ def test_the_whole_report(window, schemes, evit, people, monkeypatch, tmp_path):
     assert len(errors) == schemes
     assert max(errors) < 1e-3
     assert results["sweeps"].keys() == {"dimension", "m", "C", "overlap", "epsilon"}
+    check_report(tmp_path / "report")
     page = (tmp_path / "report/report.html").read_text()
     assert page.count("<img") == len(list(tmp_path.glob("report/*.png"))) == 6
     assert "&lt;b&gt;" in page

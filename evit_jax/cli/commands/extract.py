@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cipher", metavar="CIPHER", help="a cipher folder or file")
+    parser.add_argument("cipher", metavar="CIPHER", help="a cipher folder or file, or a server's folder")
     parser.add_argument("out", metavar="OUT", help="a folder or an .npz file, local or under gs://")
     parser.add_argument("--labels", metavar="CSV", help="labels by id (default: CIPHER/labels.csv)")
     parser.add_argument(

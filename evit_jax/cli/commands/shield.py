@@ -107,11 +107,12 @@ def _hash(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     from evit_jax.shield.study.comparison import evaluate
-    from evit_jax.shield.study.report import summary, write_report
+    from evit_jax.shield.study.report import check_report, summary, write_report
     from evit_jax.shield.study.settings import Settings
 
     names = ("identity_column", "attributes", "dim", "window", "coefficient_range", "epsilon", "rows", "seed")
     settings = Settings(sweeps=not args.no_sweeps, **_given(args, *names, "encrypted_queries"))
+    check_report(args.out)
     results = evaluate(embeddings_of(args), args.labels, settings)
     page = write_report(results, args.out)
     print(json.dumps(results) if args.json else summary(results))

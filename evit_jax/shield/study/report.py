@@ -2,14 +2,18 @@
 
 import io
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from evit_base.atomic import replace_file
+from evit_base.guard import check_output, check_page, start_of
 from evit_base.text import printable
 from evit_jax.evaluation.pages import image_uri, write_page
 from evit_jax.shield.study import plots, tables
 
+_RESULTS_START = re.compile(rb'\{\s*"version": \d+,\s*"embeddings": ".*",\s*"dim": \d+,\s*"settings"')
 _PAGE = """
 {% macro show(table) %}
 <h2>{{ table.title }}</h2>
@@ -48,11 +52,25 @@ The recommended protection is {{ recommended }}.</p>
 """
 
 
+def check_report(folder: str | Path, images: Iterable[str] = ("fmr-fnmr",)) -> None:
+    """Refuses a folder in which a report would replace anything but an earlier one."""
+    results, otherwise = Path(folder, "results.json"), "is not part of a report of evit shield evaluate"
+    check_output(results, (), lambda path: bool(_RESULTS_START.match(start_of(path))), otherwise)
+    check_page(Path(folder, "report.html"))
+
+    def is_our_plot(path: Path) -> bool:
+        return results.exists() and b"Matplotlib" in start_of(path)
+
+    for name in images:
+        check_output(Path(folder, f"{name}.png"), (), is_our_plot, otherwise)
+
+
 def write_report(results: dict[str, Any], folder: str | Path) -> Path:
     """Writes `report.html`, `results.json` and a PNG file of each plot, and returns the page's path."""
     folder, images = Path(folder), {}
     figures = {"fmr-fnmr": plots.error_curves(results["protections"])}
     figures |= {f"sweep-{name}": plots.sweep_plot(name, series) for name, series in results["sweeps"].items()}
+    check_report(folder, figures)
     files = {"results.json": json.dumps(results, indent=1).encode()}
     for name, figure in figures.items():
         figure.savefig(png := io.BytesIO(), format="png", dpi=144)

@@ -1,41 +1,88 @@
 """Tells kinds of picture apart, to choose a decoder or to say why there is none."""
 
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from PIL import UnidentifiedImageError
 
 from evit_jax.jpeg.header import is_cipher
 
 # Pillow's others either decode no pixels, run Ghostscript, or take almost any bytes for a picture.
 DECODERS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PSD", "QOI")
+SIGNATURE_BYTES = 128
+START_OF_SCAN, JPEG_LS = 0xDA, 0xF7
+FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC} | {JPEG_LS}
 
-_RAW_SUFFIXES = "3fr arw cr2 cr3 crw dng erf iiq mrw nef nrw orf pef raf raw rw2 sr2 srf srw x3f"
+_RAW_SUFFIXES = (
+    "3fr arw cr2 cr3 crw dcr dng erf fff iiq k25 kdc mef mos mrw nef nrw orf ori pef raf raw rw2 rwl sr2 srf "
+    "srw x3f"
+)
 _COMMON_SUFFIXES = (
     "jpg jpeg jpe jfif mpo png apng gif bmp pbm pgm ppm pnm tif tiff webp heic heif hif avif jp2 j2k jxl"
 )
-_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_COMMON_SUFFIXES} {_RAW_SUFFIXES}".split())
+# Not .hdr, .pam, .pfm or .pcd, which other kinds of file bear too.
+_RARE_SUFFIXES = (
+    "avifs btf dds dib dpx exr hdp heics icns ico insp j2c jls jpf jps jpx jxr kra ora pcx psb psd qoi sgi "
+    "tga wdp xcf"
+)
+_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_COMMON_SUFFIXES} {_RARE_SUFFIXES} {_RAW_SUFFIXES}".split())
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+# The first that matches names the kind. Canon's videos have the brand of its raws, so the codec tells.
 _SIGNATURES = {
-    b"\xff\xd8\xff": "JPEG",
-    b"\x89PNG\r\n\x1a\n": "PNG",
-    b"GIF87a": "GIF",
-    b"GIF89a": "GIF",
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "GIF": rb"GIF8[79]a",
+    "HEIF": rb"....ftyp(?:%b)" % b"|".join(_HEIF_BRANDS),
+    "AVIF": rb"....ftypavi[fs]",
+    "WebP": rb"RIFF....WEBP",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+    "camera raw": rb"FUJIFILMCCD-RAW|IIR[OS]\x08\0|MMOR\0\0|IIU\0|II\*\0\x10\0\0\0CR|II....HEAPCCDR"
+    rb"|\0MRM|FOVb|....ftypcrx .*CanonCR3",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "Photoshop": rb"8BPS\0[\x01\x02]",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "JPEG 2000": rb"\0\0\0\x0cjP  .{12}(?!mjp2)|\xff\x4f\xff\x51",
+    "QOI": rb"qoif.{8}[\x03\x04]",
+    "ICO": rb"\0\0\x01\0[^\0]\0...[\0\xff][\0\x01]\0[\0\x01\x04\x08\x10\x18\x20]\0",
+    "PCX": rb"\x0a[\0\x02-\x05]\x01[\x01\x02\x04\x08]",
+    "SGI": rb"\x01\xda[\0\x01][\x01\x02]\0[\x01-\x03]",
+    "Sun raster": rb"\x59\xa6\x6a\x95",
+    "DDS": rb"DDS \x7c\0\0\0",
+    "Radiance HDR": rb"#\?(?:RADIANCE|RGBE)\n",
+    "OpenEXR": rb"v/1\x01",
+    "JPEG XR": rb"II\xbc[\0\x01]",
+    "GIMP": rb"gimp xcf ",
+    "ICNS": rb"icns[\0-\x1f]",
+    "DPX": rb"(?:SDPX|XPDS)....V\d",
+    "PAM": rb"P7\n(?:#.*\n)?(?:WIDTH|HEIGHT) ",
+    "PFM": rb"PF\n\d+ \d+\n-?\d",
 }
-_UNREAD_SIGNATURES = {
-    b"\xff\x0a": "JPEG XL",
-    b"\0\0\0\x0cJXL ": "JPEG XL",
-    b"FUJIFILMCCD-RAW": "camera raw",
-    b"IIRO": "camera raw",
-    b"IIU\0": "camera raw",
-    b"\0\0\0\x18ftypcrx ": "camera raw",
-    b"II*\0\x10\0\0\0CR": "camera raw",
-    b"II*\0": "damaged TIFF, or a camera raw or rare TIFF",
-    b"MM\0*": "damaged TIFF, or a camera raw or rare TIFF",
-}
+_SIGNATURE = re.compile(b"|".join(b"(%b)" % pattern for pattern in _SIGNATURES.values()), re.DOTALL)
+_KINDS = tuple(_SIGNATURES)
+_UNREAD_KINDS = ("OpenEXR", "JPEG XR", "GIMP", "ICNS", "DPX", "PAM", "PFM")
 _UNREAD_FRAMES = {
-    0xC3: "lossless JPEG",
-    0xCB: "lossless JPEG",
-    0xF7: "JPEG-LS",
-    **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE), "hierarchical JPEG"),
+    0xCB: "lossless JPEG with arithmetic coding",
+    **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF), "hierarchical JPEG"),
 }
+# Restarts are passed over. Within a scan FF00 is data, and in JPEG-LS so is FF before any low byte.
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+_END_OF_SCAN = re.compile(rb"\xff[\x01-\xcf\xd8-\xfe]")
+
+
+class UnreadKind(Exception):
+    """A sound picture, as far as can be told, of the kind that the message names."""
+
+
+class Frame(NamedTuple):
+    """The start of a JPEG's frame header."""
+
+    marker: int
+    bits: int
+    height: int
+    width: int
+    channels: int
 
 
 def is_named_as_picture(name: str) -> bool:
@@ -47,40 +94,57 @@ def is_heif(start: bytes) -> bool:
     return start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
 
 
+def kind_of_picture(start: bytes) -> str | None:
+    """The format whose signature is in a file's first SIGNATURE_BYTES."""
+    match = _SIGNATURE.match(start, 0, SIGNATURE_BYTES)
+    return _KINDS[match.lastindex - 1] if match and match.lastindex else None
+
+
 def has_picture_signature(start: bytes) -> bool:
     """Whether the first bytes are beyond doubt a picture's, be it readable or not."""
-    return start.startswith(tuple(_SIGNATURES)) or is_heif(start)
+    return kind_of_picture(start) is not None
 
 
-def _unread_jpeg(photo: bytes) -> str | None:
-    """The kind of JPEG, if its frame header shows one that libjpeg-turbo in Pillow does not read."""
-    position = 2
-    while len(head := photo[position : position + 9]) == 9 and head[0] == 0xFF and head[1] != 0xDA:
-        if head[1] in _UNREAD_FRAMES:
-            return _UNREAD_FRAMES[head[1]]
-        if head[1] in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):
-            if head[4] != 8:
-                return f"{head[4]}-bit JPEG"
-            if head[5:7] == b"\0\0":
-                return "JPEG with its height after the scan (DNL)"
-            return "arithmetic-coded JPEG" if head[1] >= 0xC9 else None
-        position += 2 + int.from_bytes(head[2:4])
+def jpeg_segments(photo: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each marker of a JPEG after the first, with where its segment starts and claims to end."""
+    position, marker, is_ls = 2, 0, False
+    while match := (_END_OF_SCAN if marker == START_OF_SCAN and not is_ls else _MARKER).search(
+        photo, position
+    ):
+        marker = match[0][1]
+        is_ls |= marker == JPEG_LS
+        position = match.end() + int.from_bytes(photo[match.end() : match.end() + 2])
+        yield marker, match.start(), position
+
+
+def jpeg_frame(photo: bytes) -> Frame | None:
+    for marker, start, _ in jpeg_segments(photo):
+        if marker in FRAMES and start + 10 <= len(photo):
+            return Frame(marker, *struct.unpack_from(">BHHB", photo, start + 4))
+        if marker == START_OF_SCAN:
+            break
     return None
 
 
+def _unread(photo: bytes, kind: str | None) -> str | None:
+    if kind == "JPEG" and (frame := jpeg_frame(photo)):
+        return _UNREAD_FRAMES.get(frame.marker) if frame.height else "JPEG with its height after the scan"
+    return kind if kind in _UNREAD_KINDS else None
+
+
 def explain(photo: bytes, error: Exception) -> str:
-    """One line on why decoding `photo` raised `error`."""
+    """One line on why decoding `photo` raised `error`, and how to get a picture that can be searched."""
     if is_cipher(photo):
         return "a cipher file, not a picture: give the photo, which evit decrypt restores"
-    unidentified = isinstance(error, UnidentifiedImageError)
-    kind = _unread_jpeg(photo) if photo.startswith(b"\xff\xd8") else None
-    if kind is None and unidentified:
-        kind = next((name for start, name in _UNREAD_SIGNATURES.items() if photo.startswith(start)), None)
-    if kind:
-        return f"no decoder at hand reads this kind of picture ({kind}): convert it to PNG or ordinary JPEG"
     if not photo:
-        return "an empty file, not an image: restore it, or move it out of the folder"
-    if unidentified and not has_picture_signature(photo[:16]):
-        return "not an image that any decoder at hand reads: convert it, or move it out of the folder"
-    cause = "bad header" if unidentified else " ".join(str(error).split()) or type(error).__name__
-    return f"a damaged or unsupported picture ({cause}): restore it, or save it again from a viewer"
+        return "an empty file, not an image: restore it from another copy"
+    kind = kind_of_picture(photo)
+    if unread := str(error) if isinstance(error, UnreadKind) else _unread(photo, kind):
+        return (
+            f"no decoder at hand reads this kind of picture ({unread}): save a copy as PNG or ordinary JPEG"
+        )
+    unidentified = isinstance(error, UnidentifiedImageError)
+    if unidentified and kind is None:
+        return "not an image that any decoder at hand reads: if a viewer opens it, save a copy as PNG or JPEG"
+    cause = "bad header" if unidentified else " ".join(str(error).split())[:100] or type(error).__name__
+    return f"a damaged or unsupported picture ({cause}): restore it, or save a copy from a viewer"

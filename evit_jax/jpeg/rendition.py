@@ -1,23 +1,19 @@
 """From a photo in any format to the small baseline JPEG that is scrambled."""
 
 import io
-import warnings
-from functools import cache
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg import formats
+from evit_jax.jpeg import formats, loading, samples
 from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT
+from evit_jax.jpeg.loading import MARGIN, ORIENTATION, rendition_size
 from evit_jax.jpeg.tables import frame_segments
 
-MAX_PIXELS = 250_000_000
+MAX_PIXELS = loading.MAX_PIXELS
 FILTER = Image.Resampling.BICUBIC
-# Quick shrinking aliases, so it stops at twice the rendition's size and leaves the rest to FILTER.
-_MARGIN = 2
-_ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,12 +23,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-# Pillow has these settings only for the whole process. Its own limit is below ours, and its warnings
-# are about odd metadata, which the original keeps as it is.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", module=r"PIL\.", category=UserWarning)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Rendition(NamedTuple):
@@ -54,29 +44,12 @@ def check_file_size(size: int) -> None:
         raise EvitError(f"{size:,} bytes is over the limit of 512 MiB a file: save a smaller copy")
 
 
-@cache
-def _decoders(heif: bool) -> tuple[str, ...]:
-    Image.init()
-    if heif:
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    return tuple(name for name in formats.DECODERS if name in Image.OPEN)
-
-
-def _open(file: BinaryIO) -> Image.Image:
-    start = file.read(16)
-    file.seek(0)
-    decoders = ("JPEG",) if start.startswith(b"\xff\xd8") else _decoders(formats.is_heif(start))
-    return Image.open(file, formats=decoders)
-
-
 def is_picture(file: BinaryIO) -> bool:
     """Whether the file begins as a picture does. It reads little, and leaves the file at its start."""
     try:
-        if not formats.has_picture_signature(file.read(16)):
+        if not formats.has_picture_signature(file.read(formats.SIGNATURE_BYTES)):
             file.seek(0)
-            _open(file)
+            loading.open_picture(file)
     except Image.DecompressionBombError:
         return True
     except Exception:
@@ -86,25 +59,14 @@ def is_picture(file: BinaryIO) -> bool:
     return True
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion of deep grey clips at 255, which would leave it white."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    if image.mode != "F" and low >= 0 and high < 1 << 16:
-        return Image.fromarray((values >> 8).astype(np.uint8))
-    if image.mode == "F" and low >= 0 and high <= 255:
-        low, high = 0, 1 if high <= 1 else 255
-    scale = 255 / ((high - low) or 1)
-    return Image.fromarray((values.astype(np.float32) * scale + (0.5 - low * scale)).astype(np.uint8))
-
-
 def _flatten(image: Image.Image) -> Image.Image:
     """To 8-bit grey or RGB, on white where it is transparent."""
     if image.mode.startswith(("I", "F")):
-        return _eight_bits(image)
+        # Pillow's own conversion clips at 255. It holds a PGM's 16 bits in 32.
+        values = np.asarray(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
+        return Image.fromarray(samples.eight_bits(values))
     if image.has_transparency_data:
+        image = image.convert("LA") if image.mode == "La" else image
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
@@ -115,25 +77,27 @@ def _flatten(image: Image.Image) -> Image.Image:
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+        return _UPRIGHT.get(image.getexif().get(ORIENTATION, 1))
     except Exception:
         # Viewers show a photo with broken EXIF as it is stored.
         return None
 
 
-def rendition_size(image: Image.Image) -> tuple[int, int]:
-    """192x128, or 128x192 for a picture that is taller than wide."""
-    return PORTRAIT if image.height > image.width else LANDSCAPE
-
-
 def _decode(photo: bytes) -> Image.Image:
-    image = _open(io.BytesIO(photo))
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    width, height = (_MARGIN * side for side in rendition_size(image))
-    if image.format in ("JPEG", "MPO"):
-        image.draft(None, (width, height))
-    return upright(image)
+    failure: Exception | None = None
+    try:
+        if (image := loading.read(photo)) is not None:
+            return upright(image)
+    except (Image.DecompressionBombError, MemoryError):
+        raise
+    except Exception as error:
+        # Its traceback would keep the half-read pixels in memory.
+        failure = error.with_traceback(None)
+    from evit_jax.jpeg import decoders
+
+    if (second := decoders.read(photo)) is None:
+        raise failure or UnidentifiedImageError
+    return upright(second)
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -142,7 +106,7 @@ def upright(image: Image.Image) -> Image.Image:
     # Read after loading: the TIFF decoder turns the picture itself, and then drops the tag.
     turn = _turn(image)
     image = _flatten(image)
-    width, height = (_MARGIN * side for side in rendition_size(image))
+    width, height = (MARGIN * side for side in rendition_size(image))
     if (factor := min(image.width // width, image.height // height)) > 1:
         image = image.reduce(factor)
     if turn is not None:
@@ -160,13 +124,13 @@ def decode(photo: bytes) -> Image.Image:
     except MemoryError:
         raise EvitError("not enough memory to decode it: free some, or save a smaller copy") from None
     except Exception as error:
-        # Pillow's decoders raise nearly every built-in exception on damaged files.
+        # Decoders raise nearly every built-in exception on damaged files.
         raise EvitError(formats.explain(photo, error)) from error
 
 
 def resize(image: Image.Image) -> Image.Image:
     """The pixels of the rendition, before they are compressed."""
-    return image.resize(rendition_size(image), FILTER, reducing_gap=2 * _MARGIN)
+    return image.resize(rendition_size(image), FILTER, reducing_gap=2 * MARGIN)
 
 
 def render(image: Image.Image, quality: int) -> Rendition:

@@ -174,7 +174,7 @@ def test_no_metadata_name_or_label_reaches_the_cipher_folder(
         (png_header(100, 100), "damaged"),
         (b"", "empty"),
         (b"hello", "not an image"),
-        (b"\xff\x0a" + bytes(99), "JPEG XL"),
+        (b"gimp xcf " + bytes(99), "GIMP"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),

@@ -14,6 +14,7 @@ from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attemp
 from evit_jax.cipher.stored import Archive, check_place, kept_id, opaque_id, read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import photo_of
+from input_pipeline.labels import file_key
 
 
 def _path_of(archive: Archive, key: Key, image_id: str) -> Outcome:
@@ -40,15 +41,28 @@ def list_photos(
     return dict(sorted(paths.items())), report
 
 
-def _find(archive: Archive, key: OwnerKey, name: str) -> Path:
+def _find(archive: Archive, key: OwnerKey, name: str) -> str | None:
+    """The id that `name` is, or stands for, as it is written or else as label files are read."""
     if not name:
         raise EvitError("an id is empty: fill it in, or drop its row")
-    for image_id in (name, opaque_id(key, name), kept_id(name)):
-        if len(Path(image_id).name.encode(errors="replace")) < 256 and (archive.folder / image_id).is_file():
-            return archive.folder / image_id
-    raise EvitError(
-        f"{archive.folder} has no image {printable_name(name)}: give an id or a path from evit list"
-    )
+    ids = (image for path in (name, file_key(name)) for image in (path, opaque_id(key, path), kept_id(path)))
+    return next(filter(archive.holds, ids), None)
+
+
+def _search(archive: Archive, key: OwnerKey, names: list[str]) -> list[str]:
+    """The ids for names in another letter case, which takes every file's record."""
+    outcomes = (attempt(partial(_path_of, archive, key), image_id) for image_id in archive.ids())
+    wanted: dict[str, set[str]] = {file_key(name).casefold(): set() for name in names}
+    for outcome in outcomes:
+        for name in (outcome.name, outcome.value) if outcome.state == DONE else ():
+            wanted.get(file_key(name).casefold(), set()).add(outcome.name)
+    for name in names:
+        if len(ids := wanted[file_key(name).casefold()]) != 1:
+            cause = f"has {len(ids)} images like" if ids else "has no image"
+            raise EvitError(
+                f"{archive.folder} {cause} {printable_name(name)}: give an id or a path from evit list"
+            )
+    return [image_id for ids in wanted.values() for image_id in ids]
 
 
 def _check_chosen(key: OwnerKey, image_id: str, record: Record) -> None:
@@ -69,15 +83,18 @@ def share_images(cipher: str | Path, key: OwnerKey, names: Iterable[str] = ()) -
         names: Ids, or photos' relative paths as `list_photos` gives them.
     """
     archive, keys = Archive.open(cipher), {}
-    paths = [_find(archive, key, name) for name in names] + ([Path(cipher)] if archive.only else [])
-    if not paths:
+    found = {name: _find(archive, key, name) for name in names}
+    ids = [image_id for image_id in (*found.values(), archive.only) if image_id]
+    if unknown := [name for name, image_id in found.items() if image_id is None]:
+        ids += _search(archive, key, unknown)
+    if not ids:
         raise EvitError("no image was chosen: name the ids or paths to share")
-    for path in paths:
+    for image_id in ids:
         try:
-            header, record = read_record(path, key)
-            check_place(key, path.name, record)
-            if path.name != archive.only:
-                _check_chosen(key, os.path.relpath(path, archive.folder), record)
+            header, record = read_record(path := archive.path(image_id), key)
+            check_place(key, image_id, record)
+            if image_id != archive.only:
+                _check_chosen(key, os.path.relpath(archive.folder / image_id, archive.folder), record)
         except EvitError as error:
             raise EvitError(f"{printable_name(str(path))}: {error}") from None
         keys[header.nonce] = key.image_key(header)

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from evit_base.atomic import sync_folder
+from evit_base.guard import check_output
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import Header
 
@@ -96,14 +97,14 @@ class SharedKeys:
 Key = OwnerKey | SharedKeys
 
 
-def ask_passphrase(*, confirm: bool = False) -> str:
+def ask_passphrase(*, confirm: bool = False, prompt: str = "Passphrase: ") -> str:
     """The passphrase in the environment, or else one typed at the terminal."""
     passphrase = os.environ.get(PASSPHRASE_VARIABLE)
     if passphrase is None:
         if not sys.stdin.isatty():
             raise EvitError(f"a passphrase is needed and there is no terminal: set {PASSPHRASE_VARIABLE}")
         try:
-            passphrase = getpass.getpass("Passphrase: ")
+            passphrase = getpass.getpass(prompt)
             if confirm and getpass.getpass("Once more: ") != passphrase:
                 raise EvitError("the two passphrases differ: try again")
         except EOFError:
@@ -118,9 +119,10 @@ def _wrapper(passphrase: str, salt: bytes, cost: int) -> ChaCha20Poly1305:
 
 
 def check_new(path: Path) -> None:
-    """Raises if there is anything at `path`."""
+    """Raises if there is anything at `path`, or no file can be made there."""
     if os.path.lexists(path):
         raise EvitError(f"{path} already exists, and a key file is never overwritten: choose another name")
+    check_output(path)
 
 
 def save_key(key: Key, path: str | Path, passphrase: str | None = None) -> None:
@@ -146,8 +148,10 @@ def save_key(key: Key, path: str | Path, passphrase: str | None = None) -> None:
             file.write(json.dumps(content, indent=2) + "\n")
             file.flush()
             os.fsync(descriptor)
-    except BaseException:
+    except BaseException as error:
         path.unlink()
+        if isinstance(error, OSError):
+            error.filename = str(path)
         raise
     sync_folder(path.parent)
 
@@ -159,7 +163,7 @@ def generate_key(path: str | Path, passphrase: str | None = None) -> OwnerKey:
     return key
 
 
-def _payload(content: dict[str, Any], passphrase: str | None) -> bytes:
+def _payload(content: dict[str, Any], passphrase: str | None, name: str) -> bytes:
     if "wrapped" not in content:
         payload = bytes.fromhex(content["secret"])
         if hashlib.sha256(payload).hexdigest()[:8] != content["check"]:
@@ -168,20 +172,22 @@ def _payload(content: dict[str, Any], passphrase: str | None) -> bytes:
     salt, cost, wrapped = bytes.fromhex(content["salt"]), content["cost"], bytes.fromhex(content["wrapped"])
     if cost not in range(1, MAX_SCRYPT_COST + 1):
         raise ValueError("cost")
-    wrapper = _wrapper(ask_passphrase() if passphrase is None else passphrase, salt, cost)
+    if passphrase is None:
+        passphrase = ask_passphrase(prompt=f"Passphrase of {name}: ")
+    wrapper = _wrapper(passphrase, salt, cost)
     try:
         return wrapper.decrypt(ZERO_NONCE, wrapped, content["format"].encode())
     except InvalidTag:
         raise EvitError("wrong passphrase, or a damaged key file: try again") from None
 
 
-def _parse_key(text: bytes, passphrase: str | None) -> Key:
+def _parse_key(text: bytes, passphrase: str | None, name: str) -> Key:
     content = json.loads(text)
     if content["format"] not in ("evit-key", "evit-share") or content["version"] < 1:
         raise ValueError("format")
     if content["version"] > KEY_FILE_VERSION:
         raise EvitError(f"key file version {content['version']} is newer than this program: upgrade evit-jax")
-    payload = _payload(content, passphrase)
+    payload = _payload(content, passphrase, name)
     if content["format"] == "evit-key" and len(payload) == 32:
         return OwnerKey(payload)
     if content["format"] == "evit-share" and len(payload) % 64 == 0:
@@ -193,7 +199,7 @@ def load_key(path: str | Path, passphrase: str | None = None) -> Key:
     """Reads an owner's key or a share file. If it is wrapped, the passphrase defaults to `ask_passphrase`."""
     try:
         with open(path, "rb") as file:
-            return _parse_key(file.read(MAX_KEY_FILE_BYTES), passphrase)
+            return _parse_key(file.read(MAX_KEY_FILE_BYTES), passphrase, str(path))
     except FileNotFoundError:
         raise EvitError(f"{path}: no such key file; check the path, or make one with evit keygen") from None
     except EvitError as error:

@@ -2,18 +2,22 @@
 
 import hashlib
 import os
+import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from evit_base.guard import check_writable, start_of
 from evit_base.staging import publish, replace, stage
 from evit_base.text import printable_name
 from evit_jax.cipher.codec import Decrypted, check_path
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
+from evit_jax.jpeg.header import is_cipher
 
 DECRYPTED, ALREADY_THERE = "decrypted", "already there"
 RENDITIONS = "decrypted to small renditions (search-only files hold no original)"
+RENDITIONS_THERE = "already there as small renditions (search-only files hold no original)"
 
 
 class Staged(NamedTuple):
@@ -42,7 +46,9 @@ def stage_photo(photo: Decrypted, out: str) -> Staged:
         )
     is_rendition = photo.header.search_only
     digest = hashlib.sha256(photo.data).digest() if is_rendition else photo.record.digest
-    if _holds(target, digest) or (is_rendition and _holds(target, photo.record.digest)):
+    if is_rendition and _holds(target, photo.record.digest):
+        return Staged(photo.path, None, photo.record.digest, False)
+    if _holds(target, digest):
         return Staged(photo.path, None, digest, is_rendition)
     return Staged(photo.path, stage(out, [photo.data], photo.record.mtime_ns), digest, is_rendition)
 
@@ -53,43 +59,58 @@ class Restoration:
 
     out: str
     overwrite: bool
-    _claimed: set[int] = field(default_factory=set)
+    _claimed: dict[int, list[str]] = field(default_factory=dict)
 
     def finish(self, staged: Staged) -> str:
         """Returns what became of the photo, or raises."""
-        target, repeated = os.path.join(self.out, staged.path), hash(staged.path) in self._claimed
-        if self.overwrite:
-            self._claimed.add(hash(staged.path))
+        target = os.path.join(self.out, staged.path)
+        repeated, there = self._claim(target), RENDITIONS_THERE if staged.is_rendition else ALREADY_THERE
         if staged.partial is None:
-            return ALREADY_THERE
+            if repeated and not _holds(target, staged.digest):
+                self._check_replaceable(target, staged, repeated)
+            return there
         try:
             if not publish(staged.partial, target):
                 if _holds(target, staged.digest):
-                    return ALREADY_THERE
+                    return there
                 self._check_replaceable(target, staged, repeated)
                 replace(staged.partial, target)
         finally:
             Path(staged.partial).unlink(missing_ok=True)
         return RENDITIONS if staged.is_rendition else DECRYPTED
 
+    def _claim(self, target: str) -> bool:
+        """Whether this run has been to that file, perhaps under a name that the disk takes for the same."""
+        if not self.overwrite:
+            return False
+        earlier = self._claimed.setdefault(hash(unicodedata.normalize("NFC", target).casefold()), [])
+        repeated = os.path.exists(target) and any(
+            os.path.exists(name) and os.path.samefile(name, target) for name in earlier
+        )
+        earlier += [] if repeated else [target]
+        return repeated
+
     def _check_replaceable(self, target: str, staged: Staged, repeated: bool) -> None:
-        obstacle = f"a different file is at {printable_name(target)}"
+        name = printable_name(target)
+        obstacle = f"a different file is at {name}"
+        if os.path.isdir(target):
+            raise EvitError(f"a folder is at {name}: move it, or choose another output folder")
         if repeated:
             raise EvitError(f"{obstacle}, from another of these cipher files: decrypt this one elsewhere")
         if staged.is_rendition:
             raise EvitError(f"{obstacle}, and a rendition never replaces one: choose another output folder")
-        if os.path.isfile(target):
-            with open(target, "rb") as file:
-                if is_cipher(file.read(HEADER_BYTES)):
-                    raise EvitError(
-                        f"{printable_name(target)} is a cipher file: choose another output folder"
-                    )
+        start = start_of(Path(target)) if os.path.isfile(target) else b""
+        if is_cipher(start):
+            raise EvitError(f"{name} is a cipher file: choose another output folder")
+        if re.match(rb'\s*\{\s*"format": ?"evit-key"', start):
+            raise EvitError(f"{name} is a key file, which is never overwritten: choose another output folder")
         if not self.overwrite:
             raise EvitError(f"{obstacle}: choose another output folder, or pass --overwrite to replace it")
 
 
 def save_photo(photo: Decrypted, out: str | Path, *, overwrite: bool = False) -> Path:
     """Writes one photo under `out` as `decrypt` does, with its time, and returns where it is."""
+    check_writable(out)
     Path(out).mkdir(parents=True, exist_ok=True)
     real = os.path.realpath(out)
     Restoration(real, overwrite).finish(stage_photo(photo, real))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import TAG_BYTES, check_markers, read_cipher_jpeg, read_header
+from evit_jax.jpeg.served import refuse_address
 
 Facts = dict[str, str | int | float | bool]
 
@@ -15,6 +16,7 @@ def inspect_file(path: str | Path) -> Facts:
 
     A sealed file has no rendition, and so none of the facts about one.
     """
+    refuse_address(path)
     if not Path(path).is_file():
         raise EvitError(f"{path}: not a file; give one cipher file")
     try:

@@ -1,14 +1,19 @@
 """decrypt, and the other commands that read a cipher folder."""
 
+import errno
 import json
+import os
 
 import pytest
 from PIL import Image
 
 from evit_jax.cipher.batch import Options, encrypt_tree
-from evit_jax.cipher.codec import encrypt_bytes
+from evit_jax.cipher.catalogue import list_photos, share_images
+from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, load_key, save_key
+from evit_jax.cipher.restoration import Restoration, stage_photo
 from evit_jax.cipher.stored import opaque_id
+from evit_jax.errors import EvitError
 
 
 @pytest.fixture
@@ -179,3 +184,73 @@ def test_a_share_opens_the_chosen_images_alone(evit, run, key, photos, cipher, b
 def test_a_mistaken_share_writes_nothing(names, message, run, cipher, tmp_path):
     assert message in run("share", cipher, *names, "--out", tmp_path / "share").err
     assert not (tmp_path / "share").exists()
+
+
+@pytest.mark.parametrize("keep_names", [False, True])
+@pytest.mark.parametrize("table", ["id\nb\\c.jpg", "Path;note\n./b/c.jpg;x", "file\n.\\B\\C.JPG"])
+def test_share_reads_paths_as_label_files_do(table, keep_names, run, key, photos, tmp_path):
+    encrypt_tree(photos, tmp_path / "cipher", key, Options(scheme="sealed", keep_names=keep_names))
+    (tmp_path / "chosen.csv").write_text(table)
+    run("share", tmp_path / "cipher", "--from", tmp_path / "chosen.csv", "--out", tmp_path / "share")
+    assert list(list_photos(tmp_path / "cipher", load_key(tmp_path / "share"))[0].values()) == ["b/c.jpg"]
+
+
+def test_share_prefers_the_exact_name_and_never_guesses_between_two(run, key, folder_of, tmp_path):
+    paths = ("a\\b.jpg", "a/b.jpg", "A/B.jpg")
+    cipher = folder_of({opaque_id(key, path): sealed(key, path, b"") for path in paths}, "cipher")
+    for path in paths:
+        assert list(list_photos(cipher, share_images(cipher, key, [path]))[0].values()) == [path]
+    assert "has 3 images like a/B.JPG" in run("share", cipher, "a/B.JPG", "--out", tmp_path / "share").err
+
+
+def sealed(key, path, data):
+    return encrypt_bytes(data, key, path, scheme="sealed")
+
+
+@pytest.mark.parametrize("command", ["decrypt", "verify", "list", "share", "inspect"])
+def test_an_address_names_the_cure(command, evit, key_file, back):
+    more = {"decrypt": [back], "share": ["a.jpg", "--out", back]}.get(command, [])
+    flags = [] if command == "inspect" else ["--key", key_file]
+    result = evit(command, "https://me:secret@localhost:8000", *more, *flags)
+    assert (result.status, back.exists(), "secret" in result.err) == (1, False, False)
+    assert "evit pull https://localhost:8000 CIPHER" in result.err
+
+
+@pytest.mark.parametrize("command", ["keygen", "share"])
+def test_a_full_disk_names_the_key_file(command, evit, key_file, cipher, back, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    result = evit(command, *([] if command == "keygen" else [cipher, "a.jpg", "--key", key_file, "-o"]), back)
+    assert (result.status, back.exists()) == (1, False)
+    assert f"{back}: No space left on device" in result.err
+
+
+def test_any_file_comes_back_but_never_over_a_key(run, key, key_file, folder_of, back, contents):
+    files = {"empty": b"", "a/notes.txt": b"words", "a/.hidden": bytes(300), "owner.key": b"an older one"}
+    cipher = folder_of(
+        {opaque_id(key, path): sealed(key, path, data) for path, data in files.items()}, "cipher"
+    )
+    assert (run("decrypt", cipher, back).status, contents(back)) == (0, files)
+    (back / "owner.key").write_bytes(key_file.read_bytes())
+    assert "owner.key is a key file" in run("decrypt", cipher, back, "--overwrite").err
+    assert load_key(back / "owner.key") == key
+
+
+def test_a_rendition_is_announced_every_time(run, key, folder_of, jpegs, back):
+    cipher = folder_of({"a.jpg": encrypt_bytes(jpegs[0], key, search_only=True)}, "cipher")
+    assert "1 decrypted to small renditions" in run("decrypt", cipher, back).err
+    assert "1 already there as small renditions" in run("decrypt", cipher, back).err
+    (back / "photo.jpg").write_bytes(jpegs[0])
+    assert run("decrypt", cipher, back).err == "1 already there\n"
+
+
+def test_a_photo_that_another_has_just_replaced_is_not_called_there(key, folder_of):
+    out = str(folder_of({"a.txt": b"first"}))
+    photos = [decrypt_bytes(sealed(key, "a.txt", data), key) for data in (b"first", b"second")]
+    first, second = (stage_photo(photo, out) for photo in photos)
+    restoration = Restoration(out, overwrite=True)
+    restoration.finish(second)
+    with pytest.raises(EvitError, match="from another of these cipher files"):
+        restoration.finish(first)

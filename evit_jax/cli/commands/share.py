@@ -8,6 +8,8 @@ import argparse
 import logging
 from pathlib import Path
 
+_COLUMNS = ("id", "path", "file")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -17,7 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names.required = False
     add("--key", required=True, type=Path, help="the owner's key file")
     add("-o", "--out", required=True, type=Path, help="the share file to make; never overwritten")
-    add("--from", dest="table", metavar="CSV", type=Path, help="also share a CSV file's id column")
+    add(
+        "--from",
+        dest="table",
+        metavar="CSV",
+        type=Path,
+        help="also share a CSV file's id, path or file column",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     from input_pipeline.labels import read_table
 
     check_new(args.out)
-    names = args.names + (read_table(args.table, ["id"])["id"] if args.table else [])
+    table = read_table(args.table, [_COLUMNS]) if args.table else {}
+    names = args.names + next((table[column] for column in _COLUMNS if column in table), [])
     shared = share_images(args.cipher, load_owner_key(args.key), names)
     save_key(shared, args.out)
     logging.getLogger(__name__).info(

@@ -88,7 +88,11 @@ def _library_router(library: Library) -> APIRouter:
     @router.get("/original")
     def original(image_id: ImageId) -> Response:
         photo = library.original(image_id)
-        name = quote(printable(photo.path.rpartition("/")[2]), safe="")
+        name = printable(photo.path.rpartition("/")[2])
+        if photo.header.search_only:
+            # Under its photo's own name it would pass for the original.
+            name = f"{name.rpartition('.')[0]}.rendition.jpg"
+        name = quote(name, safe="")
         headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
         return Response(photo.data, headers=headers, media_type="application/octet-stream")
 

@@ -3,7 +3,6 @@
 import io
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,7 +14,9 @@ from evit_jax.cipher.report import DONE, SKIPPED, Outcome
 from evit_jax.cipher.stored import check_place, decrypt_file
 from evit_jax.client.sealed.sketches import Sketch, sketch_of
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.rendition import decode
+from evit_jax.jpeg.folder import CipherFiles
+from evit_jax.jpeg.formats import is_named_as_picture
+from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.search.protocol import version_of
 
 if TYPE_CHECKING:
@@ -57,17 +58,20 @@ def thumbnail_of(picture: Image.Image) -> bytes:
     return jpeg.getvalue()
 
 
-def check_file(folder: Path, key: OwnerKey, image_id: str) -> Outcome:
+def check_file(files: CipherFiles, key: OwnerKey, image_id: str) -> Outcome:
     """Raises unless the file verifies, and belongs under its id. The value is what it holds."""
-    photo = decrypt_file(folder / image_id, key)
+    photo = decrypt_file(files.path(image_id), key)
     check_place(key, image_id, photo.record)
     return Outcome(image_id, DONE, "", photo)
 
 
-def read_photo(folder: Path, key: OwnerKey, encoder: "Pretrained", image_id: str) -> Outcome:
-    """A `Photo` that is done; or the version of a sound file that is skipped, with the cause."""
-    photo = check_file(folder, key, image_id).value
+def read_photo(files: CipherFiles, key: OwnerKey, encoder: "Pretrained", image_id: str) -> Outcome:
+    """A `Photo` that is done; or the version of a sound file that is skipped, with a picture's cause."""
+    photo = check_file(files, key, image_id).value
     version = version_of(photo.header)
+    name = photo.path.rpartition("/")[2]
+    if not is_picture(io.BytesIO(photo.data)) and (name.startswith("._") or not is_named_as_picture(name)):
+        return Outcome(image_id, SKIPPED, "", version)
     try:
         picture = decode(photo.data)
     except EvitError as error:

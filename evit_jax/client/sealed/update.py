@@ -4,20 +4,21 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
+from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
-from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
+from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
 from evit_jax.cipher.stored import Archive
 from evit_jax.client.sealed.contents import Manifest, Row, quantised
+from evit_jax.client.sealed.folder import index_folder, locked
 from evit_jax.client.sealed.opening import checked_manifest, owner_key
 from evit_jax.client.sealed.queries import encoder_of
 from evit_jax.client.sealed.reading import Photo, check_file, read_photo
@@ -40,7 +41,7 @@ _KEYLESS = "keyless"
 
 @dataclass
 class SealedReport:
-    """How many photos an update touched. The unsearchable are sound files that cannot be decoded."""
+    """How many photos an update touched. The unsearchable are sound files with no picture to decode."""
 
     added: int = 0
     replaced: int = 0
@@ -61,34 +62,37 @@ def update_sealed_index(
 ) -> SealedReport:
     """Makes or updates a sealed index, decrypting and embedding in memory only what is new or changed.
 
-    Photos whose files have gone from the folder are removed, and damaged parts of the index are made
-    again. A bad file is logged and left out. An interrupted update keeps what it has done.
+    Photos whose files have gone from the folder are removed, unless some of it cannot be read, and damaged
+    parts of the index are made again. A bad file is logged and left out. An interrupted update keeps what
+    it has done.
 
     Args:
-        cipher: What `evit encrypt` wrote, under any scheme, or one file of it.
+        cipher: What `evit encrypt` wrote, under any scheme, or one file of it; or a server's folder.
         index: The index's folder.
         key: The owner's.
         model: For a new index: `siglip`, which is the default, `dinov2`, or a folder of either's files.
         prune: Lets another folder than the last one remove photos.
         new_index: Accepts an index that does not follow the one that this machine last saw there.
     """
-    if "://" in str(index):
-        raise EvitError(f"{index} is no folder: make the index here, and send it with evit push --index")
-    key, archive, index = owner_key(key), Archive.open(cipher), Path(index)
-    _check_folders(archive, index)
+    key, archive = owner_key(key), Archive.open(cipher)
+    _check_folders(archive, Path(index))
+    index = index_folder(index)
     files = Report()
     versions, present = _survey(archive, key, files)
     encoder = None if PartStore(index).manifest() is not None else load_pretrained(model or DEFAULT_MODEL)
-    with _locked(index):
+    with locked(index):
         writer = _open(index, key, encoder, new_index)
         if model is not None:
             encoder = encoder or encoder_of(writer.manifest.model, writer.manifest.revision, model)
         held = writer.manifest.versions()
         gone = set(held) - present if archive.only is None else set()
         _relocate(writer, archive, index, len(gone), prune)
+        if gone and not archive.is_whole:
+            logger.warning("warning: %s not found, and kept", counted(len(gone), "indexed file"))
+            gone = set()
         # A photo's row gives way only to a file that verifies.
         for image in [image for image, version in versions.items() if held.get(image, version) != version]:
-            if (outcome := attempt(partial(check_file, archive.folder, key), image)).state != DONE:
+            if (outcome := attempt(partial(check_file, archive, key), image)).state != DONE:
                 files.add(outcome)
                 del versions[image]
         if damaged := writer.damaged():
@@ -105,8 +109,9 @@ def update_sealed_index(
         writer.remove(gone | damaged | set(fresh))
         report = SealedReport(removed=len(gone), unchanged=len(versions) - len(fresh))
         writer.commit()
+        writer.sweep()
         if encoder and fresh:
-            for image in _embed(writer, encoder, archive.folder, key, fresh, files):
+            for image in _embed(writer, encoder, archive, key, fresh, files):
                 report.replaced += image in held
                 report.added += image not in held
     report.unsearchable = len(writer.manifest.unsearchable)
@@ -123,15 +128,10 @@ def _check_folders(archive: Archive, index: Path) -> None:
         if index.resolve().is_relative_to(archive.folder.resolve()):
             raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
         check_complete(archive.folder)
-    if index.is_file():
-        raise EvitError(f"{index} is a file, and an index is a folder: give a new name")
-    others = {path.name for path in index.glob("*") if not path.name.startswith(".")} - {"lost+found"}
-    if others and not is_sealed_index(index):
-        raise EvitError(f"{index} is not a sealed index and holds other files: give a new or empty folder")
 
 
-def _version(folder: Path, key: OwnerKey, image_id: str) -> Outcome:
-    header = peek(folder / check_id(image_id))
+def _version(archive: Archive, key: OwnerKey, image_id: str) -> Outcome:
+    header = peek(archive.path(check_id(image_id)))
     key.image_key(header)
     if header.is_view:
         return Outcome(image_id, SKIPPED, VIEWS)
@@ -141,11 +141,16 @@ def _version(folder: Path, key: OwnerKey, image_id: str) -> Outcome:
 def _survey(archive: Archive, key: OwnerKey, files: Report) -> tuple[dict[str, str], set[str]]:
     """The version of each file that looks sound, and the ids of all."""
     ids = sorted(image for image in archive.ids() if not photo_of(image))
-    work = partial(attempt, partial(_version, archive.folder, key))
+    work = partial(attempt, partial(_version, archive, key))
     outcomes = list(progress(map(work, ids), len(ids), "comparing"))
+    outcomes += [Outcome(name, FAILED, str(error)) for name, error in archive.failures()]
     versions = {outcome.name: outcome.value for outcome in outcomes if outcome.state == DONE}
     if not versions:
-        cause = outcomes[0].note if outcomes else "give a folder that evit encrypt wrote"
+        cause = (
+            f"{printable_name(outcomes[0].name)}: {outcomes[0].note}"
+            if outcomes
+            else "give a folder that evit encrypt wrote"
+        )
         raise EvitError(f"{archive.folder} holds no cipher file to index: {cause}")
     for outcome in outcomes:
         files.add(outcome)
@@ -156,16 +161,6 @@ def _survey(archive: Archive, key: OwnerKey, files: Report) -> tuple[dict[str, s
             counted(keyless, "keyless file"),
         )
     return versions, set(ids)
-
-
-@contextmanager
-def _locked(index: Path) -> Iterator[None]:
-    index.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(index / ".evit-updating", timeout=0):
-            yield
-    except Timeout:
-        raise EvitError(f"another evit index is updating {index}: wait for it to end") from None
 
 
 def _open(index: Path, key: OwnerKey, encoder: Pretrained | None, new_index: bool) -> Writer:
@@ -180,10 +175,14 @@ def _open(index: Path, key: OwnerKey, encoder: Pretrained | None, new_index: boo
 
 
 def _relocate(writer: Writer, archive: Archive, index: Path, gone: int, prune: bool) -> None:
-    """An index serves one folder. Another may take its place if it holds the same photos."""
+    """An index serves one folder. Another may take its place if it holds the same photos.
+
+    So may one that holds most of them when the first is no more, as after a move or a restore.
+    """
     folder, here, old = os.path.realpath(archive.folder), os.path.realpath(index), writer.manifest.folders
-    is_same = folder in (os.path.normpath(os.path.join(here, path)) for path in old)
-    if old and not is_same and (archive.only or (gone and not prune)):
+    earlier = [os.path.normpath(os.path.join(here, path)) for path in old]
+    has_moved = not any(map(os.path.exists, earlier)) and 2 * gone < len(writer.manifest.versions())
+    if old and folder not in earlier and (archive.only or (gone and not prune and not has_moved)):
         raise EvitError(
             f"{index} is the index of {old[-1]}, and would lose its photos to {archive.folder}: "
             "make another index, or give a whole folder with --prune"
@@ -192,17 +191,20 @@ def _relocate(writer: Writer, archive: Archive, index: Path, gone: int, prune: b
 
 
 def _embed(
-    writer: Writer, encoder: Pretrained, folder: Path, key: OwnerKey, ids: list[str], files: Report
+    writer: Writer, encoder: Pretrained, archive: Archive, key: OwnerKey, ids: list[str], files: Report
 ) -> Iterator[str]:
     """Yields the id of each photo that has gone in."""
-    work, due = partial(attempt, partial(read_photo, folder, key, encoder)), time.monotonic() + COMMIT_SECONDS
+    work, due = (
+        partial(attempt, partial(read_photo, archive, key, encoder)),
+        time.monotonic() + COMMIT_SECONDS,
+    )
     with closing(Workers().map(work, ids, len(ids))) as read:
         outcomes = progress(read, len(ids), "embedding")
         while group := list(islice(outcomes, _EMBEDDED_AT_ONCE)):
             for outcome in group:
-                if outcome.state == SKIPPED:
+                if outcome.state == SKIPPED and outcome.note:
                     logger.warning("warning: %s", outcome.note)
-                elif outcome.state != DONE:
+                elif outcome.state not in (DONE, SKIPPED):
                     files.add(outcome)
             writer.pass_over({outcome.name: outcome.value for outcome in group if outcome.state == SKIPPED})
             if photos := [outcome.value for outcome in group if outcome.state == DONE]:

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from evit_base.atomic import PARTIAL_PREFIX
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.client.sealed.boxes import Boxes
 from evit_jax.client.sealed.contents import Batch, Manifest, Row, open_batch, open_pack, seal_batch, seal_pack
 from evit_jax.client.sealed.memory import remember
 from evit_jax.client.sealed.places import Folder
-from evit_jax.search.parts import PartStore, digest_of
+from evit_jax.search.parts import PARTS, Outline, PartStore, digest_of
 
 # A client fetches a whole batch again for one new photo, and a whole pack for one thumbnail.
 BATCH_ROWS, PACK_ROWS = 1024, 16
@@ -99,3 +100,10 @@ class Writer:
         self._store.commit(sealed, self._digest)
         self._committed, self._digest = self.manifest, digest_of(sealed)
         remember(self._place.name, sealed)
+
+    def sweep(self) -> None:
+        """After a commit, removes what a killed run left: partial files, and parts that no manifest lists."""
+        folder, listed = self._store.folder, set(Outline.read(self._store.manifest() or b"").parts)
+        for path in (*folder.glob(f"{PARTIAL_PREFIX}*"), *(folder / PARTS).glob("*")):
+            if path.name not in listed:
+                path.unlink(missing_ok=True)

@@ -24,7 +24,7 @@ class _Begun(NamedTuple):
 
 
 class Arrival:
-    """`Index.put` for a caller that is handed the pieces: `feed` each, `finish`, and always `close`.
+    """`Index.put` for a caller that is handed the pieces: `feed` each, then `finish` or `close`.
 
     Each call may come from another thread.
     """
@@ -59,7 +59,7 @@ class Arrival:
             check_length(header, self._size)
             digest = self._digest.hexdigest()
             if self._promised and digest != self._promised:
-                raise EvitError("its bytes do not have the SHA-256 that they should: send a sound copy")
+                raise EvitError("damaged, for its SHA-256 is not the one expected: use a sound copy")
             self._index.open_store().keep(name, file)
             entry = Entry(self._id, stored=name, sha256=digest).described(header)
             if features is None:

@@ -5,6 +5,7 @@ import logging
 from evit_base.text import printable
 from evit_jax.errors import EvitError
 from evit_jax.features.reading import Failures
+from evit_jax.search.protocol import ConflictError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,9 @@ class BadFiles(Failures):
         self.count = 0
 
     def __call__(self, image: str, error: Exception) -> None:
+        if isinstance(error, ConflictError):
+            # The file itself is good, and each conflict must be named.
+            self.release()
         cause = error.strerror if isinstance(error, OSError) else None
         super().__call__(image, EvitError(cause or str(error)))
 

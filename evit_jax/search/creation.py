@@ -1,5 +1,6 @@
 """Makes an empty index, and keeps its model in its folder."""
 
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -21,14 +22,21 @@ MODEL = "model"
 NEXT_MODELS = ".evit-next-model"
 
 
+def check_folder(path: str | Path) -> None:
+    """Refuses a place where no index can be written."""
+    if re.match(r"(?i)(https?|gs|s3):/", str(path)):
+        raise EvitError("an index is a local folder, not an address: name one, or send files with evit push")
+    if Path(path).is_file():
+        raise EvitError(f"{path} is a file, and an index is a folder: give a new name")
+    check_writable(path)
+
+
 def create_index(path: Path, model: Model, dim: int) -> None:
     """Works in place, because the folder may be a mount point. The database appears last, and whole."""
-    if path.is_file():
-        raise EvitError(f"{path} is a file, and an index is a folder: give a new name")
+    check_folder(path)
     names = {child.name for child in path.glob("*") if not child.name.startswith(PARTIAL_PREFIX)}
     if names - {"lost+found", ".DS_Store"} and not names & {_CREATING, DATABASE}:
         raise EvitError(f"{path} is not an index and holds other files: give a new or empty folder")
-    check_writable(path)
     path.mkdir(parents=True, exist_ok=True)
     with FileLock(path / _CREATING):
         if not (path / DATABASE).exists():

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 from urllib.parse import unquote_to_bytes
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CancelScope, CapacityLimiter, to_thread
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field, TypeAdapter, ValidationError
@@ -115,7 +114,7 @@ def image_router(index: "Index") -> APIRouter:
             bytearray(),
         )
         # A thread is taken only for bytes that have come, so no sender can keep one waiting.
-        with closing(arrival):
+        try:
             async for piece in stream_body(request):
                 gathered += piece
                 if len(gathered) >= _PIECE_BYTES:
@@ -123,6 +122,10 @@ def image_router(index: "Index") -> APIRouter:
                     gathered.clear()
             if await to_thread.run_sync(arrival.finish, bytes(gathered), limiter=writers):
                 response.status_code = 200
+        except BaseException:
+            with CancelScope(shield=True):
+                await to_thread.run_sync(arrival.close, limiter=writers)
+            raise
         return {"id": image_id}
 
     @router.get(_IMAGE, dependencies=_READ, response_class=StreamingResponse)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -41,7 +40,7 @@ class Index(Collection):
     def _adopt(self, space: Space) -> None:
         self.model = own_model(self.path, space.model)
         self._accepted: set[Tags] = set()
-        vars(self).pop("embedder", None)
+        self._embedder: Embedder | None = None
         super()._adopt(space)
 
     @staticmethod
@@ -76,9 +75,15 @@ class Index(Collection):
             )
         return index
 
-    @cached_property
+    @property
     def embedder(self) -> Embedder:
-        return Embedder(self.model, self.dim)
+        with self._following:
+            self._embedder = self._embedder or Embedder(self.model, self.dim)
+            return self._embedder
+
+    @embedder.setter
+    def embedder(self, embedder: Embedder) -> None:
+        self._embedder = embedder
 
     @property
     def query_tags(self) -> Tags:

@@ -1,32 +1,36 @@
 """Brings an index up to date with a cipher folder."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
+from evit_base.partials import sweep_beside
 from evit_jax.errors import EvitError
 from evit_jax.features.reading import log_sealed, read_many
-from evit_jax.features.source import list_keyless
-from evit_jax.jpeg.folder import photo_of
-from evit_jax.models.model import Model
+from evit_jax.features.source import list_files
+from evit_jax.jpeg.folder import CipherFiles, iter_cipher_ids, photo_of
+from evit_jax.jpeg.served import server_folder
 from evit_jax.search.bad_files import BadFiles
-from evit_jax.search.collection import check_quality
-from evit_jax.search.database import Entry
-from evit_jax.search.ids import check_id
+from evit_jax.search.creation import check_folder
 from evit_jax.search.index import Index, ModelSource, resolve_model
-from evit_jax.search.protocol import peek, refuse_view, version_of
-from input_pipeline.records import Tags
+from evit_jax.search.inventory import Inventory
+from evit_jax.search.model_change import change_model
+from evit_jax.search.neighbours import SNAPSHOT
+from evit_jax.search.plan import Plan, Planner
+from evit_jax.search.record import Record
+
+logger = logging.getLogger(__name__)
 
 _BATCH = 256
 
 
 @dataclass
 class UpdateReport:
-    """How many images an update touched. Only the added and the replaced were embedded."""
+    """How many images an update touched. The unchanged were not embedded, and `sealed` were passed over."""
 
     added: int = 0
     replaced: int = 0
@@ -34,14 +38,7 @@ class UpdateReport:
     unchanged: int = 0
     failed: int = 0
     sealed: int = 0
-
-
-@dataclass
-class _Plan:
-    fresh: dict[Tags, dict[str, str]] = field(default_factory=dict)
-    moved: list[str] = field(default_factory=list)
-    sealed: list[str] = field(default_factory=list)
-    unchanged: int = 0
+    mended: int = 0
 
 
 def update_index(
@@ -52,100 +49,135 @@ def update_index(
     dim: int | None = None,
     copy: bool = False,
     prune: bool = False,
+    overwrite: bool = False,
 ) -> UpdateReport:
     """Makes or updates an index from a cipher file or folder, embedding only what is new or changed.
 
-    Images whose files have gone from that folder, or are now sealed, are removed. Sealed files are counted
-    and passed over. A bad file is logged and left out. An interrupted update keeps what it has done.
+    Images whose files have gone from that folder, or are now sealed, are removed. A bad file or a conflict is
+    logged and left out. A stored file that is given up goes to the trash. An interrupted update keeps what
+    it has done.
 
     Args:
-        cipher: What `evit encrypt` wrote. Its views are passed over.
+        cipher: What `evit encrypt` wrote, whose views are passed over; or another index, whose files are
+            always copied; or `index` itself, which is `change_model`.
         index: The index's folder.
         model: For a new index: a model, or what `load_model` takes.
         dim: For a new index: one of the model's smaller sizes.
-        copy: Keep the files inside the index, and not merely a note of where they are.
+        copy: Keep the files inside the index, sealed ones too, and mend the copies that are damaged.
         prune: Also remove the images that came from other folders or by upload.
+        overwrite: Let a file replace a stored one that is not its own earlier version.
     """
-    folder, ids = list_keyless(cipher)
-    folder, is_folder = folder.resolve(), Path(cipher).is_dir()
-    if is_folder and Path(index).resolve().is_relative_to(folder):
-        raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
-    if is_folder and Index.exists(folder):
-        raise EvitError(f"{cipher} is an index: the order is evit index CIPHER INDEX")
-    if prune and not is_folder:
-        raise EvitError("--prune would remove every other image: give it a whole cipher folder")
-    photos, report = [image for image in ids if not photo_of(image)], UpdateReport()
-    failures = BadFiles()
+    check_folder(index)
+    source = server_folder(Path(cipher))
+    if source and Index.exists(index) and source.samefile(index):
+        change = change_model(index, model, dim=dim)
+        return UpdateReport(replaced=change.embedded, unchanged=change.unchanged, failed=change.failed)
+    copy = copy or source is not None
+    files, ids = list_files(cipher, keyless=not copy)
+    _check_places(files, Path(index), prune)
+    photos, report, failures = [image for image in ids if not photo_of(image)], UpdateReport(), BadFiles()
+    for failure in files.failures():
+        failures(*failure)
     with ExitStack() as stack:
         opened = stack.enter_context(Index.open(index, model, dim)) if Index.exists(index) else None
         model = opened.model if opened else resolve_model(model)
-        plan = _plan(folder, photos, opened, model, copy, failures)
-        failures.finish(bool(plan.fresh or plan.unchanged))
+        copied = _record(files, opened).versions if opened else {}
+        plan = Planner(files, opened, model, copy=copy, overwrite=overwrite).plan(photos, copied, failures)
+        failures.finish(bool(plan.refer or plan.copy or plan.unchanged))
         opened = opened or stack.enter_context(Index.open(index, model, dim, create=True))
+        opened.open_store()
+        sweep_beside(opened.path / SNAPSHOT)
 
-        report.unchanged = plan.unchanged
+        trashed, report.unchanged = opened.trash_files, len(plan.unchanged)
         if plan.moved:
-            opened.relocate(plan.moved, folder)
-        total = sum(map(len, plan.fresh.values()))
+            opened.relocate(plan.moved, files.folder.resolve())
+        total = len(plan.copy) + sum(map(len, plan.refer.values()))
         with tqdm(total=total, unit="file", disable=None, leave=False) as progress:
-            for added, replaced in (_copy if copy else _refer)(opened, folder, plan, failures):
-                report.added += added - replaced
-                report.replaced += replaced
-                progress.update(added)
-        if is_folder:
-            present = set(photos)
-            gone = [e.id for e in opened.entries() if e.id not in present and (prune or e.folder == folder)]
-            report.removed = opened.delete(gone)
-        if now_sealed := list(filter(opened.has_vector, plan.sealed)):
-            report.removed += opened.delete(now_sealed)
-            opened.erase_deleted()
+            _refer(opened, files, plan, report, failures, progress)
+            if copy or plan.copy:
+                _copy(opened, files, plan, report, failures, progress)
+        if files.is_whole:
+            report.removed = _remove(opened, files, set(photos), plan, prune)
         opened.tidy()
-    report.failed, report.sealed = failures.count, len(plan.sealed)
+        if (trashed := opened.trash_files - trashed) > 0:
+            some = "1 stored file" if trashed == 1 else f"{trashed:,} stored files"
+            logger.warning("%s went to the trash: evit trash %s lists or empties it", some, index)
+    report.failed, report.sealed = failures.count, plan.sealed
     log_sealed(report.sealed)
     return report
 
 
-def _plan(
-    folder: Path, photos: list[str], index: Index | None, model: Model, copy: bool, fail: BadFiles
-) -> _Plan:
-    plan, check_model = _Plan(), cache(model.check_features)
-    held = Tags() if index is None else index.tags
-    for image in tqdm(photos, desc="comparing", unit="file", disable=None, leave=False, delay=1):
-        try:
-            header = peek(folder / check_id(image), whole=copy)
-            if header.is_sealed:
-                plan.sealed.append(image)
-                continue
-            refuse_view(header)
-            check_model(tags := Tags(header.scheme, header.quality))
-            check_quality(held, tags)
-        except (EvitError, OSError) as error:
-            fail(image, error)
-            continue
-        held = held if held.quality else tags
-        entry = None if index is None else index.entry(image)
-        if not entry or entry.version != version_of(header) or (copy and not entry.stored):
-            plan.fresh.setdefault(tags, {})[image] = version_of(header)
-            continue
-        plan.unchanged += 1
-        if not entry.stored and entry.folder != folder:
-            plan.moved.append(image)
-    return plan
+def _check_places(files: CipherFiles, index: Path, prune: bool) -> None:
+    if files.only is None and index.resolve().is_relative_to(files.folder.resolve()):
+        raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
+    if files.served and index.is_dir() and not Index.exists(index) and any(iter_cipher_ids(index, [])):
+        raise EvitError(f"{files.folder} is an index: the order is evit index CIPHER INDEX")
+    if prune and files.only is not None:
+        raise EvitError("--prune would remove every other image: give it a whole cipher folder")
 
 
-def _refer(index: Index, folder: Path, plan: _Plan, fail: BadFiles) -> Iterator[tuple[int, int]]:
-    """Yields, step by step, how many images went in and how many of them replaced another."""
-    for versions in plan.fresh.values():
-        for ids, features, tags in read_many(folder, versions, _BATCH, fail):
-            entries = [Entry(image, versions[image], folder) for image in ids]
-            yield len(ids), index.add(entries, index.embedder(features), index.model.fingerprint, tags)
+def _record(files: CipherFiles, index: Index) -> Record:
+    """It lies in the cipher folder, so it moves with that, and another folder at the same path lacks it."""
+    return Record(files.folder, f"copied to {index.store_id}")
 
 
-def _copy(index: Index, folder: Path, plan: _Plan, fail: BadFiles) -> Iterator[tuple[int, int]]:
-    for versions in plan.fresh.values():
-        for image in versions:
+def _refer(
+    index: Index, files: CipherFiles, plan: Plan, report: UpdateReport, fail: BadFiles, progress: tqdm
+) -> None:
+    for entries in plan.refer.values():
+        for ids, features, tags in read_many(files, entries, _BATCH, fail):
+            vectors = index.embedder(features)
+            replaced = index.add(
+                [entries[image] for image in ids], vectors, index.fingerprint, tags, trash=True
+            )
+            report.added += len(ids) - replaced
+            report.replaced += replaced
+            progress.update(len(ids))
+
+
+def _copy(
+    index: Index, files: CipherFiles, plan: Plan, report: UpdateReport, fail: BadFiles, progress: tqdm
+) -> None:
+    index.upgrade()
+    index.check_files(plan.digests, read=True)
+    with ExitStack() as stack:
+        source = stack.enter_context(Inventory(files.folder)) if files.served else None
+        record = _record(files, index)
+        stack.callback(record.save)
+        for image in record.versions.keys() - plan.copied.keys():
+            record.note(image, None)
+        for image, version in plan.unchanged.items():
+            record.note(image, version)
+        for image, (version, replaces, mends) in plan.copy.items():
+            # A copy that has rotted in another index must not get a fresh digest here.
+            digest = entry.sha256 if source and (entry := source.entry(image)) else None
             try:
-                with (folder / image).open("rb") as file:
-                    yield 1, index.put(image, iter(partial(file.read, 1 << 20), b""))
+                pieces = _pieces(files.path(image))
+                index.put(image, pieces, replaces=replaces, sha256=digest or mends, trash=True)
             except EvitError as error:
                 fail(image, error)
+            else:
+                record.note(image, version)
+                report.added += not replaces
+                report.replaced += bool(replaces and not mends)
+                report.mended += bool(mends)
+            progress.update()
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    """A source that cannot be read is one bad file, while an OSError from the index stops the update."""
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                yield piece
+    except OSError as error:
+        raise EvitError(f"cannot be read ({error.strerror}): restore it from a copy") from error
+
+
+def _remove(index: Index, files: CipherFiles, present: set[str], plan: Plan, prune: bool) -> int:
+    folder, entries = files.folder.resolve(), index.entries() if files.only is None else ()
+    gone = [entry.id for entry in entries if entry.id not in present and (prune or entry.folder == folder)]
+    removed = index.delete(gone + plan.now_sealed, trash=True) if gone or plan.now_sealed else 0
+    if plan.now_sealed:
+        index.erase_deleted()
+    return removed

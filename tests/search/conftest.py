@@ -29,6 +29,7 @@ from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
+from evit_jax.search.sockets import configured
 from evit_jax.search.update import update_index
 from input_pipeline.records import Features, Tags
 
@@ -111,12 +112,23 @@ def full_index(index, archive):
     return index
 
 
+@pytest.fixture
+def rot():
+    """Changes four bytes near the end of a file, where only a digest or the key can tell."""
+
+    def change(path):
+        data = path.read_bytes()
+        path.write_bytes(data[:-40] + bytes(byte ^ 1 for byte in data[-40:-36]) + data[-36:])
+
+    return change
+
+
 @contextmanager
 def _listening(app):
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        server = uvicorn.Server(configured(app, log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()

@@ -1,11 +1,13 @@
 """Kills and full disks lose nothing that was acknowledged, and leave nothing half stored."""
 
 import errno
+import hashlib
 import itertools
 import random
 import shutil
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +19,8 @@ import pytest
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.jpeg.header import read_header
 from evit_jax.search.index import Index
-from evit_jax.search.store import stored_path
+from evit_jax.search.store import Store, stored_path
+from evit_jax.search.update import update_index
 
 WRITERS = 4
 
@@ -38,7 +41,10 @@ def write_until_killed(url, prefix, files, possible, busy, seed):
             data = draws.choice(files) if draws.random() < 0.85 else None
             possible.setdefault(image_id, {None}).add(data)
             try:
-                answer = client.request("PUT" if data else "DELETE", f"/images/{image_id}", content=data)
+                route = f"/images/{image_id}?trash={draws.random() < 0.5}"
+                answer = client.request("PUT" if data else "DELETE", route, content=data)
+                if step % 16 == 15:
+                    assert client.delete("/trash").is_success
             except httpx.TransportError:
                 return step
             assert answer.is_success or (answer.status_code, data) == (404, None)
@@ -62,7 +68,9 @@ def check_server(url, path, possible):
             hits = client.post("/search?k=1000", content=data).json()
             assert {hit["id"] for hit in hits if hit["score"] > 0.9999} == ids
             assert {hit["id"] for hit in hits} == set().union(*keyless.values())
-    check_folder(path, sum(map(len, held.values())))
+        for item in (trash := client.get("/trash").json()):
+            assert hashlib.sha256(client.get(f"/trash/{item['name']}").content).hexdigest() == item["sha256"]
+    check_folder(path, sum(map(len, held.values())) + len(trash))
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
@@ -105,6 +113,58 @@ def test_what_a_kill_at_each_step_leaves_is_cleared_up(index, archive):
         assert restarted.fetch("kept") == data
     assert not any(path.exists() for path in (*notes, uncommitted))
     assert stranger.exists()
+
+
+def test_a_kill_on_the_way_into_or_out_of_the_trash(index, archive, monkeypatch):
+    first, second = archive.files["kind0/photo0.jpg"], archive.files["kind1/photo0.jpg"]
+    index.put("a", [first])
+    # Once committed, before any note is settled.
+    with monkeypatch.context() as killed:
+        killed.setattr(Store, "settle", lambda *_: None)
+        index.put("a", [second], trash=True)
+        (item,) = index.trashed()
+        (index.path / "pending" / item.name).touch()
+    index.tidy()
+    check_folder(index.path, 2)
+    with index.open_trashed(item.name) as file:
+        assert (file.read(), index.fetch("a")) == (first, second)
+
+    with monkeypatch.context() as killed:
+        killed.setattr(Store, "settle", lambda *_: None)
+        assert index.empty_trash() == 1
+    assert stored_path(index.path, item.name).exists()
+    index.tidy()
+    check_folder(index.path, 1)
+
+
+def test_a_running_server_clears_up_after_a_killed_update_but_not_its_own_upload(index, archive):
+    data = archive.files["kind0/photo0.jpg"]
+
+    def slowly():
+        yield data[:-1]
+        index.tidy()
+        yield data[-1:]
+
+    index.put("a", slowly())
+    (index.path / "pending" / "bb.part").write_bytes(data[:100])
+    index.tidy()
+    assert index.fetch("a") == data
+    check_folder(index.path, 1)
+
+
+def test_an_update_removes_the_partial_files_of_a_killed_one(archive, model, built, tmp_path):
+    script = "import os, sys; from evit_base.atomic import published\n"
+    script += "with published(sys.argv[1]), published(sys.argv[2]): os.kill(os.getpid(), 9)"
+    (unfinished := tmp_path / "new").mkdir()
+    (unfinished / ".evit-creating").touch()
+    for path, names in (
+        (unfinished, ("index.sqlite", "model/model.safetensors")),
+        (shutil.copytree(built, tmp_path / "old"), ("vectors.faiss", "vectors.faiss")),
+    ):
+        subprocess.run([sys.executable, "-c", script, *(path / name for name in names)])
+        assert list(path.rglob(".evit-partial-*"))
+        update_index(archive.cipher, path, model)
+        assert not list(path.rglob(".evit-*"))
 
 
 def test_a_database_that_cannot_grow_keeps_the_old_file(index, archive):

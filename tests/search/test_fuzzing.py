@@ -16,7 +16,7 @@ def test_schemathesis_finds_no_server_error(url, full_index, tmp_path, examples)
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json", *options.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 13" in result.stdout
+    assert "Tested: 18" in result.stdout
 
 
 @settings(

@@ -87,6 +87,8 @@ def test_other_sources_stay_unless_pruned(archive, cipher, index):
     update_index(cipher / "kind0/photo0.jpg", index.path)
     assert update_index(cipher, index.path) == UpdateReport(added=24)
     assert update_index(cipher, index.path, prune=True) == UpdateReport(removed=2, unchanged=24)
+    assert [item.id for item in index.trashed()] == ["uploaded.jpg"]
+    assert index.empty_trash() == 1
     assert not list(index.path.rglob("*.jpg"))
 
 
@@ -138,7 +140,7 @@ def test_the_index_carries_its_model_and_refuses_another(evit, archive, fit_mode
     shutil.rmtree(first)
     moved = (tmp_path / "i").rename(tmp_path / "what? #1 100%")
     assert search(moved, archive.photos / PHOTO, 1)[0].id == PHOTO
-    one_line(evit("index", archive.cipher, moved, "--model", other), "another model")
+    one_line(evit("index", archive.cipher, moved, "--model", other), f"evit index {moved} {moved} --model")
     shutil.copytree(other, moved / "model", dirs_exist_ok=True)
     one_line(evit("search", moved, archive.photos / PHOTO), "not the model")
 
@@ -154,6 +156,8 @@ def test_mistakes_get_one_line_and_leave_nothing(evit, archive, built, model, fi
     one_line(evit("index", archive.cipher, tmp_path, "--model", model), "other files")
     one_line(evit("index", archive.cipher, notes, "--model", model), "is a file")
     one_line(evit("index", archive.cipher, archive.cipher / "i", "--model", model), "inside")
+    one_line(evit("index", archive.cipher, "http://127.0.0.1:1", "--model", model), "evit push")
+    one_line(evit("index", built, archive.cipher), "the order is")
     one_line(evit("search", new, archive.photos / PHOTO), "no index")
     one_line(evit("search", built, notes), "notes.txt")
     one_line(evit("search", built, tmp_path / "absent.jpg"), "absent.jpg")
@@ -164,8 +168,8 @@ def test_mistakes_get_one_line_and_leave_nothing(evit, archive, built, model, fi
 def test_a_damaged_or_newer_database_is_refused_by_name(evit, archive, built, tmp_path):
     copy = shutil.copytree(built, tmp_path / "i")
     with closing(sqlite3.connect(copy / "index.sqlite")) as connection:
-        connection.execute("PRAGMA user_version = 3")
-    one_line(evit("search", copy, archive.photos / PHOTO), "format 3", "upgrade")
+        connection.execute("PRAGMA user_version = 4")
+    one_line(evit("search", copy, archive.photos / PHOTO), "format 4", "upgrade")
     for content in (b"garbage" * 1000, b""):
         (copy / "index.sqlite").write_bytes(content)
         one_line(evit("search", copy, archive.photos / PHOTO), "index.sqlite", "damaged")

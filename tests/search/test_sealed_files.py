@@ -1,10 +1,7 @@
 """Sealed files where there is no key: in a keyless job's folder, as a query, and on the server."""
 
-import shutil
-import sqlite3
 import subprocess
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,12 +14,10 @@ from evit_jax.jpeg.header import HEADER_BYTES, DamagedError, SealedError, read_h
 from evit_jax.search.index import Index
 from evit_jax.search.neighbours import SNAPSHOT
 from evit_jax.search.protocol import version_of
-from evit_jax.search.store import stored_path
 from evit_jax.search.update import UpdateReport, update_index
 from input_pipeline.store import open_features
 
 CURE = "evit index CIPHER INDEX --key KEY --model siglip"
-GOLDEN = Path(__file__).parents[1] / "golden"
 PHOTO, OTHER = "kind0/photo0.jpg", "kind1/photo0.jpg"
 
 
@@ -45,11 +40,6 @@ def job(evit, model, tmp_path):
     return lambda command, source, out, *flags: evit(
         command, source, tmp_path / out, *flags, *(() if command == "extract" else ("--model", model))
     )
-
-
-def format_of(path):
-    with closing(sqlite3.connect(path / "index.sqlite")) as connection:
-        return connection.execute("PRAGMA user_version").fetchone()[0]
 
 
 def files_with(folder, content):
@@ -95,14 +85,13 @@ def test_a_cut_sealed_file_is_a_failure(job, archive, vault, sealed):
         assert "passed over 1 sealed file," in result.err
 
 
-@pytest.mark.parametrize("copy", [False, True])
-def test_an_update_drops_the_vector_of_a_photo_that_is_now_sealed(archive, vault, sealed, index, copy):
+def test_an_update_drops_the_vector_of_a_photo_that_is_now_sealed(archive, vault, sealed, index):
     for name in ("b.jpg", "d.jpg"):
         (vault / name).write_bytes(archive.files[PHOTO])
     index.put("a.jpg", [sealed])
-    assert update_index(vault, index.path, copy=copy) == UpdateReport(added=2, sealed=2)
+    assert update_index(vault, index.path) == UpdateReport(added=2, sealed=2)
     (vault / "b.jpg").write_bytes(sealed)
-    assert update_index(vault, index.path, copy=copy) == UpdateReport(removed=1, unchanged=1, sealed=3)
+    assert update_index(vault, index.path) == UpdateReport(removed=1, unchanged=1, sealed=3)
     assert [entry.id for entry in index.entries()] == ["a.jpg", "d.jpg"]
 
 
@@ -177,37 +166,6 @@ def test_a_restart_keeps_a_sealed_file_that_was_committed_before_a_kill(index, s
     with Index.open(index.path) as restarted:
         restarted.open_store()
         assert restarted.fetch("a") == sealed
-
-
-def test_a_released_index_moves_to_format_2_with_its_first_sealed_file(sealed, tmp_path):
-    path = shutil.copytree(GOLDEN / "search/index-1", tmp_path / "i")
-    with Index.open(path) as index, Index.open(path) as other:
-        old = {entry.id: other.fetch(entry.id) for entry in other.entries()}
-        hits = index.search(old["a.jpg"])
-        assert (other.sealed_files, format_of(path)) == (0, 1)
-        index.put("b.jpg", [sealed])
-        assert (other.sealed_files, format_of(path)) == (1, 2)
-        assert {entry.id: other.fetch(entry.id) for entry in other.entries()} == old | {"b.jpg": sealed}
-        assert index.search(old["a.jpg"]) == hits
-
-
-def test_a_move_that_fails_is_undone(index, archive, sealed):
-    index.put("a", [archive.files[PHOTO]])
-    index._writer._execute("PRAGMA max_page_count = 1")
-    with pytest.raises(OSError, match="No space"):
-        index.put("a", [sealed])
-    assert (format_of(index.path), len(index), index.fetch("a")) == (1, 1, archive.files[PHOTO])
-
-
-def test_the_golden_index_of_format_2_opens(tmp_path):
-    path = shutil.copytree(GOLDEN / "search/index-1", tmp_path / "i")
-    shutil.copy(GOLDEN / "search/index-2.sqlite", path / "index.sqlite")
-    with Index.open(path) as index:
-        assert [entry.id for entry in index.entries()] == ["a.jpg", "sealed.jpg", "trip/é.jpg"]
-        place = stored_path(path, index.entry("sealed.jpg").stored)
-        place.parent.mkdir(exist_ok=True)
-        shutil.copy(GOLDEN / "cipher/sealed.jpg", place)
-        assert (len(index), index.sealed_files, index.fetch("sealed.jpg")) == (2, 1, place.read_bytes())
 
 
 def test_evaluate_and_query_vector_name_the_cure(evit, model, vault, sealed):

@@ -77,6 +77,7 @@ def test_mistakes_get_one_line_and_make_no_index(evit, tmp_path):
             (["--tls-key", key], "--tls-cert"),
             (["--tls-cert", key, "--tls-key", certificate], "PEM"),
             (["--tls-cert", certificate, "--tls-key", tmp_path / "absent"], "absent"),
+            (["--change-model"], "give --model"),
             (["--max-body", 0], "--max-body"),
             (["--shield", tmp_path], "--shield-public"),
         ):
@@ -114,7 +115,8 @@ def test_a_new_index_with_the_packaged_model_over_tls(evit, serve, archive, tmp_
     found = evit("search", url, archive.photos / "kind1/photo2.jpg", "-k", 1, "--ca-file", certificate)
     assert found.out == "1.0000\tphoto2.jpg\n"
     process.terminate()
-    assert "Traceback" not in process.stderr.read()
+    log = process.stderr.read()
+    assert ("Traceback" in log, TOKEN in log, log.count(" PUT /images/photo")) == (False, False, 6)
 
 
 def test_the_client_never_loads_jax():

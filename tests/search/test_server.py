@@ -140,6 +140,11 @@ def test_tokens_have_roles(host, index, archive):
         ("GET", "/images", None),
         ("GET", "/info", None),
         ("DELETE", "/images/a", None),
+        ("GET", "/files", None),
+        ("POST", "/check", b"{}"),
+        ("GET", "/trash", None),
+        ("GET", "/trash/a", None),
+        ("DELETE", "/trash", None),
         ("GET", "/health", None),
     ]
 
@@ -150,9 +155,9 @@ def test_tokens_have_roles(host, index, archive):
             return [client.request(method, path, content=body).status_code for method, path, body in calls]
 
     for stranger in (None, "Bearer write", "Bearer", "Basic writer", b"Bearer \xe9"):
-        assert statuses(stranger) == [401] * 7 + [200]
-    assert statuses("Bearer reader") == [403, 403, 200, 404, 200, 200, 403, 200]
-    assert statuses("Bearer writer") == [201, 200, 200, 200, 200, 200, 204, 200]
+        assert statuses(stranger) == [401] * 12 + [200]
+    assert statuses("Bearer reader") == [403, 403, 200, 404, 200, 200, 403, 200, 403, 403, 403, 403, 200]
+    assert statuses("Bearer writer") == [201, 200, 200, 200, 200, 200, 204, 200, 200, 200, 404, 200, 200]
 
 
 def test_with_no_token_only_local_names_are_answered(http):

@@ -3,6 +3,7 @@
 With no key it makes a keyless index, which carries its model. With --key it makes a sealed one, from
 the plain photos and a pretrained model. Run again, it embeds only what is new or changed, and removes the
 images whose files have gone from the folder. The index notes where the cipher files are.
+To move a keyless index to another model, even while it is served: evit index INDEX INDEX --model MODEL.
 """
 
 import argparse
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cipher", metavar="CIPHER", help="a cipher folder, or one cipher file")
+    parser.add_argument("cipher", metavar="CIPHER", help="a cipher folder, one cipher file, or an index")
     parser.add_argument("index", metavar="INDEX", help="the index's folder, made if there is none")
     parser.add_argument(
         "--model",
@@ -28,10 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dim", type=int, help="for a new index: a smaller size that the model was trained for"
     )
     parser.add_argument(
-        "--copy", action="store_true", help="keep copies of the cipher files inside the index"
+        "--copy", action="store_true", help="keep copies of the files in the index, and mend damaged ones"
     )
     parser.add_argument(
         "--prune", action="store_true", help="remove every image that is not in CIPHER, uploaded ones too"
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="let a file replace a stored one that is not its own earlier version; that goes to the trash",
     )
     parser.add_argument(
         "--new-index",
@@ -51,8 +57,8 @@ def _sealed(args: argparse.Namespace) -> dict[str, int]:
     from evit_jax.cipher.keys import load_key
     from evit_jax.client.sealed.update import update_sealed_index
 
-    if args.dim is not None or args.copy:
-        raise EvitError("--dim and --copy are for a keyless index: leave them out, or leave --key out")
+    if args.dim is not None or args.copy or args.overwrite:
+        raise EvitError("--dim, --copy and --overwrite are for a keyless index: leave them out, or --key")
     key = load_key(args.key)
     return vars(
         update_sealed_index(
@@ -69,6 +75,5 @@ def _keyless(args: argparse.Namespace) -> dict[str, int]:
 
     from evit_jax.search.update import update_index
 
-    return vars(
-        update_index(args.cipher, args.index, args.model, dim=args.dim, copy=args.copy, prune=args.prune)
-    )
+    options = {name: getattr(args, name) for name in ("dim", "copy", "prune", "overwrite")}
+    return vars(update_index(args.cipher, args.index, args.model, **options))

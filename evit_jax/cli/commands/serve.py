@@ -16,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
     parser.add_argument("--model", metavar="DIR", help="for a new index (default: the packaged model)")
     parser.add_argument(
+        "--change-model", action="store_true", help="first move an index that has another model to --model"
+    )
+    parser.add_argument("--quiet", action="store_true", help="do not log requests")
+    parser.add_argument(
         "--token-file",
         type=Path,
         metavar="FILE",
@@ -57,4 +61,6 @@ def run(args: argparse.Namespace) -> None:
         max_body=MAX_CIPHER_BYTES if args.max_body is None else args.max_body,
         extend=extend,
         rerank=args.rerank,
+        log_requests=not args.quiet,
+        change_model=args.change_model,
     )

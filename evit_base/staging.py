@@ -1,13 +1,16 @@
 """Writes a batch's files aside, so that each appears whole, and clears up after killed runs."""
 
+import ctypes
 import fcntl
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evit_base.atomic import PARTIAL_PREFIX, replace
 from evit_base.errors import EvitError
+from evit_base.guard import check_writable
 
 
 def _sweep(folder: Path, descriptor: int) -> None:
@@ -20,11 +23,24 @@ def _sweep(folder: Path, descriptor: int) -> None:
                     os.unlink(entry.path)
 
 
+def _wait_for_disk(folder: Path, descriptor: int) -> None:
+    """Waits for the folder's own file system. Only where there is no syncfs, as on macOS, for all of them."""
+    if (syncfs := getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)) is None:
+        os.sync()
+    elif syncfs(descriptor):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), str(folder))
+
+
 @contextmanager
 def writing_into(folder: Path) -> Iterator[None]:
     """Makes `folder` and holds it for a batch. When the block ends without error, all is on disk."""
+    if re.match(r"(?i)(https?|gs|s3):/", str(folder)):
+        raise EvitError(
+            "the output is an address, and must be a local folder: write to one, then upload that"
+        )
     if folder.exists() and not folder.is_dir():
         raise EvitError(f"{folder} is a file, and the output must be a folder: choose another name")
+    check_writable(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
@@ -34,7 +50,7 @@ def writing_into(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
         yield
         # One wait for the whole batch: one for each small file would take longer than encrypting it.
-        os.sync()
+        _wait_for_disk(folder, descriptor)
     finally:
         _sweep(folder, descriptor)
         if is_new:
@@ -47,8 +63,8 @@ def writing_into(folder: Path) -> Iterator[None]:
 def stage(folder: str | Path, parts: Iterable[bytes], mtime_ns: int | None = None) -> str:
     """Writes a hidden file in `folder`, and returns its path for `publish`."""
     partial = f"{folder}/{PARTIAL_PREFIX}{os.urandom(8).hex()}.part"
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             for part in parts:
                 written = os.write(descriptor, part)
@@ -58,8 +74,11 @@ def stage(folder: str | Path, parts: Iterable[bytes], mtime_ns: int | None = Non
             os.close(descriptor)
         if mtime_ns is not None:
             os.utime(partial, ns=(mtime_ns, mtime_ns))
-    except BaseException:
-        os.unlink(partial)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(partial)
+        if isinstance(error, OSError):
+            error.filename = str(folder)
         raise
     return partial
 

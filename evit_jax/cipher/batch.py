@@ -1,30 +1,36 @@
-"""Encrypts and decrypts whole trees."""
+"""Encrypts whole trees."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from evit_base.atomic import replace_file
 from evit_base.staging import writing_into
+from evit_base.text import printable_name
 from evit_base.workers import PROCESS_THRESHOLD, Workers
 from evit_jax.cipher.datasets.dataset import Dataset, find_dataset, is_dataset_file
+from evit_jax.cipher.decryption import decrypt_tree
 from evit_jax.cipher.encryption import Encryption, Options
-from evit_jax.cipher.keys import Key, OwnerKey
+from evit_jax.cipher.exclusions import warn_of_idle
+from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.label_file import LabelRow, check_replaceable, write_label_file
 from evit_jax.cipher.labelling import match_labels, own_rows, rows_of
 from evit_jax.cipher.leaks import warn_of_leaks, warn_of_unsealed
-from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attempt, progress
-from evit_jax.cipher.restoration import Restoration, Staged, stage_photo
+from evit_jax.cipher.pruning import check_prunable, prune_source
+from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
+from evit_jax.cipher.sightings import Sightings
 from evit_jax.cipher.sources import Photo, Source
-from evit_jax.cipher.stored import Archive, decrypt_file
 from evit_jax.cipher.survey import names_to_do, survey, survey_dataset
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from input_pipeline.shards import Shard
 
 __all__ = ["Options", "Report", "Workers", "decrypt_tree", "encrypt_tree"]
+
+logger = logging.getLogger(__name__)
 
 
 def _mark(out: Path, shard: Shard, job_name: str) -> None:
@@ -61,6 +67,42 @@ def _label_rows(
     return own_rows(dataset)
 
 
+def _check_job(job: Encryption, src: str | Path, shard: Shard) -> None:
+    source = job.source
+    if source.only is None and Path(source.root).is_relative_to(os.path.realpath(job.out)):
+        raise EvitError(
+            f"the plain photos would lie inside the cipher folder {job.out}: choose another output folder"
+        )
+    if shard.count == 1 and next(source.walk(), None) is None:
+        raise EvitError(f"{src} holds no files: give a photo, or a folder with photos in it")
+    if source.all_files and job.options.search_only:
+        raise EvitError("--search-only keeps no originals, and other files have nothing else: drop one flag")
+
+
+def _tally(outcomes: Generator[Outcome, None, None], total: int, report: Report) -> Sightings:
+    seen = Sightings()
+    with closing(outcomes):
+        for outcome in progress(outcomes, total, "encrypting"):
+            report.add(outcome)
+            if outcome.state == DONE:
+                seen.add(outcome.value)
+                if cause := outcome.value.unsearchable:
+                    name = printable_name(outcome.name)
+                    logger.warning("warning: %s is backed up whole, but not searchable: %s", name, cause)
+    return seen
+
+
+def _remarks(job: Encryption, dataset: Dataset | None, report: Report) -> Iterator[str]:
+    if report.skipped:
+        yield "skipped files are not encrypted and not backed up"
+    if dataset is not None:
+        yield "of a dataset, only the pictures are backed up"
+    elif any(is_dataset_file(kind) for kind in report.skipped if kind.startswith(".")):
+        yield "tar and Parquet files are read only when given alone, or in a folder with no photos"
+    if job.options.search_only and report.done:
+        yield "search-only files hold no originals"
+
+
 def encrypt_tree(
     src: str | Path,
     out: str | Path,
@@ -71,31 +113,37 @@ def encrypt_tree(
     shard: Shard | None = None,
     workers: Workers | None = None,
     own_labels: bool = True,
+    exclude: Iterable[str] = (),
+    all_files: bool = False,
+    prune: bool = False,
+    yes: bool = False,
 ) -> Report:
     """Encrypts a photo, or those of a tree or a dataset, into the folder `out`. What is done is skipped.
 
     A bad file is logged and the rest are done: see the report's `ok`. EvitError is for mistakes that
-    concern the whole run.
+    concern the whole run. A picture that cannot be decoded is sealed whole, and is no failure.
 
     Args:
         src: A photo or a folder of them; or a tar or Parquet file, a folder of those, or a TFDS dataset.
         labels: A CSV file, or the string "folders" to label each photo by the folder that it is in.
         shard: Do only this part. The shard that completes the set writes the labels.
         own_labels: Whether, with no `labels`, a dataset's own labels and splits are written.
+        exclude: Patterns of files and folders to skip, besides thumbnail caches.
+        all_files: Also seal what is no picture. A dataset's files are then sealed as they are.
+        prune: Log the cipher files whose photos have left this source.
+        yes: With `prune`, move them to the folder's trash.
     """
-    out, shard, source = Path(out), shard or Shard(), Source.open(src, out)
-    if source.only is None and Path(source.root).is_relative_to(os.path.realpath(out)):
-        raise EvitError(
-            f"the plain photos would lie inside the cipher folder {out}: choose another output folder"
-        )
-    if shard.count == 1 and next(source.walk(), None) is None:
-        raise EvitError(f"{src} holds no files: give a photo, or a folder with photos in it")
-    job, report, workers = (
-        Encryption(source, str(out), key, options or Options()),
-        Report(),
-        workers or Workers(),
-    )
+    out, shard, report, workers = Path(out), shard or Shard(), Report(), workers or Workers()
+    source = Source.open(src, out, globs=exclude, all_files=all_files)
+    job = Encryption(source, str(out), key, options or Options())
+    _check_job(job, src, shard)
     dataset = find_dataset(source)
+    # The others see a part of a source, or cannot tell one from another.
+    is_recorded = source.only is None and shard.count == 1 and dataset is None
+    if prune:
+        check_prunable(job, is_recorded)
+    elif yes:
+        raise EvitError("--yes confirms --prune: give both, or neither")
     rows = _label_rows(job, dataset, labels, own_labels)
     if dataset is None:
         found = survey(job, shard, rows is not None)
@@ -109,62 +157,18 @@ def encrypt_tree(
     with writing_into(out):
         if shard.count > 1:
             _mark(out, shard, "")
-        with closing(outcomes):
-            for outcome in progress(outcomes, found.files, "encrypting"):
-                report.add(outcome)
+        seen = _tally(outcomes, found.files, report)
         if shard.count == 1 and not report.done and not report.failed:
             raise EvitError(f"{src} holds no photos, {report.summary()}: give a folder with photos in it")
+        origin = seen.record(job) if is_recorded else None
         complete = (source.only is not None and shard.count == 1) or _finish_shard(out, shard, found.name)
         if rows is not None and complete and (report.done or shard.count > 1):
             write_label_file(job, rows, report.failed)
+    if prune:
+        # Only now, with the new files on disk, may those that they were moved from go.
+        prune_source(job, origin, seen, report, yes=yes)
     warn_of_unsealed(job, whole=complete and report.ok and source.only is None)
-    remarks = ["skipped files are not encrypted and not backed up"] if report.skipped else []
-    if dataset is not None:
-        remarks.append("of a dataset, only the pictures are backed up")
-    elif any(map(is_dataset_file, report.skipped)):
-        remarks.append("tar and Parquet files are read only when given alone, or in a folder with no photos")
-    remarks += ["search-only files hold no originals"] if job.options.search_only and report.done else []
-    report.log("".join(f"; {remark}" for remark in remarks))
-    return report
-
-
-def _stage(archive: Archive, key: Key, out: str, image_id: str) -> Outcome:
-    if folder.photo_of(image_id) is None:
-        photo = decrypt_file(archive.folder / image_id, key)
-        if not photo.header.is_view:
-            return Outcome(image_id, DONE, "", stage_photo(photo, out))
-    if archive.only is not None:
-        raise EvitError("a training view, which holds no photo: decrypt the photo's own cipher file")
-    return Outcome(image_id, SKIPPED, VIEWS)
-
-
-def _finish(restoration: Restoration, staged: Staged, image_id: str) -> Outcome:
-    return Outcome(image_id, DONE, restoration.finish(staged))
-
-
-def decrypt_tree(
-    src: str | Path, out: str | Path, key: Key, *, overwrite: bool = False, workers: Workers | None = None
-) -> Report:
-    """Restores the originals of a cipher file or tree, with their times, at their paths under `out`.
-
-    Nothing is written until it verifies, and a different file is replaced only with `overwrite`.
-    A bad file is logged and the rest are done: see the report's `ok`.
-    """
-    archive, report, real = Archive.open(src), Report(), os.path.realpath(out)
-    total, restoration = archive.count(report), Restoration(real, overwrite)
-    if archive.only is None and Path(real).is_relative_to(archive.folder.resolve()):
-        raise EvitError(
-            f"plain photos would land inside the cipher folder {src}: choose another output folder"
-        )
-    work = partial(attempt, partial(_stage, archive, key, real))
-    with writing_into(Path(out)), closing((workers or Workers()).map(work, archive.ids(), total)) as outcomes:
-        for outcome in progress(outcomes, total, "decrypting"):
-            is_staged = outcome.state == DONE
-            report.add(
-                attempt(partial(_finish, restoration, outcome.value), outcome.name) if is_staged else outcome
-            )
-    report.settle_locked(key)
-    if not report.done and report.ok:
-        raise EvitError(f"{src} holds only training views: give the folder with the photos' cipher files")
-    report.log()
+    if shard.count == 1:
+        warn_of_idle(source.exclusions, report.skipped)
+    report.log("".join(f"; {remark}" for remark in _remarks(job, dataset, report)))
     return report

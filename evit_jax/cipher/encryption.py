@@ -1,63 +1,67 @@
 """Brings the cipher files of one photo up to date: what is done stays, and nothing else is lost."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from evit_base.staging import store
 from evit_base.text import printable_name
-from evit_jax.cipher.codec import Record, check_settings, seal, seal_original
-from evit_jax.cipher.keys import OwnerKey, WrongKeyError, canonical
+from evit_jax.cipher.codec import Record, seal, seal_original
+from evit_jax.cipher.keys import OwnerKey, canonical
+from evit_jax.cipher.options import MAX_VIEWS, Options
+from evit_jax.cipher.replacement import State, is_view, state_of
 from evit_jax.cipher.report import DONE, Outcome
 from evit_jax.cipher.sources import Photo, Source
-from evit_jax.cipher.stored import decrypt_file, kept_id, opaque_id, read_record
+from evit_jax.cipher.stored import kept_id, opaque_id, read_record
+from evit_jax.cipher.unrendered import Unrendered
 from evit_jax.cipher.views import make_view
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import PASSED_OVER, VIEWS, view_id
-from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SEALED, DamagedError, Header
+from evit_jax.jpeg.header import SEALED
 from evit_jax.jpeg.rendition import decode, render
+from evit_jax.jpeg.trash import Trash
 
-MAX_VIEWS = 1000
+__all__ = ["MAX_VIEWS", "Encryption", "Options", "Stored"]
+
 ENCRYPTED, ALREADY_DONE, GIVEN_VIEWS = "encrypted", "already done", "given new views"
+UNSEARCHABLE, OTHER_FILES, MADE_SEARCHABLE = (
+    "sealed but not searchable",
+    "other files sealed",
+    "made searchable",
+)
 
-_ABSENT, _CURRENT, _STALE = range(3)
+
+class Stored(NamedTuple):
+    """The value of a file's outcome. `unsearchable` says why a picture has no rendition, if it needs one."""
+
+    id: str
+    digest: bytes
+    stamp: int
+    is_picture: bool
+    unsearchable: str
 
 
-@dataclass(frozen=True)
-class Options:
-    """How to encrypt.
+class _Decoding:
+    """A file's picture, decoded when it is first asked for. If there is none, `cause` then says why."""
 
-    Attributes:
-        scheme: `shuffled`; `paper`, which shows outlines; or `sealed`, which has no rendition to search.
-        quality: The rendition's JPEG quality.
-        keep_names: Use the photos' paths as ids, which shows them to the server.
-        search_only: Leave the originals out.
-        views: How many altered, search-only copies of each photo to add for training.
-        overwrite: Replace a cipher file that holds another photo, has other settings or is damaged.
-    """
+    def __init__(self, found: Photo, scheme: str) -> None:
+        self._data = found.data if found.is_picture and scheme != SEALED else None
+        self._image: Image.Image | None = None
+        self.cause = ""
 
-    scheme: str = DEFAULT_SCHEME
-    quality: int = DEFAULT_QUALITY
-    keep_names: bool = False
-    search_only: bool = False
-    views: int = 0
-    overwrite: bool = False
-
-    def __post_init__(self) -> None:
-        check_settings(self.scheme, self.quality, self.search_only)
-        if self.scheme == SEALED and self.views:
-            raise EvitError("a view shows what a sealed file hides: drop --views, or choose another scheme")
-        if not 0 <= self.views <= MAX_VIEWS:
-            raise EvitError(f"--views is {self.views}: choose from 0 to {MAX_VIEWS}")
-
-    def wrote(self, header: Header) -> bool:
-        """Whether a file has this scheme and, if it has a rendition, this quality."""
-        return header.scheme == self.scheme and (header.is_sealed or header.quality == self.quality)
+    def __call__(self) -> Image.Image | None:
+        data, self._data = self._data, None
+        try:
+            self._image = self._image if data is None else decode(data)
+        except EvitError as error:
+            self.cause = str(error)
+        return self._image
 
 
 def _check_kept(image_id: str) -> None:
@@ -82,38 +86,75 @@ class Encryption:
     def id_of(self, name: str) -> str:
         return kept_id(name) if self.options.keep_names else opaque_id(self.key, name)
 
+    @cached_property
+    def unrendered(self) -> Unrendered:
+        return Unrendered(self.out, self.key)
+
     def __call__(self, name: str) -> Outcome:
-        found = self.source.read(name)
-        return found if isinstance(found, Outcome) else self.encrypt(Photo(name, *found))
+        found = self.source.take(name)
+        return found if isinstance(found, Outcome) else self.encrypt(found)
 
     def encrypt(self, found: Photo) -> Outcome:
-        """Does a photo that has been read."""
-        name, photo, mtime_ns = found
-        image_id, options = self.id_of(name), self.options
+        """Does a file that has been read."""
+        image_id, options = self.id_of(found.name), self.options
+        if not (found.is_picture or self.source.all_files or options.scheme == SEALED):
+            raise EvitError(
+                "not an image that any decoder at hand reads: pass --all-files to seal it as it is"
+            )
         if options.keep_names:
             _check_kept(image_id)
-        record, target = Record.of(photo, name, mtime_ns), f"{self.out}/{image_id}"
-        state = self._state(target, record)
-        views = [
-            n for n in range(options.views) if not self._is_current_view(self._view(image_id, n), record)
-        ]
-        if state == _CURRENT and not views:
-            return Outcome(name, DONE, ALREADY_DONE)
-        picture = cache(lambda: decode(photo))
-        if state != _CURRENT:
-            if options.scheme == SEALED:
-                parts = seal_original(self.key, record, photo)
-            else:
-                original = None if options.search_only else photo
-                parts = seal(self.key, render(picture(), options.quality), record, original, options.scheme)
-            if state == _STALE:
-                self._drop_stale_views(image_id, record)
-            if not store(self.out, parts, target, replacing=state == _STALE):
+        record, picture = Record.of(found.data, found.name, found.mtime_ns), _Decoding(found, options.scheme)
+        state, note = state_of(self.unrendered, image_id, record, options, picture), ALREADY_DONE
+        if options.scheme == SEALED:
+            self.unrendered.discard(image_id)
+        if state != State.CURRENT:
+            if not self._write(image_id, record, found.data, picture, state):
                 # Another run has just written there, perhaps another photo.
                 return self.encrypt(found)
-        for number in views:
-            self._write_view(picture(), record, number, self._view(image_id, number))
-        return Outcome(name, DONE, GIVEN_VIEWS if state == _CURRENT else ENCRYPTED)
+            note = MADE_SEARCHABLE if state == State.RENDERABLE else ENCRYPTED
+            note = UNSEARCHABLE if picture.cause else note if found.is_picture else OTHER_FILES
+        for number in range(options.views):
+            if not self._is_current_view(view := self._view(image_id, number), record) and (
+                image := picture()
+            ):
+                self._write_view(image, record, number, view)
+                note = GIVEN_VIEWS if note == ALREADY_DONE else note
+        stored = Stored(image_id, record.digest, found.stamp, found.is_picture, picture.cause)
+        return Outcome(found.name, DONE, note, stored)
+
+    def _write(self, image_id: str, record: Record, data: bytes, picture: _Decoding, state: State) -> bool:
+        """Returns False if the id was free, and is no longer."""
+        options, replacing = self.options, state != State.ABSENT
+        if image := picture():
+            drops = options.search_only and (state != State.RENDERABLE or options.overwrite)
+            parts = seal(
+                self.key, render(image, options.quality), record, None if drops else data, options.scheme
+            )
+        elif options.search_only:
+            raise EvitError(f"{picture.cause}; or drop --search-only, to back it up as it is")
+        else:
+            parts = seal_original(self.key, record, data)
+            if options.scheme != SEALED:
+                self.unrendered.add(image_id)
+        if replacing:
+            # Views of the photo that is being replaced would be trained on as views of the new one.
+            for view in (f"{self.out}/{view}" for view in self.views_of(image_id)):
+                if not self._is_current_view(view, record):
+                    os.unlink(view)
+        if state == State.OTHER_PHOTO and picture.cause:
+            # That is how a photo looks once it has rotted, and then the old file is the one to have.
+            Trash(self.out).put(image_id)
+            replacing = False
+        written = store(self.out, parts, f"{self.out}/{image_id}", replacing=replacing)
+        if image and replacing:
+            self.unrendered.discard(image_id)
+        return written
+
+    def views_of(self, image_id: str) -> Iterator[str]:
+        """The ids of the views that a photo has in the folder."""
+        for folder in Path(self.out, VIEWS).glob("[0-9]*"):
+            if (folder / image_id).is_file() and is_view(folder / image_id):
+                yield f"{VIEWS}/{folder.name}/{image_id}"
 
     def _view(self, image_id: str, number: int) -> str:
         return f"{self.out}/{view_id(image_id, number)}"
@@ -122,50 +163,9 @@ class Encryption:
         seed = int.from_bytes(self.key.hash("view", canonical(record.path), number.to_bytes(4)))
         view = render(make_view(picture, np.random.default_rng(seed), number), self.options.quality)
         parts = seal(self.key, view, record, None, self.options.scheme, is_view=True)
-        store(self.out, parts, target, replacing=os.path.lexists(target))
-
-    def _state(self, target: str, record: Record) -> int:
-        """Whether the photo's cipher file must be written. Raises if that would destroy something."""
-        options = self.options
-        if not os.path.lexists(target):
-            return _ABSENT
-        try:
-            header, stored = read_record(target, self.key)
-        except WrongKeyError:
-            obstacle = "was encrypted under another key"
-        except DamagedError:
-            # A power cut can leave an empty file, which holds nothing to lose.
-            if os.path.getsize(target) == 0:
-                return _STALE
-            obstacle = "is damaged"
-        except EvitError:
-            raise EvitError(
-                f"{printable_name(target)} is in the way, and is no cipher file of this version: "
-                "move it, or choose another output folder"
-            ) from None
-        else:
-            if stored.digest != record.digest or canonical(stored.path) != canonical(record.path):
-                obstacle = "holds another photo of that name"
-            elif not options.wrote(header):
-                quality = "" if header.is_sealed else f" and quality {header.quality}"
-                obstacle = f"has scheme {header.scheme}{quality}"
-            elif header.search_only == options.search_only:
-                return _STALE if options.overwrite and not self._verifies(target) else _CURRENT
-            else:
-                return _STALE if header.search_only or options.overwrite else _CURRENT
-        if not options.overwrite:
-            raise EvitError(
-                f"its cipher file {printable_name(target)} {obstacle}: "
-                "choose another output folder, or pass --overwrite to replace it"
-            )
-        return _STALE
-
-    def _verifies(self, target: str) -> bool:
-        try:
-            decrypt_file(target, self.key)
-        except DamagedError:
-            return False
-        return True
+        if (replacing := os.path.lexists(target)) and not is_view(target):
+            raise EvitError(f"{printable_name(target)} is in the way, and is no view: move it")
+        store(self.out, parts, target, replacing=replacing)
 
     def _is_current_view(self, target: str | Path, record: Record) -> bool:
         try:
@@ -173,10 +173,3 @@ class Encryption:
         except (FileNotFoundError, EvitError):
             return False
         return stored.digest == record.digest and self.options.wrote(header)
-
-    def _drop_stale_views(self, image_id: str, record: Record) -> None:
-        """Views of the photo that is being replaced would be trained on as views of the new one."""
-        for folder in Path(self.out, VIEWS).glob("[0-9]*"):
-            if not self._is_current_view(folder / image_id, record):
-                with suppress(FileNotFoundError):
-                    os.unlink(folder / image_id)

@@ -15,6 +15,7 @@ from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
+from evit_jax.jpeg.trash import Trash
 from input_pipeline.tables import open_table, write_rows
 
 #: A photo's path or id, and its cells by column.
@@ -49,7 +50,10 @@ def check_replaceable(job: Encryption) -> None:
 
 
 def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Container[str]) -> None:
-    """Writes a row for each of these photos that has a cipher file. Rows from earlier runs stay."""
+    """Writes a row for each of these photos that has a cipher file, unless that lacks its rendition.
+
+    Rows from earlier runs stay.
+    """
     hide = lru_cache(4096)(partial(opaque_label, job.key))
     new = (
         (job.id_of(name), cells | {"label": hide(cells["label"])})
@@ -61,7 +65,7 @@ def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Containe
     with closing(sqlite3.connect("")) as table:
         table.execute("CREATE TABLE rows (file TEXT PRIMARY KEY, cells TEXT) WITHOUT ROWID")
         for file, cells in itertools.chain(new, _earlier(job)):
-            if os.path.exists(f"{job.out}/{file}"):
+            if os.path.exists(f"{job.out}/{file}") and not job.unrendered.has(file):
                 added = table.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", (file, json.dumps(cells)))
                 columns |= dict.fromkeys(cells if added.rowcount else (), "")
         if table.total_changes:
@@ -69,3 +73,13 @@ def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Containe
             lines = ([file, *(columns | json.loads(cells)).values()] for file, cells in ordered)
             with atomic_file(Path(job.out, LABELS)) as out:
                 write_rows(out, itertools.chain([["file", *columns]], lines))
+
+
+def trash_rows(job: Encryption, ids: Container[str], trash: Trash) -> None:
+    """Drops the rows of these ids. The trash gets the label file as it was."""
+    if not (gone := next((cells for file, cells in _earlier(job) if file in ids), None)):
+        return
+    kept = ([file, *cells.values()] for file, cells in _earlier(job) if file not in ids)
+    with atomic_file(Path(job.out, LABELS)) as out:
+        write_rows(out, itertools.chain([["file", *gone]], kept))
+        trash.put(LABELS)

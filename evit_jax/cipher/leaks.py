@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def _headers(folder: str) -> Generator[tuple[str, Header], None, None]:
     """Of the files that can be read, by id."""
-    with suppress(OSError), closing(iter_cipher_ids(folder)) as ids:
+    with suppress(OSError), closing(iter_cipher_ids(folder, [])) as ids:
         for image_id in ids:
             with suppress(OSError, EvitError), open(Path(folder, image_id), "rb", buffering=0) as file:
                 yield image_id, read_file_header(file)
@@ -31,7 +31,7 @@ def warn_of_leaks(job: Encryption) -> None:
     if scheme == SEALED and job.options.keep_names:
         logger.warning("warning: --keep-names shows the server each photo's name and folder, sealed or not")
     with closing(_headers(job.out)) as headers:
-        _, held = next(headers, ("", None))
+        held = next((header for image_id, header in headers if not job.unrendered.has(image_id)), None)
     if held and held.fingerprint != job.key.fingerprint:
         logger.warning("warning: %s already holds cipher files made under another key", job.out)
     if held and held.is_sealed and scheme != SEALED:

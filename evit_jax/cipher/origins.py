@@ -11,7 +11,6 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from evit_base.atomic import replace_file
-from evit_base.locations import names_in
 from evit_jax.cipher.keys import ZERO_NONCE, OwnerKey, canonical
 from evit_jax.cipher.unrendered import Unrendered
 from evit_jax.errors import EvitError
@@ -21,8 +20,9 @@ logger = logging.getLogger(__name__)
 ORIGINS = ".evit-origins"
 VERSION = 1
 #: One file of a source: short hashes of its id and its original, and what tells it from a copy.
-ENTRY = np.dtype([("id", ">u8"), ("content", ">u8"), ("stamp", ">u8"), ("is_picture", "?")])
+ENTRY = np.dtype([("id", "u8"), ("content", "u8"), ("stamp", "u8"), ("is_picture", "?")])
 
+_STORED_ENTRY = ENTRY.newbyteorder(">")
 _SIGNATURE = b"EViT origins\0"
 _HASH_BYTES = 32
 
@@ -49,6 +49,10 @@ def short_digest(digest: bytes) -> int:
     return int.from_bytes(digest[:8])
 
 
+def by_id(entries: np.ndarray) -> np.ndarray:
+    return entries[np.argsort(entries["id"])]
+
+
 def place_of(root: str) -> bytes:
     return hashlib.sha256(canonical(root)).digest()
 
@@ -64,8 +68,7 @@ def _cipher(key: OwnerKey, nonce: bytes) -> ChaCha20Poly1305:
 
 def write_origin(folder: str | Path, key: OwnerKey, origin: Origin) -> None:
     """As in a cipher file, the seal's key follows from all that it seals."""
-    entries = origin.entries.astype(ENTRY)
-    plain = origin.place + entries[np.argsort(entries["id"])].tobytes()
+    plain = origin.place + by_id(origin.entries).astype(_STORED_ENTRY).tobytes()
     nonce = key.hash("origins/nonce", plain)
     header = _SIGNATURE + bytes([VERSION]) + nonce
     path = Path(folder, ORIGINS, _prefix(key, origin.place) + origin.serial)
@@ -83,7 +86,7 @@ def _read(path: Path, key: OwnerKey) -> Origin:
         raise EvitError(
             f"{path}: this record of a source is damaged: delete it, then encrypt each source again"
         ) from None
-    entries = np.frombuffer(plain, ENTRY, offset=_HASH_BYTES)
+    entries = np.frombuffer(plain, _STORED_ENTRY, offset=_HASH_BYTES).astype(ENTRY)
     return Origin(plain[:_HASH_BYTES], path.name.rpartition("-")[2], entries)
 
 
@@ -95,11 +98,10 @@ def read_origins(
     Args:
         strict: Raise at a damaged record, rather than warn and leave it out.
     """
-    origins, prefix = [], _prefix(key, place)
-    for name in sorted(names_in(Path(folder, ORIGINS))):
+    origins = []
+    for path in sorted(Path(folder, ORIGINS).glob(f"{_prefix(key, place)}*")):
         try:
-            if name.startswith(prefix):
-                origins.append(_read(Path(folder, ORIGINS, name), key))
+            origins.append(_read(path, key))
         except EvitError as error:
             if strict:
                 raise

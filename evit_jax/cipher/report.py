@@ -46,9 +46,21 @@ def attempt(work: Callable[[str], Outcome], name: str) -> Outcome:
     except MemoryError:
         return Outcome(name, FAILED, "not enough memory: free some, or use fewer --jobs")
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise EvitError(f"{error.strerror}: make room, then run again to finish") from None
-        return Outcome(name, FAILED, error.strerror or str(error))
+        return Outcome(name, FAILED, _cause(error, name))
+
+
+def _cause(error: OSError, name: str) -> str:
+    """It names the path at fault where that is not the file in hand, as when the output cannot be written."""
+    path, cause = str(error.filename2 or error.filename or ""), error.strerror or str(error)
+    where = f"{printable_name(path)}: " if path else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise EvitError(f"{where}{cause}: make room, then run again to finish") from None
+    if error.errno == errno.EROFS:
+        raise EvitError(f"{where}{cause}: mount it for writing, then run again to finish") from None
+    if error.filename2:
+        return f"{where}{cause}" + (": make its folder writable" if error.errno == errno.EACCES else "")
+    cure = ": get the right to it, and run again" if error.errno == errno.EACCES else ""
+    return f"{'' if f'/{path}'.endswith(f'/{name}') else where}{cause}{cure}"
 
 
 @dataclass

@@ -2,33 +2,42 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from evit_base.atomic import PARTIAL_PREFIX
+from evit_jax.cipher.exclusions import Exclusion
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, SHARDS
+from evit_jax.jpeg.caches import CACHES, in_cache
+from evit_jax.jpeg.folder import LABELS, LOST_AND_FOUND
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
-from evit_jax.jpeg.rendition import check_file_size, is_picture
+from evit_jax.jpeg.rendition import is_picture
 
 # What a cipher folder holds that its name alone accounts for.
-_OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|{re.escape(SHARDS)}/.*")
+_OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-[a-z]+/.*", re.DOTALL)
 
 
 class Photo(NamedTuple):
-    """A picture in hand, with its relative path."""
+    """A file in hand, with its relative path.
+
+    Attributes:
+        is_picture: Whether it is named as one or begins as one, be it readable or not.
+        stamp: 64 bits that a copy of the file would not share.
+    """
 
     name: str
     data: bytes
     mtime_ns: int
+    is_picture: bool = True
+    stamp: int = 0
 
 
 def is_meant_as_photo(base: str) -> bool:
-    """Whether a file of this name that is no picture is a failure, rather than something to skip."""
+    """Whether a file of this name is backed up as a picture, whatever it holds."""
     return is_named_as_picture(base) and not base.startswith("._")
 
 
@@ -39,33 +48,64 @@ def kind_of(name: str) -> str:
     return name if name == ".DS_Store" else os.path.splitext(name)[1].lower() or "with no extension"
 
 
-def _other_kind(entry: os.DirEntry[str]) -> str:
+def _other_kind(entry: os.DirEntry[str]) -> str | None:
+    """What an entry is counted as, unless it is a file to read."""
+    if entry.name.startswith(PARTIAL_PREFIX):
+        return "partial files"
     if not entry.is_symlink():
-        return "special files"
+        return None if entry.is_file() else "special files"
+    if os.path.isfile(entry.path):
+        return None
     return "links to folders" if os.path.isdir(entry.path) else "broken links"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A tree of photos, or the file `only` in `root`. `exclude` is the cipher folder, if it lies inside."""
+    """A tree of photos, or the file `only` in `root`.
+
+    Attributes:
+        exclude: The cipher folder, if it lies inside.
+        exclusions: What else to leave out, besides thumbnail caches.
+        all_files: Whether `take` also reads what is no picture.
+    """
 
     root: str
     only: str | None = None
     exclude: str | None = None
+    exclusions: tuple[Exclusion, ...] = ()
+    all_files: bool = False
 
     @classmethod
-    def open(cls, path: str | Path, cipher_folder: str | Path | None = None) -> Self:
-        path = Path(path)
+    def open(
+        cls,
+        path: str | Path,
+        cipher_folder: str | Path | None = None,
+        *,
+        globs: str | Iterable[str] = (),
+        all_files: bool = False,
+    ) -> Self:
+        path, globs = Path(path), [globs] if isinstance(globs, str) else globs
+        exclusions = tuple(Exclusion.parse(glob, path) for glob in globs)
         if path.is_file():
-            return cls(str(path.parent), path.name)
+            return cls(str(path.parent), path.name, None, exclusions, all_files)
         if not path.is_dir():
             raise EvitError(f"{path}: no such photo or folder; check the path")
-        return cls(str(path.resolve()), None, os.path.realpath(cipher_folder) if cipher_folder else None)
+        inside = os.path.realpath(cipher_folder) if cipher_folder else None
+        return cls(str(path.resolve()), None, inside, exclusions, all_files)
 
-    def walk(self) -> Iterator[str | Outcome]:
-        """Each file's relative path, or the outcome for what is no file, in the file system's order.
+    def passes_over(self, path: str) -> str | None:
+        """What a path is counted as if it is left out unread. A folder's path ends in a slash."""
+        if in_cache(path):
+            return CACHES
+        return next((each.kind for each in self.exclusions if each.covers(path)), None)
+
+    def walk(self, *, counting: bool = True) -> Iterator[str | Outcome]:
+        """Each file's relative path, or the outcome for what is not to be read, in the file system's order.
 
         Links to files are followed. Links to folders are not: they may loop, or lead anywhere.
+
+        Args:
+            counting: Also go through the folders that are left out, for the outcomes of their files.
         """
         if self.only is not None:
             yield self.only
@@ -73,6 +113,8 @@ class Source:
         pending = [""]
         while pending:
             prefix = pending.pop()
+            if (left_out := prefix and self.passes_over(prefix)) and not counting:
+                continue
             try:
                 with os.scandir(os.path.join(self.root, prefix)) as entries:
                     for entry in entries:
@@ -80,18 +122,24 @@ class Source:
                         if entry.is_dir(follow_symlinks=False):
                             if entry.path != self.exclude:
                                 pending.append(name + "/")
-                        elif entry.name.startswith(PARTIAL_PREFIX):
-                            yield Outcome(name, SKIPPED, "partial files")
-                        elif os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file():
-                            yield name
+                        elif kind := left_out or self.passes_over(name) or _other_kind(entry):
+                            yield Outcome(name, SKIPPED, kind)
                         else:
-                            yield Outcome(name, SKIPPED, _other_kind(entry))
+                            yield name
             except OSError as error:
-                yield Outcome(prefix or "./", FAILED, f"this folder cannot be read: {error.strerror}")
+                if left_out:
+                    yield Outcome(prefix, SKIPPED, left_out)
+                elif prefix == f"{LOST_AND_FOUND}/":
+                    yield Outcome(LOST_AND_FOUND, SKIPPED, f"{LOST_AND_FOUND}, which cannot be read")
+                else:
+                    cure = "make it readable, or leave it out with --exclude"
+                    yield Outcome(
+                        prefix or "./", FAILED, f"this folder cannot be read: {error.strerror}; {cure}"
+                    )
 
     def files(self) -> Iterator[str]:
         """The relative paths alone."""
-        return (found for found in self.walk() if isinstance(found, str))
+        return (found for found in self.walk(counting=False) if isinstance(found, str))
 
     def strays(self) -> Iterator[Outcome]:
         """The owner's own files in the excluded folder, which would otherwise pass for backed up."""
@@ -101,7 +149,7 @@ class Source:
             return
         prefix = folder.relative_to(self.root).as_posix()
         for name in Source(self.exclude).files():
-            if not _OURS.fullmatch(name):
+            if not _OURS.fullmatch(name) and not self.passes_over(f"{prefix}/{name}"):
                 outcome = attempt(self._stray, f"{prefix}/{name}")
                 if outcome.state != DONE:
                     yield outcome
@@ -118,22 +166,31 @@ class Source:
         return Outcome(name, SKIPPED, kind_of(base))
 
     def read(self, name: str) -> tuple[bytes, int] | Outcome:
-        """A picture's bytes and modification time, or the outcome for a file that is not meant as one.
+        """`take`, for a caller that needs only the bytes and the modification time."""
+        found = self.take(name)
+        return found if isinstance(found, Outcome) else (found.data, found.mtime_ns)
 
-        Content decides. The name only decides whether an unreadable file is a failure, or is skipped.
-        """
+    def take(self, name: str, *, wanted: bool = False) -> Photo | Outcome:
+        """A picture, or any file that is `wanted` or was given alone; else the outcome of skipping it."""
         base = name.rpartition("/")[2]
-        expected = self.only is not None or is_meant_as_photo(base)
-        with open(f"{self.root}/{name}", "rb", buffering=0 if expected else -1) as file:
-            if not expected and not is_picture(file):
+        named = is_meant_as_photo(base)
+        with open(f"{self.root}/{name}", "rb", buffering=0 if named else -1) as file:
+            picture = named or is_picture(file)
+            if not (picture or wanted or self.all_files or self.only is not None):
                 return Outcome(name, SKIPPED, kind_of(base))
             status = os.fstat(file.fileno())
-            check_file_size(status.st_size)
-            photo = file.read(min(status.st_size, MAX_ORIGINAL_BYTES) + 1)
-        if len(photo) != status.st_size:
+            if status.st_size > MAX_ORIGINAL_BYTES:
+                raise EvitError(
+                    f"{status.st_size:,} bytes is over the limit of 512 MiB a file: "
+                    "back it up another way, and leave it out with --exclude"
+                )
+            data = file.read(status.st_size + 1)
+        if len(data) != status.st_size:
             raise EvitError("it changed while it was read: run again once it is written")
-        if is_cipher(photo):
+        if is_cipher(data):
             if self.only is not None:
                 raise EvitError("already a cipher file: give the photo")
             return Outcome(name, SKIPPED, "cipher files")
-        return photo, status.st_mtime_ns
+        return Photo(
+            name, data, status.st_mtime_ns, picture, (status.st_ino << 20 ^ status.st_ctime_ns) % 2**64
+        )

@@ -62,6 +62,7 @@ def survey_dataset(job: Encryption, dataset: Dataset, shard: Shard, labelled: bo
 
 def _job_name(job: Encryption, listing: bytes, labelled: bool) -> str:
     options = repr((replace(job.options, overwrite=False), labelled)).encode()
+    options += b"all files" if job.source.all_files else b""
     return job.key.hash("shards", listing, options)[:16].hex()
 
 

@@ -14,7 +14,8 @@ from evit_base.text import printable_name
 from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import rendition
-from evit_jax.jpeg.folder import PASSED_OVER
+from evit_jax.jpeg.caches import CACHES, in_cache
+from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 from evit_jax.models.pretrained import Pretrained
@@ -30,8 +31,8 @@ _USE_THE_KEY = "to search those, run evit index CIPHER INDEX --key KEY with this
 def list_photos(src: str | Path, on_error: OnError) -> tuple[Path, list[str]]:
     """The folder that ids are relative to, and the sorted ids of a photo or of those in a tree.
 
-    As in `evit encrypt`, a photo is a file that is named as a picture or begins as one, and links to folders
-    are not followed. A folder that cannot be read goes to `on_error`.
+    As in `evit encrypt`, a photo is a file that is named as a picture or begins as one, thumbnail caches are
+    skipped, and links to folders are not followed. A folder that cannot be read goes to `on_error`.
     """
     if "://" in os.fspath(src):
         raise EvitError(f"{src}: photos are read from a local folder; copy them, or mount the bucket")
@@ -89,9 +90,17 @@ def stream_pixels(
 
 def _files(folder: Path, on_error: OnError) -> Iterator[str]:
     def unreadable(error: OSError) -> None:
-        on_error(printable_name(os.path.relpath(error.filename, folder)), error)
+        if (name := os.path.relpath(error.filename, folder)) == LOST_AND_FOUND:
+            logger.warning("%s: cannot be read, so it is passed over; it is the file system's own", name)
+        elif not in_cache(name):
+            on_error(printable_name(name), error)
 
+    cached = 0
     for parent, _, names in os.walk(folder, onerror=unreadable):
         for path in (Path(parent, name) for name in names if not name.startswith(PASSED_OVER)):
-            if os.path.isfile(path):
-                yield path.relative_to(folder).as_posix()
+            if in_cache(name := path.relative_to(folder).as_posix()):
+                cached += 1
+            elif os.path.isfile(path):
+                yield name
+    if cached:
+        logger.info("files skipped %s: %s", CACHES, f"{cached:,}")

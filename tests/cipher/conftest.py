@@ -1,14 +1,15 @@
 import io
-import os
 
 import pytest
 
+from evit_base import staging
 from evit_jax.cipher.keys import OwnerKey, save_key
+from evit_jax.cipher.origins import ORIGINS
 
 
 @pytest.fixture(autouse=True)
 def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "sync", lambda: None)
+    monkeypatch.setattr(staging, "_wait_for_disk", lambda *_: None)
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +59,9 @@ def folder_of(tmp_path):
 
 @pytest.fixture(scope="session")
 def contents():
-    """Every file under a folder, hidden ones too, by relative path."""
+    """Every file under a folder, hidden ones too but for the record of sources, by relative path."""
     return lambda folder: {
-        path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.parent.name != ORIGINS
     }

@@ -53,23 +53,6 @@ def test_the_owners_files_in_the_output_folder_are_accounted_for(run, folder_of,
         assert "1 failed, 1 file skipped (1 .mov)" in result.err
 
 
-@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-def test_bad_files_are_named_and_the_rest_done(run, folder_of, jpegs, cipher):
-    bad = {
-        "text.jpg": b"hello",
-        "cut.jpg": jpegs[1][:2000],
-        "huge.tif": b"II*\0",
-        "photo.CR2": b"II*\0\x10\0\0\0CR",
-    }
-    photos = folder_of(bad | {"good.jpg": jpegs[0]})
-    os.truncate(photos / "huge.tif", (512 << 20) + 1)
-    result = run("encrypt", photos, cipher)
-    causes = dict(line.split(": ", 1) for line in result.err.splitlines()[:-1])
-    assert (result.status, causes.keys(), len(cipher_ids(cipher))) == (1, bad.keys(), 1)
-    assert "512 MiB" in causes["huge.tif"]
-    assert "camera raw" in causes["photo.CR2"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -80,6 +63,12 @@ def test_bad_files_are_named_and_the_rest_done(run, folder_of, jpegs, cipher):
         ("photos photos", "inside the cipher folder"),
         ("photos notes/a.txt", "must be a folder"),
         ("photos/a.jpg photos --keep-names --overwrite", "is in the way"),
+        ("photos gs://bucket/cipher", "must be a local folder"),
+        ("photos cipher --all-files --search-only", "drop one flag"),
+        ("photos cipher --exclude ../x", "names nothing inside"),
+        ("photos cipher --yes", "confirms --prune"),
+        ("photos cipher --prune --shard 0/2", "whole folder"),
+        ("photos/a.jpg cipher --prune --yes", "whole folder"),
         ("photos cipher --quality 0", "from 1 to 100"),
         ("photos cipher --views -1", "from 0 to"),
         ("photos cipher --jobs 0", "1 or more"),

@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from evit_base import workers
+from evit_base import staging, workers
 from evit_base.atomic import PARTIAL_PREFIX
-from evit_base.staging import stage, writing_into
+from evit_base.staging import _wait_for_disk, stage, writing_into
 from evit_jax.cipher import encryption
 from evit_jax.cipher.batch import encrypt_tree
 from evit_jax.cipher.stored import decrypt_file
@@ -71,10 +72,36 @@ def test_a_full_disk(job, run, tmp_path, contents, monkeypatch):
     with monkeypatch.context() as patch:
         fill_disk(patch, 150_000)
         result = run(*command)
-    assert result[::2] == (1, "evit: No space left on device: make room, then run again to finish\n")
+    assert result[::2] == (
+        1,
+        f"evit: {command[2]}: No space left on device: make room, then run again to finish\n",
+    )
     assert contents(tmp_path / "out").items() < expected.items()
     assert run(*command).status == 0
     assert contents(tmp_path / "out") == expected
+
+
+def test_a_read_only_output_is_named_once(job, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    (line,) = (result := run(*job[0])).err.splitlines()
+    assert (result.status, f"{tmp_path} is read-only" in line) == (1, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has syncfs")
+def test_a_run_waits_for_its_own_disk_alone(run, photo_folder, tmp_path, monkeypatch):
+    waits = []
+
+    def syncfs(descriptor):
+        waits.append((os.readlink(f"/proc/self/fd/{descriptor}"), len(list(tmp_path.glob("out/*.jpg")))))
+        return 0
+
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        _wait_for_disk(tmp_path, -1)
+    monkeypatch.setattr(staging, "_wait_for_disk", _wait_for_disk)
+    monkeypatch.setattr(staging.ctypes, "CDLL", lambda *_, **__: SimpleNamespace(syncfs=syncfs))
+    monkeypatch.delattr(os, "sync")
+    assert run("encrypt", photo_folder / "kind0", tmp_path / "out", "--scheme", "sealed").status == 0
+    assert waits == [(str(tmp_path / "out"), 6)]
 
 
 def test_a_shard_that_stopped_leaves_the_set_incomplete(run, photo_folder, tmp_path, monkeypatch):
@@ -138,5 +165,5 @@ def test_two_runs_at_once_do_not_replace_each_others_photo(
     monkeypatch.setattr(encryption, "decode", overtaken)
     monkeypatch.setattr(os, "link", os.link if has_links else no_links)
     assert "another photo" in encrypt_tree(cards[0], tmp_path / "cipher", key).failed["IMG_0001.jpg"]
-    (stored,) = (tmp_path / "cipher").iterdir()
+    (stored,) = (tmp_path / "cipher").glob("*.jpg")
     assert decrypt_file(stored, key).data == jpegs[1]

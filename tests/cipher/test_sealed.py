@@ -109,8 +109,7 @@ def test_verify_notices_swapped_and_dropped_files(run, key, photos, vault):
 
 def test_sealing_and_opening_load_no_numba(photos, key_file, tmp_path):
     script = """if True:
-        import os, sys
-        os.sync = lambda: None
+        import sys
         from evit_jax.cli.main import main
         photos, key = sys.argv[1], ["--key", sys.argv[2]]
         assert main(["encrypt", photos, "vault", "--scheme", "sealed", "--keep-names", *key]) == 0
@@ -166,5 +165,5 @@ def test_forgetting_the_scheme_unseals_nothing(run, photos, vault, contents):
     before, result = contents(vault), run("encrypt", photos, vault)
     assert result.status == 1
     assert "without --scheme sealed" in result.err
-    assert result.err.count("has scheme sealed:") == 3
+    assert result.err.count("has scheme sealed:") == 2, "the third has no rendition to get"
     assert contents(vault) == before

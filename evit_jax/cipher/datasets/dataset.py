@@ -59,7 +59,9 @@ class Dataset:
             with _reading(), closing(self.readers[file].photos()) as members:
                 for member in itertools.islice(safely_named(members), start, stop):
                     name, content = f"{file}/{member.name}", member.content
-                    if isinstance(content, Outcome):
+                    if kind := self.source.passes_over(name):
+                        yield Outcome(name, SKIPPED, kind)
+                    elif isinstance(content, Outcome):
                         yield content._replace(name=name)
                     else:
                         yield Photo(name, content, member.mtime_ns)
@@ -72,7 +74,8 @@ class Dataset:
             split = reader.split or self._split_of(file)
             with suppress(EvitError), _reading():
                 for member in safely_named(reader.labels()):
-                    yield file, Member(member.name, label=member.label, split=member.split or split)
+                    if not self.source.passes_over(f"{file}/{member.name}"):
+                        yield file, Member(member.name, label=member.label, split=member.split or split)
 
     def _split_of(self, file: str) -> str:
         """The innermost name decides. The source's own is the user's, so it must be a split and no more."""
@@ -106,7 +109,12 @@ def is_dataset_file(name: str) -> bool:
 
 
 def find_dataset(source: Source) -> Dataset | None:
-    """The dataset that `source` is. A source with a photo of its own is none, whatever else it holds."""
+    """The dataset that `source` is. A source with a photo of its own is none, whatever else it holds.
+
+    Nor is one of which all files are wanted: they are taken as they are.
+    """
+    if source.all_files:
+        return None
     tree, has_datasets = Source(source.root), False
     for name in source.files():
         if is_meant_as_photo(posixpath.basename(name)) and _is_photo(tree, name):
@@ -122,6 +130,7 @@ def find_dataset(source: Source) -> Dataset | None:
             readers |= outcome.value
         else:
             others.append(outcome)
+    readers = {file: reader for file, reader in readers.items() if not source.passes_over(file)}
     _warn_of_other_pictures(readers)
     return Dataset(
         source, dict(sorted(readers.items())), [other for other in others if other.name not in readers]

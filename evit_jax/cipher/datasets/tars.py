@@ -90,7 +90,7 @@ def _read(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes:
 
 
 def _content(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes | Outcome:
-    """As in a folder, content decides what is a picture, and the name whether anything else is a failure."""
+    """As in a folder, a picture is what is named as one or begins as one."""
     if not info.isfile():
         return Outcome("", SKIPPED, "links and special files")
     base = posixpath.basename(info.name)

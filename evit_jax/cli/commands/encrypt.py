@@ -1,6 +1,7 @@
 """Encrypt a photo, a tree of photos or a dataset into a folder of cipher files.
 
-Run again, it skips what is done.
+Run again, it skips what is done. A picture that cannot be decoded is sealed whole, and thumbnail caches
+are skipped.
 """
 
 import argparse
@@ -43,6 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--views", metavar="N", type=int, default=0, help="add N altered copies of each photo for training")
     add("--shard", metavar="I/N", help="do only part I (from 0) of N; all parts write to the same OUT")
     add("--overwrite", action="store_true", help="replace cipher files that differ or are damaged")
+    add(
+        "--all-files",
+        action="store_true",
+        help="also seal sidecars, documents and videos, up to 512 MiB each",
+    )
+    add(
+        "--exclude",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="skip the files and folders that match, such as '*.tmp' or drafts; may be repeated",
+    )
+    add("--prune", action="store_true", help="list the cipher files whose photos have left this source")
+    add("--yes", action="store_true", help="with --prune, move them to the cipher folder's trash")
     add("--jobs", metavar="N", type=int, help="files to work on at once (default: one for each core)")
 
 
@@ -68,5 +83,9 @@ def run(args: argparse.Namespace) -> int:
         shard=shard,
         workers=workers,
         own_labels=not args.no_labels,
+        exclude=args.exclude,
+        all_files=args.all_files,
+        prune=args.prune,
+        yes=args.yes,
     )
     return 0 if report.ok else 1

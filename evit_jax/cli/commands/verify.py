@@ -1,6 +1,6 @@
 """Check every seal of a cipher folder, without writing anything.
 
-With --source, also name each photo that is missing from the folder or has changed.
+With --source, also fail for each photo that is not backed up: missing, changed, or held search-only.
 """
 
 import argparse
@@ -17,6 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="the photos or dataset that were encrypted, to compare with",
     )
+    add(
+        "--all-files",
+        action="store_true",
+        help="also fail for the source's other files that are not backed up",
+    )
+    add(
+        "--exclude",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="skip the source's files and folders that match; may be repeated",
+    )
     add("--jobs", metavar="N", type=int, help="files to work on at once (default: one for each core)")
 
 
@@ -26,4 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from evit_jax.cipher.verification import verify_tree
 
     workers = Workers(args.jobs, processes=True)
-    return 0 if verify_tree(args.cipher, load_key(args.key), args.source, workers).ok else 1
+    report = verify_tree(
+        args.cipher, load_key(args.key), args.source, workers, exclude=args.exclude, all_files=args.all_files
+    )
+    return 0 if report.ok else 1

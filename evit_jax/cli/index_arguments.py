@@ -1,10 +1,12 @@
 """The options of the commands that open an index of either kind."""
 
 import argparse
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evit_base.guard import check_replaceable
+from evit_base.guard import check_page, check_writable
 from evit_jax.errors import EvitError
 
 if TYPE_CHECKING:
@@ -60,20 +62,32 @@ def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def filter_of(args: argparse.Namespace) -> "Filter | None":
+    if not (args.since or args.until or args.path):
+        return None
     from evit_jax.client.sealed.filters import Filter
 
-    return Filter(args.since, args.until, args.path) if args.since or args.until or args.path else None
+    return Filter(args.since, args.until, args.path)
 
 
-def check_outputs(args: argparse.Namespace, folder: str | Path, kind: str = "index") -> None:
+def check_outputs(
+    args: argparse.Namespace, folder: str | Path, kind: str = "index", inputs: Iterable[Path | None] = ()
+) -> None:
     """Refuses a --save or an --html that could not be written, or would put photos inside `folder`."""
     if (args.save or args.html) and not args.key:
         raise EvitError("--save and --html decrypt the results: give --key too")
     if args.save and args.save.is_file():
         raise EvitError(f"{args.save} is a file: give --save a folder")
+    if args.save:
+        check_writable(args.save)
     if args.html:
-        check_replaceable(args.html, (".html", ".htm"), b"<!doctype html", "a page")
+        check_page(args.html, filter(None, (args.key, *inputs)))
+    if args.save and args.html and args.save.resolve().is_relative_to(args.html.resolve()):
+        raise EvitError(f"--save needs {args.html} as a folder: give --html another name")
     for output in filter(None, (args.save, args.html)):
+        if re.match(r"(gs|s3|https?):/", str(output)):
+            raise EvitError(
+                "--save and --html write plain photos, so only on this machine: give a local path"
+            )
         if output.resolve().is_relative_to(Path(folder).resolve()):
             raise EvitError(
                 f"{output} is inside the {kind}, which is meant to hold no plain photo: put it elsewhere"

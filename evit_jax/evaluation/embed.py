@@ -1,6 +1,7 @@
 """Cipher files, features or plain photos in, an embeddings file out."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -16,19 +17,22 @@ import numpy as np
 from tqdm import tqdm
 
 from evit_base.guard import check_output
-from evit_base.locations import is_remote
+from evit_base.locations import Location, is_remote
 from evit_base.workers import read_ahead
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
-from evit_jax.evaluation.files import Batch, file_format, write_batches
+from evit_jax.evaluation.files import Batch, check_embeddings_output, file_format, write_batches
+from evit_jax.evaluation.one_image import OneImageEmbedder
 from evit_jax.evaluation.photos import OnError, list_photos, stream_pixels
 from evit_jax.evaluation.provenance import workdir_of
 from evit_jax.evaluation.shards import join_parts, write_part
-from evit_jax.features.source import list_cipher, open_source, stream_features
+from evit_jax.features.source import list_files, open_source, stream_features
+from evit_jax.jpeg.folder import CipherFiles, photo_of
 from evit_jax.models.model import Model
 from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from evit_jax.models.saved import load_model
 from input_pipeline.parts import PartSet
+from input_pipeline.records import FeatureStore
 from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
@@ -98,6 +102,7 @@ def embed_shard(
     """One part of `embed`. All are given the same other arguments, and the last to end completes `out`."""
     file_format(Path(out))
     check_output(out, [src], _holds_no_features, "holds features, which would be lost")
+    check_embeddings_output(out, [src])
     failed = 0
 
     def on_error(image: str, error: Exception) -> None:
@@ -113,6 +118,9 @@ def embed_shard(
         done = read_ahead(lambda each: (each[0], job.embed(each[1])), job.inputs, 2, ThreadPoolExecutor(2))
         with tqdm(desc="embed", total=job.total, unit="image", disable=None) as progress, closing(done):
             for batch in done:
+                if not np.isfinite(batch[1]).all():
+                    name = model if isinstance(model, str | Path) else "the model"
+                    raise EvitError(f"{name} is damaged (its vectors are not finite): copy or train it again")
                 yield batch
                 progress.update(len(batch[0]))
 
@@ -137,20 +145,33 @@ def _cipher_job(
     size: int | None,
     dtype: str,
 ) -> _Job:
-    embedder = Embedder(model if isinstance(model, Model) else load_model(model), dim, size, dtype)
-    source, check = open_source(src), cache(embedder.model.check_features)
+    model = model if isinstance(model, Model) else load_model(model)
+    source, check = open_source(src), cache(model.check_features)
+    embedder: Embedder | OneImageEmbedder
+    if dtype == "float32" and (size is None or size > 0) and _holds_one_photo(source):
+        embedder, at_once = OneImageEmbedder(model, dim), 1
+    else:
+        embedder = Embedder(model, dim, size, dtype)
+        at_once = max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE)
 
     def suitable() -> Iterator[tuple[Sequence[str], Any]]:
-        for batch in stream_features(
-            source, max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE), on_error, shard
-        ):
+        for batch in stream_features(source, at_once, on_error, shard):
             check(batch.tags)
             yield batch.ids, batch.features
 
     def images() -> object:
-        return list_cipher(source)[1] if isinstance(source, str | os.PathLike) else source.fingerprint
+        return list_files(source)[1] if isinstance(source, str | os.PathLike) else source.fingerprint
 
-    return _Job(suitable(), embedder, embedder.dim, embedder.model.fingerprint, images)
+    return _Job(suitable(), embedder, embedder.dim, model.fingerprint, images)
+
+
+def _holds_one_photo(source: Location | FeatureStore) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return len(source.catalogue.photo_rows) == 1
+    if not os.path.isdir(source):
+        return True
+    photos = (image for image in CipherFiles.open(source).ids() if not photo_of(image))
+    return len(list(itertools.islice(photos, 2))) < 2
 
 
 def _photos_job(

@@ -1,17 +1,19 @@
-"""Runs a model over any number of images, on every local device."""
+"""Runs a model over any number of images, on every local device. JAX is imported when one is made."""
+
+from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Float
 
 from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
 from input_pipeline.records import Features, FeatureStore
+
+if TYPE_CHECKING:
+    import jax
+    from jaxtyping import Float
 
 # On a CPU, larger batches are slower: their buffers outgrow the allocator's pool and are paged in anew.
 IMAGES_PER_CPU = 16
@@ -35,6 +37,10 @@ class Embedder:
     def __init__(
         self, model: Model, dim: int | None = None, batch_size: int | None = None, dtype: str = "float32"
     ) -> None:
+        import jax
+        import jax.numpy as jnp
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
         if batch_size is not None and batch_size < 1:
             raise EvitError(f"the batch size is {batch_size}: give 1 or more")
         if isinstance(dtype, str) and not hasattr(jnp, dtype):
@@ -59,6 +65,8 @@ class Embedder:
 
     def set_variables(self, variables: Any) -> None:
         """Embeds with other weights of the same shapes from now on, without compiling again."""
+        import jax
+
         self._variables = jax.device_put(variables, self._replicated)
         self._first_device_variables = jax.tree.map(lambda leaf: leaf.addressable_data(0), self._variables)
 
@@ -84,6 +92,8 @@ class Embedder:
         return np.concatenate([self(features) for features in store.stream(batches)])
 
     def _start(self, batch: Features) -> jax.Array:
+        import jax
+
         count = len(batch.lengths)
         size = self._small_batch_size if count <= self._small_batch_size else self.batch_size
         if count < size:

@@ -8,7 +8,10 @@ import numpy as np
 
 from evit_jax.jpeg import kernels
 from evit_jax.jpeg.header import DamagedError, read_scan
+from evit_jax.jpeg.kernel_cache import load_lightly
 from evit_jax.jpeg.tables import AC_SYMBOLS, DC_SYMBOLS
+
+load_lightly(kernels)
 
 _CAUSES = {
     kernels.MARKER: "a marker inside the scan",

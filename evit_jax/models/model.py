@@ -1,4 +1,6 @@
-"""An encoder with its weights, ready to embed."""
+"""An encoder with its weights, ready to embed. JAX is imported only when it does."""
+
+from __future__ import annotations
 
 import dataclasses
 import hashlib
@@ -6,23 +8,32 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY
-from evit_jax.models.encoder import EncoderConfig, Variables, unit
+from evit_jax.models.trees import Variables, flattened
 from input_pipeline.records import Tags
 
 if TYPE_CHECKING:
+    from jaxtyping import Array, Float, UInt8
+
     from evit_jax.features.images import Picture
+    from evit_jax.models.encoder import EncoderConfig
 
 logger = logging.getLogger(__name__)
+
+
+class Outline(NamedTuple):
+    """What a search needs of an encoder's config, as JSON values. `settings` has all of its fields."""
+
+    kind: str
+    built_in: bool
+    dims: Sequence[int]
+    uses_positions: bool
+    settings: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,10 +68,19 @@ class Model:
         variables |= config.head_variables(head, vote)
         return cls(config.saved, {name: tree for name, tree in variables.items() if tree}, tags, head)
 
+    @cached_property
+    def outline(self) -> Outline:
+        """A model that `load_model` has opened before knows it without loading the encoder's code."""
+        from evit_jax.models.encoder import ENCODERS
+
+        config = self.config
+        built_in = ENCODERS.built_in.get(config.kind) == type(config).__module__
+        return Outline(config.kind, built_in, config.dims, config.uses_positions, repr(vars(config)))
+
     @property
     def dims(self) -> tuple[int, ...]:
         """The embedding sizes that it was trained for. The last is the default."""
-        return self.config.dims
+        return tuple(self.outline.dims)
 
     @property
     def description(self) -> dict[str, Any]:
@@ -71,7 +91,7 @@ class Model:
     def fingerprint(self) -> str:
         """A digest of the kind and the weights, which tells one model's vectors from another's."""
         digest = hashlib.sha256(json.dumps([self.config.kind, *self.config.signature]).encode())
-        for name, array in sorted(flatten_dict(self.variables, sep="/").items()):
+        for name, array in sorted(flattened(self.variables).items()):
             digest.update(f"{name}{array.shape}".encode() + np.asarray(array, "<f4").tobytes())
         return digest.hexdigest()[:32]
 
@@ -84,7 +104,7 @@ class Model:
 
     def check_features(self, tags: Tags) -> None:
         """Refuses features on which this model would give wrong results; warns if it cannot tell."""
-        check_positions(self.config, tags)
+        check_positions(self.outline, tags)
         if tags.scheme is None:
             logger.warning("warning: the features are untagged, so they cannot be checked against the model")
         elif self.tags.scheme is None:
@@ -106,14 +126,18 @@ class Model:
         lengths: UInt8[Array, "batch 384 128"],
         huffman: Array,
         dim: int | None = None,
-        dtype: Any = jnp.float32,
+        dtype: Any = np.float32,
     ) -> Float[Array, "batch dim"]:
         """Unit-length embeddings. Pure, so it can be compiled; pass `self.variables`."""
+        import jax.numpy as jnp
+
+        from evit_jax.models.encoder import unit
+
         encoded = self.config.build(dtype).apply(variables, lengths, huffman)
         finished = self.config.finish(variables, jnp.asarray(encoded), lengths)
         return unit(finished[:, : self.check_dim(dim)])
 
-    def embed_images(self, images: "Picture | Sequence[Picture]", dim: int | None = None) -> np.ndarray:
+    def embed_images(self, images: Picture | Sequence[Picture], dim: int | None = None) -> np.ndarray:
         """Unit vectors of plain pictures, made in memory: [dim] for one, and [count, dim] for several.
 
         A picture is a PIL image, a uint8 array, or a file's path or bytes. Several are a list, or an array
@@ -130,10 +154,12 @@ class Model:
 
     @cached_property
     def _compiled(self) -> Callable[..., Array]:
+        import jax
+
         return partial(jax.jit(self.embed, static_argnames="dim"), jax.device_put(self.variables))
 
 
-def check_positions(config: EncoderConfig, tags: Tags) -> None:
+def check_positions(config: EncoderConfig | Outline, tags: Tags) -> None:
     """Refuses an encoder that depends on block order where the cipher has shuffled the blocks."""
     if config.uses_positions and tags.scheme == "shuffled":
         raise EvitError(

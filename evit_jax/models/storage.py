@@ -46,11 +46,12 @@ def write_files(folder: epath.Path, description: Description, weights: bytes) ->
 
 
 def read_files(folder: epath.Path) -> tuple[Description, bytes]:
-    """The description and the weights, checked against whatever checksums were recorded."""
+    """The description and the weights, checked against their checksums. If they had none, they get them."""
     text = (folder / DESCRIPTION).read_bytes()
     while True:
         try:
-            return _checked(folder, _parse(folder, text))
+            description, weights = _checked(folder, _parse(folder, text))
+            return description if _CHECKSUMS in description else checksummed(description, weights), weights
         except DamagedModelError:
             # A run that is training may have replaced the model between the two readings.
             if text == (text := (folder / DESCRIPTION).read_bytes()):

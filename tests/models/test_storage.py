@@ -52,7 +52,7 @@ def test_the_golden_model_is_saved_as_it_was(tmp_path):
     "shipped", [*PACKAGED.iterdir(), *(ROOT / "weights").glob("*/")], ids=lambda p: p.name
 )
 def test_shipped_models_have_checksums(shipped):
-    assert "sha256" in storage.read_files(shipped)[0]
+    assert storage.read_files(shipped)[0] == json.loads((shipped / "model.json").read_text())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import argparse
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from evit_jax.cli.index_arguments import (
     add_filter_arguments,
@@ -51,12 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from evit_base.text import printable
     from evit_jax.cipher.keys import load_key
-    from evit_jax.client.sealed.index import SealedIndex
     from evit_jax.client.search import open_either, read_query
     from evit_jax.search.hits import check_k
 
     check_k(args.k)
-    check_outputs(args, args.index)
+    check_outputs(args, args.index, inputs=[args.query])
     if (args.query is None) == (args.text is None):
         raise EvitError("give one thing to search for: a photo, or --text WORDS")
     where, options = filter_of(args), index_options(args)
@@ -65,9 +64,9 @@ def run(args: argparse.Namespace) -> int:
         raise EvitError("only a sealed index knows words, dates and paths: leave --keyless out")
     query = (args.query.name, read_query(args.query)) if args.query else (args.text, b"")
     key = load_key(args.key) if args.key else None
-    with open_either(args.index, key, **options) as index:
-        if isinstance(index, SealedIndex):
-            results, failed = _sealed(index, args, query, where)
+    with open_either(args.index, key, one_query=True, **options) as index:
+        if hasattr(index, "by_photo"):
+            results, failed = _sealed(cast("SealedIndex", index), args, query, where)
         else:
             results, failed = _keyless(index, args, query, key)
     if args.json:
@@ -113,13 +112,15 @@ def _sealed(
 def _keyless(
     index: "Searchable", args: argparse.Namespace, query: tuple[str, bytes], key: "Key | None"
 ) -> Found:
-    from evit_jax.client.results import Opened, open_results
     from evit_jax.client.search import search_with
 
-    hits, opened = search_with(index, query[1], args.k, str(args.query), rerank=args.rerank), Opened()
-    if key:
-        opened = open_results(
-            index, hits, key, save=args.save, overwrite=args.overwrite, html=args.html, query=query
-        )
+    hits = search_with(index, query[1], args.k, str(args.query), rerank=args.rerank)
+    if not key:
+        return [hit._asdict() for hit in hits], False
+    from evit_jax.client.results import open_results
+
+    opened = open_results(
+        index, hits, key, save=args.save, overwrite=args.overwrite, html=args.html, query=query
+    )
     paths = {image: {"path": path} for image, path in opened.paths.items()}
     return [hit._asdict() | paths.get(hit.id, {}) for hit in hits], bool(opened.failed)

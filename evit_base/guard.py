@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from evit_base.errors import EvitError
-from evit_base.locations import bucket_path, locate
+from evit_base.locations import Location, bucket_path, locate
 
 _EDGE_BYTES = 4096
+_DEVICE_FOLDERS = Path("/dev"), Path("/dev/fd")
 # Our keys, shield files and private keys in PEM; then JPEG, PNG, GIF, TIFF and raw, WebP, Photoshop and HEIF.
 _IRREPLACEABLE = re.compile(
     rb'\s*\{\s*"format": ?"evit-(key|share)"|EVITSHLD|-----BEGIN [A-Z ]*PRIVATE KEY'
@@ -37,16 +38,17 @@ def check_output(
         otherwise: Ends the sentence "it exists and ..." for a file that is not.
     """
     path: Any = bucket_path(out) or Path(out)
+    if path.is_dir():
+        raise EvitError(f"{out} is a folder: name a new file, or give a path inside it")
     if not bucket_path(out):
+        # /dev/stdout may lead to a plain file, but it is the link that would be replaced.
+        if path.parent in _DEVICE_FOLDERS or (path.exists() and not path.is_file()):
+            raise EvitError(f"{out} is a device or a pipe, which cannot be written whole: name a file")
         check_writable(path.parent)
     if not path.exists():
         return
-    if path.is_dir():
-        raise EvitError(f"{out} is a folder: name a new file, or give a path inside it")
     if any(_same(path, source) for source in inputs):
         raise EvitError(f"{out} is also an input, and would be lost: name another file to write")
-    if not path.is_file():
-        raise EvitError(f"{out} is a device or a pipe, which cannot be written whole: name a file")
     if locate(path).stat().length and not (is_ours or _is_ordinary)(path):
         raise EvitError(
             f"{out} exists and {otherwise or 'is a key or a photo'}: "
@@ -54,7 +56,7 @@ def check_output(
         )
 
 
-def check_writable(folder: str | Path) -> None:
+def check_writable(folder: Location) -> None:
     """Refuses a folder, there or still to be made, in which no file can be made. A bucket is not asked."""
     if "://" in os.fspath(folder) or Path(folder).parts[:1] == ("gs:",):
         return

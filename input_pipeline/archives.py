@@ -26,8 +26,9 @@ HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError
 # Of a zip member's local header, only the lengths of the name and the extra field are needed.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _DIRECTORY_ENTRY = b"PK\x01\x02"
-# RuntimeError is for a member that seems encrypted, or compressed in an unknown way.
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError
+# RuntimeError is for a member that seems encrypted, or compressed in an unknown way. A seek to before
+# the start is ValueError in a bucket, and EINVAL on a disk.
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError
 _PIECE_BYTES = 1 << 18
 
 
@@ -76,6 +77,8 @@ def _opened(path: Location, file: IO[bytes]) -> Iterator[zipfile.ZipFile]:
             if any(_DIRECTORY_ENTRY in member.extra + member.comment for member in archive.infolist()):
                 raise zipfile.BadZipFile
             yield archive
+    except DataError:
+        raise
     except (*_ZIP_ERRORS, OverflowError, OSError) as error:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise

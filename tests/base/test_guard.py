@@ -40,6 +40,8 @@ def test_what_cannot_be_written_is_named(tmp_path, monkeypatch):
     for out, words in [("pipe", "a pipe"), ("file/a/b", "file is a file"), ("link", "also an input")]:
         with pytest.raises(EvitError, match=words):
             check_output(tmp_path / out, [tmp_path / "file"])
+    with pytest.raises(EvitError, match="a device"):
+        check_output("/dev/stdout")
     check_output(tmp_path / "new" / "out")
     monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)
     with pytest.raises(EvitError, match=f"{tmp_path} is read-only"):

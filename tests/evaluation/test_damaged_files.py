@@ -58,7 +58,7 @@ def test_a_damaged_header_is_found_without_a_checksum(shape, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-8-sig"])
 def test_ids_saved_by_an_editor_and_vectors_saved_by_numpy_still_open(encoding, tmp_path):
     files.write_embeddings(tmp_path / "e.npy", IDS, VECTORS)
-    (tmp_path / "e.ids.txt").write_bytes("\r\n".join(IDS).encode(encoding))
+    (tmp_path / "e.ids.txt").write_bytes("\r\n".join([*IDS, " ", ""]).encode(encoding))
     assert files.read_embeddings(tmp_path / "e.npy").ids.tolist() == IDS
     np.save(tmp_path / "e.npy", -np.load(tmp_path / "e.npy"))
     np.testing.assert_array_equal(files.read_embeddings(tmp_path / "e.npy").embeddings, -VECTORS)

@@ -102,7 +102,7 @@ def _checksums(file: IO[bytes], left: int) -> tuple[int, int, int] | None:
 
 
 def _lines(ids: list[str]) -> bytes:
-    return "".join(f"{image}\n" for image in ids).encode(errors="surrogateescape")
+    return ("\n".join(ids) + "\n").encode(errors="surrogateescape")
 
 
 def _read_ids(path: Path) -> list[str]:
@@ -110,5 +110,8 @@ def _read_ids(path: Path) -> list[str]:
     with suppress(UnicodeError):
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
         if "\0" not in text:
-            return text.rstrip("\n").split("\n")
+            ids = text.split("\n")
+            while ids and not ids[-1].strip():
+                ids.pop()
+            return ids
     raise EvitError(f"{path} is damaged, or is not UTF-8 or UTF-16 text: save it as UTF-8")

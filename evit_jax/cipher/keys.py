@@ -151,7 +151,8 @@ def save_key(key: Key, path: str | Path, passphrase: str | None = None) -> None:
     except BaseException as error:
         path.unlink()
         if isinstance(error, OSError):
-            error.filename = str(path)
+            cause = f"{error.strerror}: make room, or choose another disk"
+            raise OSError(error.errno, cause, str(path)) from None
         raise
     sync_folder(path.parent)
 

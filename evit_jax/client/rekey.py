@@ -22,9 +22,12 @@ from evit_jax.client.sealed.rekey import IndexRekeying, indexes_beside
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, photo_of
 from evit_jax.jpeg.served import server_folder
+from evit_jax.jpeg.trash import TRASH
 from evit_jax.search.protocol import version_of
 
 logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 10
 
 
 @dataclass
@@ -117,8 +120,11 @@ def rekey(
         if sealed:
             sealed.delete_old()
         folders.clear_out(old, changes, [*trash, *(old / name for name in labels)])
+        if (old / TRASH).exists() and not others:
+            report.remaining.append(f"what cannot be read in {old / TRASH}")
     else:
         report.remaining += [f"{counted(len(changes), 'file')} in {old}"] if changes else []
+        report.remaining += [] if report.ok else ["perhaps those that failed"]
         report.remaining += [f"{counted(len(trash), 'file')} in its trash, not carried over"] if trash else []
         forgotten += [sealed.old] if sealed and sealed.old.exists() else []
     report.remaining += [f"the sealed index {path}" for path in forgotten]
@@ -153,7 +159,8 @@ def _open(
 
 def _name_strangers(folder: Path, names: Sequence[str]) -> None:
     if names:
-        shown = ", ".join(map(printable_name, names[:10])) + (
-            f" and {len(names) - 10:,} more" * (len(names) > 10)
+        shown = ", ".join(map(printable_name, names[:_MOST_NAMED]))
+        more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        logger.warning(
+            "warning: %s also holds what rekey neither carries nor deletes: %s", folder, shown + more
         )
-        logger.warning("warning: %s also holds what rekey neither carries nor deletes: %s", folder, shown)

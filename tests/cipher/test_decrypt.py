@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 
 import pytest
 from PIL import Image
@@ -82,7 +83,7 @@ def test_links_do_not_lead_out_of_the_output_folder(run, cipher, back, folder_of
 def test_an_absurd_time_or_name_causes_no_crash(mtime_ns, run, key, folder_of, jpegs, back, contents):
     files = {"a.jpg": encrypt_bytes(jpegs[0], key, "a.jpg", mtime_ns=mtime_ns)}
     files["b.jpg"] = encrypt_bytes(jpegs[0], key, "n" * 300)
-    assert "b.jpg: File name too long" in run("decrypt", folder_of(files), back).err
+    assert re.match("b.jpg: .*File name too long", run("decrypt", folder_of(files), back).err)
     assert contents(back) == {"a.jpg": jpegs[0]}
 
 

@@ -145,6 +145,12 @@ def test_an_original_is_an_attachment_under_its_own_name(page, index, archive):
     assert card(client, "a.jpg").json()["path"] == f"trip/{unquote(name)}"
 
 
+def test_a_rendition_is_not_saved_under_its_originals_name(page, index, archive):
+    index.put("a.jpg", [encrypt_bytes((archive.photos / FIRST).read_bytes(), archive.key, search_only=True)])
+    answer = page(index, archive.key).get("original?id=a.jpg")
+    assert answer.headers["content-disposition"].endswith("''photo.rendition.jpg")
+
+
 def test_a_query_that_is_no_photo_or_too_large_is_refused(page, index, archive):
     client = page(index, archive.key)
     assert cause(client.post("search/photo?name=a.txt", content=b"words")).startswith("a.txt: not an image")

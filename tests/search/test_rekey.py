@@ -235,8 +235,9 @@ def test_each_key_has_its_own_passphrase(evit, old, monkeypatch):
 
 
 def test_a_servers_folder_is_rekeyed_but_never_deleted(evit, here, archive, index):
-    for name in list(archive.files)[:2]:
-        index.put(opaque_id(archive.key, name), [archive.files[name]])
+    for name in list(archive.files)[:3]:
+        index.put(image := opaque_id(archive.key, name), [archive.files[name]])
+    index.delete([image], trash=True)
     command = "rekey", index.path, "new", "--key", archive.key_file, "--new-key", "new.key"
     assert "use evit push --delete" in evit(*command, "--delete", "--yes").err
     assert evit(*command).status == 0

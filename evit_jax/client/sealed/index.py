@@ -15,11 +15,13 @@ from evit_jax.cipher.keys import OwnerKey
 from evit_jax.client.sealed.boxes import Boxes
 from evit_jax.client.sealed.contents import Batch, Columns, Manifest, open_batch, open_pack
 from evit_jax.client.sealed.filters import Filter, folded
-from evit_jax.client.sealed.places import Place
+from evit_jax.client.sealed.places import Folder, Place
 from evit_jax.client.sealed.queries import encoder_of, query_picture
 from evit_jax.client.sealed.sketches import SIDE, edges, lifted, query_sketches, turned
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import CipherFiles
 from evit_jax.jpeg.header import read_header
+from evit_jax.jpeg.served import server_folder
 from evit_jax.models.pretrained import Pretrained
 from evit_jax.search.hits import Hit, check_k, unit_query
 from evit_jax.search.protocol import version_of
@@ -63,6 +65,14 @@ class SealedIndex:
     @cached_property
     def encoder(self) -> Pretrained:
         return encoder_of(self.model_name, self.revision, self._model)
+
+    @cached_property
+    def _stores(self) -> list[CipherFiles]:
+        """A server's folder, if that is what was indexed. Its files do not lie under their ids."""
+        folders = (
+            {folder.resolve() for folder in self.cipher_folders} if isinstance(self._place, Folder) else ()
+        )
+        return [CipherFiles.open(folder) for folder in folders if server_folder(folder)]
 
     def _open(self, batch: Batch) -> Columns:
         return open_batch(self._boxes, self._place.part(batch.digest), batch, self.dim)
@@ -204,7 +214,10 @@ class SealedIndex:
         """The cipher file, if it claims the version that was indexed. Decrypting it proves the claim."""
         if image_id not in self._versions:
             self.row(image_id)
-        data = self._place.file(image_id, self.manifest.folders)
+        store = next((files for files in self._stores if files.holds(image_id)), None)
+        data = (
+            store.path(image_id).read_bytes() if store else self._place.file(image_id, self.manifest.folders)
+        )
         if version_of(read_header(data)) != self._versions[image_id]:
             raise EvitError(
                 "its cipher file is not the one that was indexed, so it may have been swapped or rolled "

@@ -123,7 +123,7 @@ class IndexRekeying:
                     thumbnails = open_pack(self._boxes, self._place.part(pack))
                 except EvitError:
                     continue
-                moved = {row.id: Row(*renamed[row[:2]], *row[2:]) for row in group}
+                moved = {row.id: Row._make((*renamed[row[:2]], *row[2:])) for row in group}
                 yield list(moved.values()), {row.id: thumbnails[image] for image, row in moved.items()}
 
     def delete_old(self) -> None:

@@ -12,7 +12,7 @@ from evit_jax.jpeg.header import is_cipher
 # Pillow's others either decode no pixels, run Ghostscript, or take almost any bytes for a picture.
 DECODERS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PSD", "QOI")
 SIGNATURE_BYTES = 128
-START_OF_SCAN, JPEG_LS = 0xDA, 0xF7
+START_OF_SCAN, LOSSLESS, JPEG_LS = 0xDA, 0xC3, 0xF7
 FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC} | {JPEG_LS}
 
 _RAW_SUFFIXES = (
@@ -83,6 +83,7 @@ class Frame(NamedTuple):
     height: int
     width: int
     channels: int
+    first_sampling: int
 
 
 def is_named_as_picture(name: str) -> bool:
@@ -119,8 +120,8 @@ def jpeg_segments(photo: bytes) -> Iterator[tuple[int, int, int]]:
 
 def jpeg_frame(photo: bytes) -> Frame | None:
     for marker, start, _ in jpeg_segments(photo):
-        if marker in FRAMES and start + 10 <= len(photo):
-            return Frame(marker, *struct.unpack_from(">BHHB", photo, start + 4))
+        if marker in FRAMES and start + 12 <= len(photo):
+            return Frame(marker, *struct.unpack_from(">BHHBxB", photo, start + 4))
         if marker == START_OF_SCAN:
             break
     return None

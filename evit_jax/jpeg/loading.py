@@ -17,7 +17,6 @@ MAX_PIXELS = 250_000_000
 # Quick shrinking aliases, so it stops at twice the rendition's size and leaves the rest to a filter.
 MARGIN = 2
 ORIENTATION = 0x0112
-_LOSSLESS = 0xC3
 _PHOTOSHOP_VERSION = 1057
 
 # Pillow has these settings only for the whole process. Its own limit is below ours, and its warnings
@@ -82,8 +81,11 @@ def _misreads_photoshop(image: Any, photo: bytes) -> bool:
     return unmerged or image.mode not in ("L", "P", "RGB", "CMYK") or photo[13] != len(image.mode)
 
 
-def _misreads(image: Image.Image, photo: bytes) -> bool:
+def _misreads(image: Any, photo: bytes) -> bool:
     """Whether Pillow, which has opened `photo` as `image`, may give wrong pixels and raise nothing."""
+    if image.format == "JPEG":
+        # Only a lossless one has no such tables. libjpeg takes its YCbCr for RGB.
+        return not image.quantization
     if image.format == "TIFF":
         return _misreads_tiff(image)
     return image.format == "PSD" and _misreads_photoshop(image, photo)
@@ -103,7 +105,7 @@ def load(image: Image.Image, photo: bytes) -> Image.Image:
         width, height = (MARGIN * side for side in rendition_size(image))
         shrinks = image.width >= 2 * width and image.height >= 2 * height
         # libjpeg cannot shrink a lossless JPEG, and Pillow does not notice.
-        if shrinks and not ((frame := formats.jpeg_frame(photo)) and frame.marker == _LOSSLESS):
+        if shrinks and not ((frame := formats.jpeg_frame(photo)) and frame.marker == formats.LOSSLESS):
             image.draft(None, (width, height))
     elif image.format == "TIFF":
         _silence_libtiff()

@@ -16,7 +16,10 @@ def _float_range(values: np.ndarray, low: float, high: float) -> tuple[float, fl
         return 0, 1
     step = int((values.size / _SAMPLED) ** 0.5) + 1
     some = np.nan_to_num(values[::step, ::step].astype(np.float64), posinf=0, neginf=0)
-    lit = some[some > 0]
+    lit, sizes = some[some > 0], np.abs(some[some != 0])
+    # Some writers swap the bytes, which scatters the exponents.
+    if sizes.size and np.quantile(sizes, 0.9) > 1e12 * max(1, np.quantile(sizes, 0.1)):
+        raise ValueError("its floats make no sense")
     if lit.size and np.quantile(some, 0.01) >= -0.1:
         middle, bright = np.quantile(lit, (0.5, 0.99))
         if middle <= 1:
@@ -31,19 +34,17 @@ def _scale(values: np.ndarray, black: float, white: float, linear: bool = False)
     result = np.empty(values.shape, np.uint8)
     rows = _BAND // values[0].size + 1
     for top in range(0, len(values), rows):
-        with np.errstate(over="ignore", invalid="ignore"):
-            band = np.nan_to_num(values[top : top + rows].astype(np.float32), posinf=white, neginf=black)
-            if linear:
-                light = np.clip((band - black) * (scale / 255), 0, 1)
-                band = (
-                    255 * np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055) + 0.5
-                )
-            else:
-                band = band * scale + (0.5 - black * scale)
-            result[top : top + rows] = np.clip(band, 0, 255)
+        band = np.nan_to_num(values[top : top + rows].astype(np.float32), posinf=white, neginf=black)
+        if linear:
+            light = np.clip((band - black) * (scale / 255), 0, 1)
+            band = 255 * np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055) + 0.5
+        else:
+            band = band * scale + (0.5 - black * scale)
+        result[top : top + rows] = np.clip(band, 0, 255)
     return result
 
 
+@np.errstate(all="ignore")
 def eight_bits(values: np.ndarray, bits: int | None = None, linear: bool = False) -> np.ndarray:
     """Scales samples of `bits` bits, by default their type's. `linear` light gets the curve of sRGB."""
     bits = 1 if values.dtype == bool else bits or 8 * values.itemsize
@@ -65,6 +66,7 @@ def eight_bits(values: np.ndarray, bits: int | None = None, linear: bool = False
     return _scale(values, low, high) if low < 0 or used is None else (values >> used - 8).astype(np.uint8)
 
 
+@np.errstate(all="ignore")
 def _opacity(values: np.ndarray, bits: int | None) -> np.ndarray:
     return _scale(values, 0, 1) if values.dtype.kind == "f" and values.max() < 2 else eight_bits(values, bits)
 
@@ -95,7 +97,7 @@ def picture(
     """A picture of Pillow's `mode`, by default grey or RGB. A channel after the mode's own is its alpha."""
     values = np.atleast_3d(values)
     mode = mode or ("L" if values.shape[2] < 3 else "RGB")
-    count, size = CHANNELS[mode], (values.shape[1], values.shape[0])
+    count = CHANNELS[mode]
     if values.shape[2] < count:
         raise ValueError("too few channels")
     colours = eight_bits(values[..., :count], bits, linear)
@@ -103,7 +105,7 @@ def picture(
     image = Image.merge(mode, planes)
     if values.shape[2] == count:
         return image
-    alpha = Image.frombytes("L", size, _opacity(values[..., count], bits).tobytes())
+    alpha = Image.fromarray(_opacity(values[..., count], bits))
     return Image.merge("RGBa" if premultiplied else "RGBA", (*image.convert("RGB").split(), alpha)).convert(
         "RGBA"
     )

@@ -195,15 +195,13 @@ def test_a_picture_just_under_the_limit_is_read(saved):
 def test_the_variety_of_jpegs(shared_data, run, tmp_path, contents):
     source = shared_data("jpeg-variety")
     result = run("encrypt", source, tmp_path / "cipher")
-    unread = {
-        line.partition(":")[0] for line in result.err.splitlines() if "no decoder at hand reads" in line
-    }
-    assert all(any(word in name for word in ("12", "dnl", "/ls_")) for name in unread)
+    (unread,) = (line for line in result.err.splitlines() if "no decoder at hand reads" in line)
+    assert "baseline_32x32x8_dnl.jpg" in unread
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
     pictures = {name: data for name, data in contents(source).items() if data.startswith(b"\xff\xd8")}
-    assert contents(tmp_path / "back") == {name: pictures[name] for name in pictures.keys() - unread}
+    assert contents(tmp_path / "back") == pictures
     for row in csv.DictReader(io.StringIO(run("list", tmp_path / "cipher").out)):
-        assert read_features((tmp_path / "cipher" / row["id"]).read_bytes())[1].any()
+        assert row["path"] in unread or read_features((tmp_path / "cipher" / row["id"]).read_bytes())[1].any()
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ GREY = RGB[..., 2]
 NOISE = np.random.default_rng(0).integers(0, 256, (160, 240, 3), np.uint8)
 LINEAR = np.where(RGB < 11, RGB / 255 / 12.92, ((RGB / 255 + 0.055) / 1.055) ** 2.4).astype("f4")
 pytestmark = pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+PRIMARIES = (0.64, 0.33, 1, 0.3, 0.6, 1, 0.15, 0.06, 1)
 TURNED = Image.Exif()
 TURNED[0x0112] = 6
 
@@ -40,9 +41,6 @@ def chunk(body):
 
 def profile(gamma):
     return imagecodecs.cms_profile("rgb", whitepoint=(0.3127, 0.329, 1), gamma=gamma, primaries=PRIMARIES)
-
-
-PRIMARIES = (0.64, 0.33, 1, 0.3, 0.6, 1, 0.15, 0.06, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -77,9 +75,9 @@ def test_any_data_may_follow_a_jpegs_last_scan(progressive):
         assert error(whole[:-2] + np.random.default_rng(seed).bytes(3000), decode(whole)) == 0
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
-def test_a_cut_picture_shows_the_rows_that_came_unless_they_are_few(kind):
-    whole = saved(NOISE, kind)
+@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "RGB"), ("PNG", "RGB"), ("PNG", "P")])
+def test_a_cut_picture_shows_the_rows_that_came_unless_they_are_few(kind, mode):
+    whole = saved(Image.fromarray(NOISE).convert(mode), kind)
     for size, rows in ((len(whole) - 100, 140), (len(whole) // 2, 48)):
         assert (np.asarray(decode(whole[:size]))[:rows] == np.asarray(decode(whole))[:rows]).all()
     for size in (10, 200, 700, len(whole) // 8):
@@ -234,7 +232,10 @@ def test_jpeg_xl_that_is_lossy_linear_animated_or_was_a_jpeg():
     assert error(imagecodecs.jpegxl_encode(RGB, distance=1, effort=1), RGB) < 3
     assert error(imagecodecs.jpegxl_encode(LINEAR, effort=1, lossless=True), RGB) < 1
     assert error(imagecodecs.jpegxl_encode(np.stack([RGB, ~RGB]), effort=1, lossless=True), RGB) == 0
-    assert error(imagecodecs.jpegxl_encode(deepen(RGB, "u2") >> 4, effort=1, bitspersample=12), RGB) < 3
+    assert (
+        error(imagecodecs.jpegxl_encode(deepen(RGB, "u2") >> 4, effort=1, distance=1, bitspersample=12), RGB)
+        < 3
+    )
     assert error(imagecodecs.jpegxl_encode_jpeg(saved(RGB, "JPEG", exif=TURNED)), np.rot90(RGB, -1)) < 3
 
 
@@ -255,6 +256,8 @@ def test_what_would_be_another_picture_is_refused():
         (dng(None), "camera raw"),
         (photoshop(RGB, 3, resources=[(1057, b"\0\0\0\1\0")]), "Maximize Compatibility"),
         (tiff(np.full((9, 9), np.nan, "f4")), "damaged"),
+        (tiff(deepen(RGB, "f4").byteswap()), "make no sense"),
+        (imagecodecs.jpeg8_encode(RGB.astype("u2"), lossless=True, bitspersample=9), "FFmpeg"),
         (tiff(GREY.astype("c8")), "TIFF with rare"),
         (zipped[:5000] + bytes(99) + zipped[5099:], "damaged"),
         (tiff(deepen(RGB, "f4"))[:-999], "cut short"),
@@ -267,6 +270,7 @@ def test_what_would_be_another_picture_is_refused():
             decode(photo)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_each_decoder_takes_the_limit_from_the_header():
     def resized(photo, form, old, side=16_000):
         assert struct.pack(form, *old) in photo
@@ -347,5 +351,5 @@ def test_ordinary_pictures_import_no_second_decoder(tmp_path):
     program = """import pathlib, sys
 from evit_jax.jpeg.rendition import decode
 for path in pathlib.Path(sys.argv[1]).iterdir(): decode(path.read_bytes())
-print([name for name in ("evit_jax.jpeg.decoders", "imagecodecs", "tifffile", "rawpy") if name in sys.modules])"""
+print([name for name in sys.modules if name.endswith(("jpeg.decoders", "imagecodecs", "tifffile"))])"""
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "[]\n"

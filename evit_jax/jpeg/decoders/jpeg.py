@@ -21,7 +21,8 @@ def _essentials(photo: bytes) -> tuple[bytes, bytes, bool]:
     Viewers show what they have when the data stops making sense. libjpeg's bindings raise instead.
     """
     view = memoryview(photo)
-    parts, tables, exif, scan, framed = [view[:2]], [], b"", None, False
+    tables: list[memoryview] = []
+    parts, exif, scan, framed = [view[:2]], b"", None, False
     for marker, start, end in islice(formats.jpeg_segments(photo), _MAX_SEGMENTS):
         if scan is not None:
             parts.append(view[scan:start])
@@ -47,10 +48,17 @@ def _essentials(photo: bytes) -> tuple[bytes, bytes, bool]:
 def _deep(stream: bytes, frame: formats.Frame) -> Image.Image:
     import imagecodecs
 
-    values = (imagecodecs.jpegls_decode if frame.marker == formats.JPEG_LS else imagecodecs.jpeg8_decode)(
-        stream
-    )
-    if frame.channels == 4 and frame.marker != formats.JPEG_LS:
+    if frame.marker == formats.JPEG_LS:
+        return samples.picture(imagecodecs.jpegls_decode(stream), bits=frame.bits)
+    if frame.marker == formats.LOSSLESS and frame.channels == 3:
+        if frame.bits == 9:
+            raise formats.UnreadKind("lossless JPEG in FFmpeg's own colours")
+        if stream.startswith(b"JFIF", 6) or frame.first_sampling != 0x11:
+            # libjpeg converts no colours of a lossless file.
+            values = imagecodecs.jpeg8_decode(stream, colorspace="YCbCr", outcolorspace="YCbCr")
+            return samples.picture(values, "YCbCr", frame.bits)
+    values = imagecodecs.jpeg8_decode(stream)
+    if frame.channels == 4:
         return samples.picture(values, "CMYK", frame.bits, negative=True)
     return samples.picture(values, bits=frame.bits)
 
@@ -60,7 +68,7 @@ def read(photo: bytes) -> Image.Image:
     if (frame := formats.jpeg_frame(stream)) is None:
         raise ValueError("it ends before its pixels begin")
     loading.check_pixels(frame.width, frame.height, frame.channels)
-    if frame.bits == 8 and frame.marker != formats.JPEG_LS:
+    if frame.bits == 8 and frame.marker not in (formats.LOSSLESS, formats.JPEG_LS):
         opened = JpegImagePlugin.JpegImageFile(io.BytesIO(stream))
         # The arithmetic decoder cannot wait for more data.
         opened.decodermaxblock = len(stream)

@@ -47,7 +47,7 @@ def _unpack(data: memoryview, rows: int, all_rows: int, row_bytes: int, version:
     if compression == _RUNS:
         lengths = np.frombuffer(data, f">u{2 * version}", all_rows)
         runs = data[lengths.nbytes :][: int(lengths[:rows].sum())]
-        return imagecodecs.packbits_decode(runs, out=rows * row_bytes)
+        return memoryview(imagecodecs.packbits_decode(bytes(runs), out=rows * row_bytes))
     if compression in (_ZIP, _PREDICTED):
         return zlib.decompressobj().decompress(data, rows * row_bytes)
     if compression != _RAW:

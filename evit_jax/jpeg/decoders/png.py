@@ -33,8 +33,9 @@ def read(photo: bytes) -> Image.Image:
         # Viewers show the rows that came, but an interlaced picture would be full of holes.
         if "truncated" not in str(error).lower() or image.info.get("interlace"):
             raise
-    partial = image._new(image.im)
-    *_, rows = partial.getbbox(alpha_only=False) or (0,)
+    # No tile is left to load.
+    image.tile = []
+    *_, rows = image.getbbox(alpha_only=False) or (0,)
     if rows <= image.height // 4:
         raise ValueError("most of it is cut off")
-    return partial
+    return image

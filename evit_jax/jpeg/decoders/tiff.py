@@ -45,12 +45,13 @@ def _check(page: tifffile.TiffPage, photo: bytes) -> None:
             loading.check_pixels(frame.width, frame.height, frame.channels)
 
 
+@np.errstate(all="ignore")
 def _lab(values: np.ndarray, signed: bool) -> np.ndarray:
     """To 8 bits, with neutral at 128."""
     if values.dtype.kind == "f":
-        return np.clip(values[..., :3] * np.float32([2.55, 1, 1]) + (0.5, 128.5, 128.5), 0, 255).astype(
-            np.uint8
-        )
+        return np.clip(
+            values[..., :3] * np.array([2.55, 1, 1], np.float32) + (0.5, 128.5, 128.5), 0, 255
+        ).astype(np.uint8)
     values = (values >> 8 * (values.itemsize - 1)).astype(np.uint8)
     values[..., 1:3] ^= 128 * signed
     return values

@@ -42,15 +42,14 @@ class Collection(Holdings):
         super().close()
         self._mirror.release()
 
-    def follow(self) -> bool:
-        """Takes up a change of model that was made since the index was opened, and says if there was one.
+    def follow(self) -> None:
+        """Takes up a change of model that was made since the index was opened.
 
         Until then, `add` and `nearest` raise ModelChangedError rather than mix two models' vectors.
         """
         with self._following:
-            if changed := (space := self._space()) != self._mirror.space:
+            if (space := self._space()) != self._mirror.space:
                 self._move_to(space)
-            return changed
 
     def _space(self) -> Space:
         with self._reader.reading() as database:

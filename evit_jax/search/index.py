@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -40,7 +41,7 @@ class Index(Collection):
     def _adopt(self, space: Space) -> None:
         self.model = own_model(self.path, space.model)
         self._accepted: set[Tags] = set()
-        self._embedder: Embedder | None = None
+        vars(self).pop("embedder", None)
         super()._adopt(space)
 
     @staticmethod
@@ -75,21 +76,15 @@ class Index(Collection):
             )
         return index
 
-    @property
+    @cached_property
     def embedder(self) -> Embedder:
-        with self._following:
-            self._embedder = self._embedder or Embedder(self.model, self.dim)
-            return self._embedder
-
-    @embedder.setter
-    def embedder(self, embedder: Embedder) -> None:
-        self._embedder = embedder
+        return Embedder(self.model, self.dim)
 
     @property
     def query_tags(self) -> Tags:
         """The scheme and quality with which to encrypt a query."""
         held = self.tags
-        scheme = "paper" if self.model.config.uses_positions else held.scheme or DEFAULT_SCHEME
+        scheme = "paper" if self.model.outline.uses_positions else held.scheme or DEFAULT_SCHEME
         return Tags(scheme, held.quality or self.model.tags.quality or DEFAULT_QUALITY)
 
     def compile(self) -> None:
@@ -108,7 +103,9 @@ class Index(Collection):
 
     def embed(self, cipher: bytes) -> np.ndarray:
         """The unit vector of a cipher file, or of its JPEG part alone."""
-        return self.embedder(self.features(cipher))[0]
+        with self._following:
+            embedder = self.embedder
+        return embedder(self.features(cipher))[0]
 
     def features(self, cipher: bytes) -> Features:
         """Those of a cipher file that passes `check`, as a batch of one."""

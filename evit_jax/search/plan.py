@@ -126,21 +126,25 @@ class Planner:
     def _mending(self, index: Collection, entry: Entry, waiting: bool) -> str | None:
         """The SHA-256 of our file, if it is to take the place of the stored copy."""
         found = state_of(entry, index.file_of(entry), read=True).found
-        if found == entry.sha256 and not waiting:
-            return None
         with self._files.path(entry.id).open("rb") as file:
             ours = sha256_of(file)
-        if ours == found and not waiting and not entry.sha256:
-            self._plan.digests[entry.id] = ours
+        if ours == (entry.sha256 or found or ours):
+            if ours != found or waiting:
+                return ours
+            self._plan.digests |= {} if entry.sha256 else {entry.id: ours}
             return None
-        if self._overwrite or ours == (entry.sha256 or found or ours):
-            return ours
-        cause = (
-            "the index's copy needs mending, but this file is not what the index was given either"
-            if entry.sha256
-            else "the index's copy differs from this file, and no digest tells which is damaged"
-        )
-        raise ConflictError(f"{cause}: if evit verify passes this one, add --overwrite")
+        if not entry.sha256:
+            cause = "it differs from the index's copy, and no digest tells which is damaged"
+        elif found == entry.sha256:
+            cause = (
+                "it differs from the index's copy, which is as it arrived, so this one is probably damaged"
+            )
+        else:
+            cause = "the index's copy is damaged, but this file is not what the index was given either"
+        if not self._overwrite:
+            raise ConflictError(f"{cause}: restore it, or if evit verify passes it, add --overwrite")
+        logger.warning("warning: %s: %s; the copy goes to the trash", printable(entry.id), cause)
+        return ours
 
     def _still_ours(self, photos: list[str], copied: dict[str, str]) -> dict[str, str]:
         """Whatever later comes under the id of a file that has left the folder is another photo."""

@@ -43,7 +43,10 @@ def create_app(
     With `rerank`, searches are re-ranked unless they say otherwise, and links are found in the background.
     """
     index.open_store()
-    index.upgrade()
+    try:
+        index.upgrade()
+    except OSError as error:
+        logger.warning("warning: %s: %s; it can be read, but not changed", error.filename, error.strerror)
     index.tidy()
     index.compile()
 
@@ -105,10 +108,12 @@ def _answer(status: int, cause: str) -> JSONResponse:
 
 
 async def _keep_tidy(index: "Index", rerank: bool) -> None:
+    compiled = index.fingerprint, index.dim
     while True:
         busy = False
         try:
-            if await to_thread.run_sync(index.follow):
+            await to_thread.run_sync(index.follow)
+            if compiled != (compiled := (index.fingerprint, index.dim)):
                 await to_thread.run_sync(index.compile)
             await to_thread.run_sync(index.tidy)
             busy = rerank and await to_thread.run_sync(index.link, _LINKED_AT_ONCE)

@@ -27,7 +27,7 @@ class RottenError(EvitError):
 
 def sha256_of(file: BinaryIO) -> str:
     """Reads an open file through in pieces, and leaves it at its start."""
-    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     file.seek(0)
     return digest
 

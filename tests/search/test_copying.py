@@ -84,10 +84,8 @@ def test_an_edit_replaces_wherever_its_folder_moves_and_a_stale_copy_does_not(
     (tmp_path / "one").rename(tmp_path / "moved")
     assert update_index(card("moved", x="c"), index.path, copy=True) == UpdateReport(replaced=1, unchanged=1)
     assert "evit trash" in caplog.text
-    for folder in (stale, stale.rename(tmp_path / "one")):
-        assert update_index(tmp_path / "one", index.path, copy=True) == UpdateReport(unchanged=1, failed=1), (
-            folder
-        )
+    stale.rename(tmp_path / "one")
+    assert update_index(tmp_path / "one", index.path, copy=True) == UpdateReport(unchanged=1, failed=1)
     assert "has changed since" in caplog.text
     assert holds() == ({"x": "c", "y": "b"}, ["a"])
 
@@ -149,9 +147,19 @@ def test_a_copy_is_mended_only_from_a_source_that_matches_its_digest(index, card
     w.unlink()
     for path in (x, y, folder / "y.jpg", folder / "z.jpg"):
         rot(path)
-    assert update_index(folder, index.path, copy=True) == UpdateReport(unchanged=1, failed=1, mended=2)
-    assert update_index(card("one", y="b"), index.path, copy=True) == UpdateReport(unchanged=3, mended=1)
+    assert update_index(folder, index.path, copy=True) == UpdateReport(failed=2, mended=2)
+    assert update_index(card("one", y="b", z="c"), index.path, copy=True) == UpdateReport(
+        unchanged=3, mended=1
+    )
     assert holds() == ({"w": "sealed", "x": "a", "y": "b", "z": "c"}, [])
+
+
+def test_a_file_that_was_damaged_before_it_arrived_can_be_overwritten(index, card, holds, rot):
+    rot(card("one", x="a") / "x.jpg")
+    update_index(card("one"), index.path, copy=True)
+    assert update_index(card("one", x="a"), index.path, copy=True) == UpdateReport(failed=1)
+    assert update_index(card("one"), index.path, copy=True, overwrite=True) == UpdateReport(mended=1)
+    assert holds() == ({"x": "a"}, ["other"])
 
 
 def test_a_copy_with_no_digest_is_compared_with_its_source(index, card, holds, rot):

@@ -1,20 +1,27 @@
 """The baseline's `.pth` checkpoints, in and out. Needs the `torch` extra."""
 
 import dataclasses
+import io
 import logging
+import os
 import pickle
+import tempfile
 import warnings
+import zipfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from evit_base.atomic import atomic_file
-from evit_base.guard import check_replaceable
+from evit_base.atomic import replace_file
+from evit_base.guard import check_output, check_replaceable, start_of
+from evit_base.locations import is_remote, locate
 from evit_jax.baseline.names import POSITION_IDS, State, model_state, state_model
 from evit_jax.errors import EvitError, require_extra
 from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model, save_model
+from evit_jax.models.saved import load_model, model_files, save_model
+from evit_jax.models.storage import DESCRIPTION, FORMAT, WEIGHTS, DamagedModelError
 from evit_jax.models.vit import ViTConfig
 from input_pipeline.records import Tags
 
@@ -33,6 +40,8 @@ def read_checkpoint(path: str | Path, heads: int | None = None) -> Model:
     """
     require_extra("torch", "torch")
     try:
+        if "://" in os.fspath(path) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise EvitError("it is not a file on this machine: give the .pth itself")
         checkpoint = _load(Path(path))
         notes = _notes(checkpoint)
         heads = notes.get("heads", ViTConfig.heads) if heads is None else heads
@@ -53,10 +62,18 @@ def import_checkpoint(checkpoint: str | Path, folder: str | Path, heads: int | N
     """Saves a checkpoint's model in `folder`, with the key encoder, queue or centres that `--init` uses."""
     if (Path(folder) / "model").is_dir():
         raise EvitError(f"{folder} is a workdir, whose own model would hide the import: name a new folder")
+    place = locate(folder if is_remote(folder) else os.path.abspath(folder))
+    check_replaceable(place / DESCRIPTION, (), FORMAT.encode(), "a model that evit saved")
+    described = (place / DESCRIPTION).exists()
     model = read_checkpoint(checkpoint, heads)
-    if (Path(folder) / "model.json").exists() and load_model(folder).fingerprint != model.fingerprint:
-        raise EvitError(f"{folder} holds another model, which would be lost: name a new folder")
-    save_model(model, folder)
+    # An import that was killed has left these very weights, and no description.
+    check_output(
+        place / WEIGHTS, [checkpoint], lambda path: described or _holds(path, model), "is another model's"
+    )
+    with suppress(DamagedModelError):
+        if described and load_model(place).fingerprint != model.fingerprint:
+            raise EvitError(f"{folder} holds another model, which would be lost: name a new folder")
+    save_model(model, place)
     return model
 
 
@@ -65,9 +82,11 @@ def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
     require_extra("torch", "torch")
     import torch
 
-    if Path(checkpoint).name in ("model.json", "model.safetensors"):
+    if Path(checkpoint).name in (DESCRIPTION, WEIGHTS):
         raise EvitError(f"{checkpoint} is a saved model's own file: name a .pth file")
-    check_replaceable(checkpoint, (".pth", ".pt"), b"/data.pkl", "a PyTorch checkpoint")
+    check_output(
+        locate(checkpoint), model_files(source), _is_export, "is not a checkpoint that evit exported"
+    )
     model = load_model(source)
     state = {name: torch.from_numpy(array) for name, array in model_state(model).items()}
     trained = [v for name, v in state.items() if not name.startswith("queue") and POSITION_IDS not in name]
@@ -85,8 +104,27 @@ def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
         logger.warning(
             "warning: it was trained on evit's features: convert those with evit baseline features"
         )
-    with atomic_file(Path(checkpoint)) as file:
-        torch.save(content, file)
+    # PyTorch would turn a full disk into a RuntimeError about positions in a stream.
+    torch.save(content, file := io.BytesIO())
+    replace_file(checkpoint, file.getvalue())
+
+
+def _is_export(path: Path) -> bool:
+    """A trainer's own checkpoint may be the only copy. Its optimiser has stepped, and an export's has not."""
+    if b"/data.pkl" not in start_of(path):
+        return False
+    with suppress(EvitError, KeyError, TypeError):
+        checkpoint = _load(path)
+        state_model(_arrays(checkpoint["state_dict"]), heads=1)
+        return checkpoint["optimizer"]["state"] == {}
+    return False
+
+
+def _holds(weights: Path, model: Model) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(model, folder)
+        own = Path(folder, WEIGHTS).read_bytes()
+    return locate(weights).stat().length == len(own) and weights.read_bytes() == own
 
 
 def _describe(model: Model) -> dict[str, Any]:
@@ -106,8 +144,9 @@ def _notes(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def _load(path: Path) -> dict[str, Any]:
     import torch
 
-    with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
+            _check_sums(file)
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # PyTorch raises a dozen kinds for a damaged file.
             if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
@@ -118,6 +157,15 @@ def _load(path: Path) -> dict[str, Any]:
     if not isinstance(checkpoint, dict):
         raise EvitError("it holds no state_dict, so it is not a checkpoint of the EViT baseline")
     return checkpoint
+
+
+def _check_sums(file: BinaryIO) -> None:
+    """PyTorch writes a CRC for each tensor, unless told not to, and never reads it."""
+    if file.read(4) == b"PK\x03\x04":
+        with zipfile.ZipFile(file) as archive:
+            if any(member.CRC for member in archive.infolist()) and (changed := archive.testzip()):
+                raise zipfile.BadZipFile(changed)
+    file.seek(0)
 
 
 def _arrays(state: Any) -> State:

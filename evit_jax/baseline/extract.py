@@ -1,6 +1,6 @@
 """Plain photos to features of the baseline's kind, for the models that were trained on those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,8 @@ def extract_features(
     split_column: str | None = None,
     seed: int = 0,
     jobs: int | None = None,
+    *,
+    exclude: Iterable[str] = (),
 ) -> Report:
     """Writes an `.npz` tagged as the baseline's. A photo that cannot be read is named, and left out.
 
@@ -37,8 +39,9 @@ def extract_features(
         split_column: Its column of train, validation and test.
         seed: With a photo's pixels, it decides the order of that photo's blocks.
         jobs: Photos to work on at once; by default, one for each core.
+        exclude: Patterns to leave out, besides thumbnail caches, as `evit encrypt --exclude` takes them.
     """
-    source, workers, report = Source.open(photos), Workers(jobs), Report()
+    source, workers, report = Source.open(photos, globs=exclude), Workers(jobs), Report()
     check_npz_target(out)
     names = sorted(_candidates(source, report))
     if not names:

@@ -4,12 +4,11 @@ It keeps them as two matrices, or as two folders with one file for each image.
 """
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 from urllib.parse import quote
 
@@ -17,20 +16,20 @@ import numpy as np
 from numpy.lib import format as npy
 from tqdm import tqdm
 
-from evit_base.atomic import PARTIAL_PREFIX, atomic_file
+from evit_base.atomic import atomic_file
+from evit_base.locations import is_remote
 from evit_jax.baseline.coding import is_counted_otherwise
-from evit_jax.baseline.origin import read_origin, recorded
+from evit_jax.baseline.layouts import DTYPES, NAMES, SHAPES, write_folders, write_matrices
+from evit_jax.baseline.origin import check_origin, read_origin, recorded
 from evit_jax.baseline.stores import CHUNK, check_npz_target, label_columns, write_store
 from evit_jax.errors import EvitError
+from input_pipeline.archives import HEADER_ERRORS
 from input_pipeline.labels import write_table
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags
+from input_pipeline.records import Features, FeatureStore, Tags
 from input_pipeline.store import is_feature_store, open_features
 
 logger = logging.getLogger(__name__)
 
-NAMES = ("difffeature_matrix", "huffman_feature")
-SHAPES = ((BLOCKS, LENGTHS), (HUFFMAN,))
-DTYPES: tuple[type[np.integer], ...] = (np.uint8, np.int32)
 Layout = Literal["matrices", "folders"]
 
 
@@ -99,7 +98,7 @@ def _open(path: Path) -> np.ndarray:
         raise EvitError(f"{path} is missing: the baseline's features need both {' and '.join(NAMES)}")
     try:
         return npy.open_memmap(path, "r")
-    except (ValueError, EOFError) as error:
+    except (*HEADER_ERRORS, EOFError) as error:
         raise EvitError(f"{path} is cut short, or is not an .npy file of numbers: copy it again") from error
 
 
@@ -134,8 +133,14 @@ def _read_matrices(folder: Path) -> tuple[list[str], Iterator[Features]]:
     return [str(row) for row in range(count)], batches
 
 
+def _stems(folder: Path) -> Iterator[str]:
+    """A glob would pass over a folder that cannot be read."""
+    names = os.listdir(folder) if folder.exists() else []
+    return (name.removesuffix(".npy") for name in names if name.endswith(".npy") and name[0] != ".")
+
+
 def _read_folders(folder: Path) -> tuple[list[str], Iterator[Features]]:
-    stems = [{path.stem for path in (folder / name).glob("[!.]*.npy")} for name in NAMES]
+    stems = [set(_stems(folder / name)) for name in NAMES]
     if lone := stems[0] ^ stems[1]:
         raise EvitError(f"{min(lone)}.npy is in only one of {' and '.join(NAMES)}: each image needs both")
     # In the order of their numbers, 2 before 10, as the rows of the baseline's matrices are.
@@ -155,11 +160,14 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
     `rows.csv` gives each row's or file's id, label and split, and serves as `--labels` on the way back.
     `evit.json` keeps the store's tags.
     """
+    if is_remote(folder):
+        raise EvitError(f"{folder} is in a bucket, which the baseline cannot read: name a local folder")
     store, folder = open_features(str(source)), Path(folder)
     if folder.suffix == ".npz" or folder.is_file():
         raise EvitError(f"{source} is in evit's format already: name a folder for the baseline's files")
     if baseline_folder(folder) or (folder / "rows.csv").exists():
         raise EvitError(f"{folder} holds the baseline's features already: remove them, or name a new folder")
+    check_origin(folder)
     if store.tags.scheme != "baseline":
         logger.warning("warning: the baseline counts differently, so its own checkpoints do not fit these")
     catalogue, rows = store.catalogue, store.catalogue.photo_rows
@@ -174,7 +182,7 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
         )
     with ExitStack() as stack:
         batches = recorded(folder, store.tags, _batches(store, rows))
-        (_write_folders if layout == "folders" else _write_matrices)(stack, folder, files, batches)
+        (write_folders if layout == "folders" else write_matrices)(stack, folder, files, batches)
         columns = {"id": catalogue.ids, "label": catalogue.labels, "split": catalogue.splits}
         known = {name: column[rows].tolist() for name, column in columns.items() if column is not None}
         write_table(stack.enter_context(atomic_file(folder / "rows.csv")), {"file": files, **known})
@@ -183,26 +191,3 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
 
 def _batches(store: FeatureStore, rows: np.ndarray) -> Iterator[Features]:
     return store.stream(tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None))
-
-
-def _write_matrices(stack: ExitStack, folder: Path, names: list[str], batches: Iterator[Features]) -> None:
-    files = [stack.enter_context(atomic_file(folder / f"{name}.npy")) for name in NAMES]
-    for file, shape, dtype in zip(files, SHAPES, DTYPES, strict=True):
-        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (len(names), *shape)}
-        npy.write_array_header_1_0(file, header)
-    for features in batches:
-        for file, array in zip(files, features, strict=True):
-            file.write(array.tobytes())
-
-
-def _write_folders(stack: ExitStack, folder: Path, stems: list[str], batches: Iterator[Features]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(stack.enter_context(TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder)))
-    for name in NAMES:
-        (staging / name).mkdir()
-    images = chain.from_iterable(zip(*features, strict=True) for features in batches)
-    for stem, (lengths, huffman) in zip(stems, images, strict=True):
-        np.save(staging / NAMES[0] / f"{stem}.npy", lengths[None])
-        np.save(staging / NAMES[1] / f"{stem}.npy", huffman)
-    for name in NAMES:
-        (staging / name).rename(folder / name)

@@ -34,9 +34,13 @@ class Origin(NamedTuple):
             yield features
 
 
+def check_origin(folder: Path) -> None:
+    """Refuses a folder in which `recorded` would fail, or would replace another's file."""
+    check_replaceable(folder / NAME, (), FORMAT.encode(), "ours")
+
+
 def recorded(folder: Path, tags: Tags, batches: Iterator[Features]) -> Iterator[Features]:
     """Passes `batches` on, and writes their origin after the last: so before the files that hold them."""
-    check_replaceable(folder / NAME, (), FORMAT.encode(), "ours")
     checksums: list[int] = []
     for features in batches:
         checksums += row_checksums(features).tolist()

@@ -10,10 +10,12 @@ from jaxtyping import UInt8
 from PIL import Image
 from tqdm import tqdm
 
+from evit_base.text import printable_name
 from evit_jax.baseline.stores import check_npz_target, write_store
 from evit_jax.errors import EvitError
 from evit_jax.features.plan import make_plan
-from evit_jax.jpeg.header import read_cipher_jpeg, read_scan
+from evit_jax.features.reading import log_sealed
+from evit_jax.jpeg.header import SealedError, read_cipher_jpeg, read_scan
 from input_pipeline.records import BLOCKS, HUFFMAN, Tags
 
 logger = logging.getLogger(__name__)
@@ -37,22 +39,34 @@ def extract_pixels(
 ) -> tuple[int, int]:
     """Writes a features `.npz` whose `lengths` are `pixel_blocks`, and whose Huffman counts are zero.
 
-    Returns how many photos were written, and how many could not be read.
+    Returns how many photos were written, and how many files and folders could not be read. Sealed files are
+    counted and passed over.
     """
     check_npz_target(out)
-    plan = make_plan(cipher, labels, split_column)
+    plan, sealed, failed = make_plan(cipher, labels, split_column), 0, 0
+
+    def fail(name: str, cause: object) -> None:
+        nonlocal failed
+        failed += 1
+        logger.error("%s: %s", printable_name(name), cause)
 
     def images() -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        nonlocal sealed
         found = None
         for row, photo in enumerate(tqdm(plan.photos, disable=None)):
             try:
-                found = pixel_blocks(read_cipher_jpeg(Path(plan.folder, photo)))
+                found = pixel_blocks(read_cipher_jpeg(plan.files.path(photo)))
+            except SealedError:
+                sealed += 1
             except (EvitError, OSError) as error:
-                logger.error("%s: %s", photo, error)
+                fail(photo, getattr(error, "strerror", None) or error)
             else:
                 yield row, found, np.zeros(HUFFMAN, np.int32)
         if found is None:
             raise EvitError(f"nothing in {cipher} could be read: give a folder that evit encrypt wrote")
 
+    for failure in plan.files.failures():
+        fail(*failure)
     written = write_store(out, plan.photos, images(), Tags("pixels"), plan.labels, plan.splits)
-    return written, len(plan.photos) - written
+    log_sealed(sealed)
+    return written, failed

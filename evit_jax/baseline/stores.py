@@ -14,6 +14,7 @@ from input_pipeline.labels import read_labels
 from input_pipeline.parts import Chunk
 from input_pipeline.records import Catalogue, Features, Tags
 from input_pipeline.shards import Shard
+from input_pipeline.text_columns import id_column
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def write_store(
         while some := list(itertools.islice(remaining, CHUNK)):
             rows, lengths, huffman = map(np.stack, zip(*some, strict=True))
             own_labels, own_splits = (None if column is None else column[rows] for column in (labels, splits))
-            own_ids, photos = np.array([ids[row] for row in rows]), np.arange(len(rows))
+            own_ids, photos = id_column([ids[row] for row in rows]), np.arange(len(rows))
             written += len(rows)
             yield Chunk(Catalogue(own_ids, own_labels, own_splits, photos), Features(lengths, huffman), tags)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evit_base.locations import bucket_path
-from evit_base.text import printable
+from evit_base.locations import bucket_path, is_remote, locate
 from evit_jax.errors import EvitError
+from evit_jax.evaluation.cautions import check_vectors, count_trained_on, warn_of_lone_images
 from evit_jax.evaluation.files import Embeddings, ids_path, read_embeddings
 from evit_jax.evaluation.metrics import Measures, mean_scores, measure
 from evit_jax.evaluation.provenance import read_provenance, workdir_of
@@ -106,7 +106,9 @@ def load_runs(
     for folder in filter(os.path.isdir, [*paths, data] if data else paths):
         with suppress(OSError):
             refuse_only_sealed(folder, iter_cipher_ids(folder))
-    paths_once = list(dict.fromkeys(bucket_path(path) or Path(path).resolve() for path in paths))
+    paths_once = list(
+        dict.fromkeys(locate(path) if is_remote(path) else Path(path).resolve() for path in paths)
+    )
     models = [path for path in paths_once if path.is_dir()]
     store = _features(data, models[0]) if models else open_features(data) if data else None
     table = _table(labels, split_column, store)
@@ -121,17 +123,14 @@ def load_runs(
     present = (rows >= 0).all(axis=0)
     classes = text_column([table.labels[entry] for entry in wanted[present]])
     queries = None if queries is None else queries[present]
-    _warn_of_lone_images(classes, queries)
+    warn_of_lone_images(classes, queries)
     runs = []
     for name, path, file, own in zip(short_names(paths_once), paths_once, files, rows, strict=True):
         ids, vectors = file.ids[own[present]], file.embeddings[own[present]]
-        if len(empty := ids[~vectors.any(axis=1)]):
-            raise EvitError(
-                f"{path} has a vector of zeros for {empty[0]}, which ranks nothing: embed it again"
-            )
+        check_vectors(path, ids, vectors, classes)
         noted = file.metadata.get("workdir")
         workdir = workdir_of(path) if path in models else noted and (path.parent / str(noted)).resolve()
-        seen = _count_trained_on(name, ids, workdir or None)
+        seen = count_trained_on(name, ids, workdir or None)
         runs.append(Run(name, vectors, classes, workdir or None, queries, rerank, seen))
     return runs
 
@@ -174,17 +173,6 @@ def _embedded(model: Path, store: FeatureStore, table: Labels, wanted: np.ndarra
     return Embeddings(store.catalogue.ids[rows], vectors, {})
 
 
-def _count_trained_on(name: str, ids: np.ndarray, workdir: Path | None) -> int:
-    seen = ids[read_provenance(workdir).covers(ids.tolist())] if workdir else ids[:0]
-    if len(seen):
-        logger.warning(
-            "warning: the model of %s was trained on %d of the %d photos scored, such as %s, so its scores "
-            "are too high: hold test photos out with evit split",
-            *(printable(name), len(seen), len(ids), printable(str(seen[0]))),
-        )
-    return len(seen)
-
-
 def _rows_of(entries: np.ndarray, table: Labels, file: Embeddings, path: Path) -> np.ndarray:
     """The row of `file` for each of the label file's `entries`, or -1."""
     entry_of_row = table.rows_of(file.ids.tolist())
@@ -210,13 +198,3 @@ def _rows_of(entries: np.ndarray, table: Labels, file: Embeddings, path: Path) -
             *(len(missing), len(entries), table.files[missing[0]], path),
         )
     return rows
-
-
-def _warn_of_lone_images(labels: np.ndarray, queries: np.ndarray | None) -> None:
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    lone = sizes[classes] == 1 if queries is None else ~np.isin(classes[queries], classes[~queries])
-    if lone.any() and len(labels) > 1:
-        what = (
-            "images are alone in their class" if queries is None else "queries have no match in the gallery"
-        )
-        logger.warning("warning: %d of %d %s, and score 0", lone.sum(), len(lone), what)

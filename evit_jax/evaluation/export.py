@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from evit_base.atomic import replace_file
-from evit_base.guard import check_output
+from evit_base.guard import check_output, start_of
+from evit_base.locations import locate
 from evit_jax.errors import require_extra
 from evit_jax.models.saved import load_model, model_files
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
@@ -34,7 +35,7 @@ def export_encoder(
     """
     if as_onnx := Path(out).suffix.lower() == ".onnx":
         require_extra("onnx", "onnx", "onnxruntime")
-    check_output(out, model_files(model), _is_export, "is not an exported encoder")
+    check_output(locate(out), model_files(model), _is_export, "is not an exported encoder")
     encoder = load_model(model)
     encoder = dataclasses.replace(encoder, config=encoder.config.portable)
     width = encoder.check_dim(dim)
@@ -60,7 +61,13 @@ def export_encoder(
 
 
 def _is_export(path: Path) -> bool:
-    """The ending `.onnx` proves nothing: other people's models have it too."""
-    with path.open("rb") as file:
-        start = file.read(4096)
-    return path.suffix.lower() == ".stablehlo" or _MLIR_MAGIC in start or _PRODUCER.encode() in start[:32]
+    """Neither ending proves anything: other people's models have them too."""
+    if _MLIR_MAGIC not in (start := start_of(path)):
+        return _PRODUCER.encode() in start[:32]
+    try:
+        inputs = jax.export.deserialize(bytearray(path.read_bytes())).in_avals
+    except OSError:
+        raise
+    except Exception:  # FlatBuffers checks nothing, so other bytes fail in any way.
+        return False
+    return [each.shape[1:] for each in inputs] == [(BLOCKS, LENGTHS), (HUFFMAN,)]

@@ -1,6 +1,6 @@
 """Retrieval scores, from where in its ranking each query finds the rows of its own class."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.ranking import Vectors, ranked, similarity_blocks, unit_rows
+from input_pipeline.text_columns import text_column
 
 DEPTH = 100
 BLOCK_SIMILARITIES = 1 << 20
@@ -51,7 +52,7 @@ def measure(
         recall_at_100: The share of the relevant rows that are among the best 100.
         hit_at_1, hit_at_2, hit_at_4, hit_at_8: 1 if any of so many is a hit: metric learning's Recall@k.
     """
-    shape, classes = np.shape(embeddings), np.unique(np.asarray(labels), return_inverse=True)[1]
+    shape, classes = np.shape(embeddings), np.unique(_column(labels), return_inverse=True)[1]
     if len(shape) != 2 or classes.shape != shape[:1]:
         raise EvitError(f"embeddings of shape {shape} need one label a row, not {classes.shape}")
     if len(classes) < 2:
@@ -78,7 +79,7 @@ def retrieval_scores(embeddings: Vectors, labels: ArrayLike) -> dict[str, float]
 
 def mean_scores(scores: QueryScores, labels: ArrayLike) -> dict[str, float]:
     """The same from scores that are already known, and the queries' labels."""
-    sizes = np.unique(np.asarray(labels), return_counts=True)[1]
+    sizes = np.unique(_column(labels), return_counts=True)[1]
     means = {name: float(values.mean()) for name, values in scores.items()}
     return {**means, "queries": int(sizes.sum()), "classes": len(sizes)}
 
@@ -94,6 +95,12 @@ def precision_recall_curve(
 ) -> tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]:
     """The recalls and precisions of `measure`."""
     return measure(embeddings, labels, points=points)[1:]
+
+
+def _column(labels: ArrayLike) -> np.ndarray:
+    """NumPy would pad a list of names to its longest."""
+    is_text = isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
+    return text_column(cast(list[str], labels)) if is_text else np.asarray(labels)
 
 
 def _scores(hits: Bool[np.ndarray, "block ranks"], points: int) -> tuple[QueryScores, np.ndarray]:

@@ -13,13 +13,15 @@ Vectors = Float[np.ndarray, "rows dim"]
 
 def unit_rows(embeddings: Vectors) -> Vectors:
     """Float32 rows of unit length, however small or large they were. A row of zeros stays."""
-    vectors = np.asarray(embeddings, np.float32)
+    if (vectors := np.asarray(embeddings)).dtype != np.float64:
+        vectors = vectors.astype(np.float32, copy=False)
     if not np.isfinite(vectors).all():
         raise EvitError("the embeddings hold NaN or infinity: train the model again at a lower learning rate")
     if not vectors.any():
         raise EvitError("the embeddings are all zero, so they rank nothing: embed the photos again")
     # A power of two changes no digit, and keeps the squares within float32's range.
     vectors = np.ldexp(vectors, -np.frexp(np.abs(vectors).max(axis=1, keepdims=True))[1])
+    vectors = vectors.astype(np.float32, copy=False)
     norms = np.linalg.norm(vectors, axis=1, keepdims=True)
     return vectors / np.where(norms > 0, norms, 1)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,10 +110,17 @@ def read_experiment(source: str | Path) -> Experiment:
 
 def datasets_from(options: Sequence[str]) -> dict[str, str]:
     """Reads `[NAME=]FEATURES` options. Features without a name are called `test`."""
-    pairs = [option.split("=", 1) if "=" in option.split("/")[0] else ["test", option] for option in options]
+    pairs = list(map(_named, options))
     if len(dict(pairs)) < len(pairs):
         raise EvitError("two datasets have one name: write --data a=FEATURES --data b=FEATURES")
     return dict(pairs)
+
+
+def _named(option: str) -> tuple[str, str]:
+    """A path such as `lr=0.1/features.npz` is taken whole, if that is the only way in which it exists."""
+    name, sign, path = option.partition("=")
+    whole = not sign or "/" in name or (os.path.exists(option) and not os.path.exists(path))
+    return ("test", option) if whole else (name, path)
 
 
 def _file(source: str) -> Path | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evit_base.locations import Location
 from evit_base.text import printable
 from evit_jax.experiments.design import Experiment, read_experiment
-from evit_jax.experiments.results import Row, result_rows, write_results
+from evit_jax.experiments.results import Row, check_results, result_rows, write_results
 from evit_jax.experiments.runs import Dataset, recorded, run_all, summary
 from evit_jax.experiments.trials import distinct_runs, expand, part
 from evit_jax.training.hosts import is_leader, together
@@ -50,6 +50,8 @@ def run_experiment(
     """
     experiment = experiment if isinstance(experiment, Experiment) else read_experiment(experiment)
     with together():
+        if is_leader():
+            check_results(workdir)
         trials = expand(experiment, {name: Dataset.open(path) for name, path in data.items()}, overrides)
     runs = distinct_runs(trials)
     own = part(runs, shard or Shard(), depth)

@@ -20,7 +20,7 @@ from evit_jax.training.parallel import check_batch, step_flops
 from evit_jax.training.record.identity import identify
 from evit_jax.training.record.speed import duration, peak_flops
 from evit_jax.training.record.workdir import Workdir
-from evit_jax.training.run import Data, Init, checked_inputs
+from evit_jax.training.run import Data, Init, checked_inputs, start_cautions
 from evit_jax.training.state import state_shapes, with_architecture
 
 logger = logging.getLogger(__name__)
@@ -92,9 +92,8 @@ def check(
     # Making a state, even as shapes, runs the objective's own checks.
     state_shapes(config, shape.classes)
     weights = jax.tree.leaves(variable_shapes(config.model.saved).get("params"))
-    for caution in config.goal.cautions(config, has_views) + config.goal.size_cautions(
-        config, photos or sys.maxsize
-    ):
+    cautions = config.goal.cautions(config, has_views) + start_cautions(init)
+    for caution in cautions + config.goal.size_cautions(config, photos or sys.maxsize):
         logger.warning("warning: %s", caution)
     return Checked(config, shape, photos, sum(leaf.size for leaf in weights))
 

@@ -2,19 +2,23 @@
 
 import logging
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
+from evit_base.guard import check_writable
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
 from evit_jax.experiments.design import datasets_from, read_experiment
 from evit_jax.experiments.devices import DEVICES, find_device, tpu_slice
 from evit_jax.experiments.job import Job
 from evit_jax.experiments.plan import check, check_memory
+from evit_jax.experiments.results import check_results
 from evit_jax.experiments.runs import Dataset, recorded
 from evit_jax.experiments.trials import distinct_runs, expand
 from evit_jax.models.saved import model_files
 from evit_jax.training.config import Config
 from evit_jax.training.config.reader import read_config
+from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import Data
 from evit_jax.training.state import with_architecture_of
 from input_pipeline.records import Tags
@@ -38,6 +42,7 @@ def check_run(job: Job) -> None:
     data, init = (path if path and _visible(job, path) else None for path in (job.data, job.init))
     # With a starting model that cannot be seen, the run's architecture is not known.
     workdir = job.workdir if job.shares_files and not is_remote(job.workdir) and init == job.init else None
+    _check_workdir(job, lambda path: Workdir(path).check_writable())
     _check(job, config, data, init, workdir)
 
 
@@ -45,8 +50,7 @@ def check_experiment(job: Job) -> list[Wave]:
     """Refuses an experiment in which a run must fail."""
     if job.init or job.profile:
         raise EvitError("--init and --profile are for a single run: give an experiment's stages an init")
-    if job.shares_files and os.path.isfile(job.workdir):
-        raise EvitError(f"{job.workdir} is a file: give a folder as --workdir")
+    _check_workdir(job, check_results)
     paths = datasets_from(job.datasets or [job.data])
     stores = {path: open_features(path) for path in dict.fromkeys(paths.values()) if _visible(job, path)}
     data = {
@@ -69,6 +73,21 @@ def check_experiment(job: Job) -> list[Wave]:
         results = [seen and recorded(run, job.workdir) for run in runs if len(run.ancestors) == depth]
         waves.append(Wave(len(results), [n for n, each in enumerate(results) if not isinstance(each, dict)]))
     return waves
+
+
+def _check_workdir(job: Job, check_outputs: Callable[[str], None]) -> None:
+    if not job.shares_files or is_remote(job.workdir):
+        return
+    Workdir(job.workdir).check_is_folder()
+    try:
+        check_writable(job.workdir)
+    except EvitError as error:
+        if job.target == "local":
+            raise
+        # A cluster's nodes may have disks, and rights, that this machine has not.
+        logger.warning("warning: seen from here, %s", error)
+    else:
+        check_outputs(job.workdir)
 
 
 def _check(job: Job, config: Config, data: Data | None, init: str | None, workdir: str | None) -> None:

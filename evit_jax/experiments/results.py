@@ -7,11 +7,13 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from evit_base.atomic import atomic_file, replace_file
+from evit_base.guard import check_page, check_replaceable
 from evit_base.locations import Location, locate
 from evit_base.text import printable
 from evit_jax.evaluation.pages import render_page
 from evit_jax.experiments.runs import Scores
 from evit_jax.experiments.trials import Trial
+from evit_jax.training.record.workdir import Workdir
 from input_pipeline.tables import write_table
 
 SCORES = {"validation_map_at_100_hits": "validation hits", "map_at_100_hits": "hits", "map_at_100": "strict"}
@@ -67,6 +69,14 @@ def markdown(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+
+
+def check_results(workdir: Location) -> None:
+    """Refuses a workdir in which `write_results` would fail, or would replace anything but earlier tables."""
+    (folder := Workdir(workdir)).check_is_folder()
+    check_replaceable(folder.path / "results.csv", (), b",note,folders", "an experiment's table")
+    check_replaceable(folder.path / "results.txt", (), b"| seeds |", "an experiment's table")
+    check_page(folder.path / "report.html")
 
 
 def write_results(workdir: Location, title: str, rows: Sequence[Row]) -> None:

@@ -21,27 +21,24 @@ from evit_base.locations import Location, locate
 from evit_base.text import printable
 from evit_base.workers import process_pool, run_task
 from evit_jax.errors import EvitError
-from evit_jax.evaluation.embedder import Embedder
-from evit_jax.evaluation.evaluate import Run as Scored
-from evit_jax.evaluation.files import write_embeddings
 from evit_jax.evaluation.provenance import write_provenance
-from evit_jax.evaluation.selection import catalogue_labels, scored_entries
+from evit_jax.experiments.scoring import VERSION, Scores, read_scores, score_run, scored_rows
+from evit_jax.experiments.scoring import summary as summary
 from evit_jax.models.saved import load_model
 from evit_jax.training.config import FREE_FIELDS, Config, flat_fields
 from evit_jax.training.hosts import from_leader, is_leader, together
 from evit_jax.training.loop import train
 from evit_jax.training.preemption import stop_requests
 from evit_jax.training.record.workdir import Workdir
-from input_pipeline.records import Catalogue, FeatureStore, Tags
+from evit_jax.training.run import Data
+from input_pipeline.records import FeatureStore, Tags
 from input_pipeline.store import open_features
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
 SCORES_FILE, FAILURE_FILE = "scores.json", "failure.txt"
 # A resumed run may change these, but they are part of a folder's name.
 _NAMING = ("steps", "accumulate", "remat")
-Scores = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Dataset:
     @classmethod
     def of(cls, path: str | Path, store: FeatureStore) -> "Dataset":
         """The same, for a store that is open."""
-        if len(_test_rows(store.catalogue)[0]) < 2:
+        if len(scored_rows(store.catalogue)[0]) < 2:
             raise EvitError(f"{path} has no labelled test rows: extract it with --labels and --split-column")
         if not (split := store.catalogue.splits is not None):
             logger.warning(
@@ -150,6 +147,8 @@ def _attempt(run: Run, workdir: epath.Path) -> Scores | str:
     folder = workdir / run.name
     with together():
         done = is_leader() and (folder / SCORES_FILE).exists()
+        if is_leader() and not done:
+            Workdir(folder).check_writable()
         if is_leader() and not done and (folder / FAILURE_FILE).exists():
             (folder / FAILURE_FILE).unlink(missing_ok=True)
     if not from_leader(np.array(done)):
@@ -169,61 +168,36 @@ def _attempt(run: Run, workdir: epath.Path) -> Scores | str:
     return recorded(run, workdir) or "only host 0 sees the workdir"
 
 
-def read_scores(path: Path) -> Scores:
-    """The scores that a finished run left."""
-    try:
-        scores = dict(json.loads(path.read_bytes()))
-        version = int(scores.pop("version"))
-    except (ValueError, TypeError, KeyError) as error:
-        raise EvitError(f"{path} is damaged: delete it to score the run again") from error
-    if version > VERSION:
-        raise EvitError(f"{path} has scores format {version}: upgrade evit-jax to read it")
-    return scores
-
-
 def _train_and_score(run: Run, workdir: epath.Path) -> Scores:
     folder, init = workdir / run.name, workdir / run.init.name if run.init else None
     with together():
         if init and not (init / SCORES_FILE).exists():
             raise EvitError("the run that it starts from failed")
         store, start = open_features(run.data.path, run.config.input_memory), time.monotonic()
-    with stop_requests() as requested:
-        # A run that is stopped in its last step is finished, but the runs after it must not begin.
-        if signal := requested(train(run.config, store, folder, init).step):
-            raise Stopped(signal)
+    _train(run, store, workdir)
     seconds = time.monotonic() - start
     with together():
         if is_leader():
             write_provenance(folder, (), run.data.path, folder)
-        return _score(store, Workdir(folder)) | {"seconds": seconds} if is_leader() else {}
+        return score_run(store, Workdir(folder)) | {"seconds": seconds} if is_leader() else {}
 
 
-def _score(store: FeatureStore, workdir: Workdir) -> Scores:
-    (rows, queries), model = _test_rows(store.catalogue), load_model(workdir.path)
-    embeddings = Embedder(model).embed_rows(store, rows)
-    note = {"model": model.fingerprint, "workdir": "."}
-    write_embeddings(workdir.path / "test-embeddings.npz", store.catalogue.ids[rows], embeddings, note)
-    scores = Scored("", embeddings, np.asarray(store.catalogue.labels)[rows], queries=queries).scores
-    scores |= {name: score for name, score in workdir.best.items() if name != "step"}
-    if workdir.metrics.exists():
-        losses = [json.loads(line)["loss"] for line in workdir.metrics.read_bytes().splitlines()]
-        scores |= {"first_loss": losses[0], "last_loss": losses[-1]}
-    return scores
+def _train(run: Run, data: Data, workdir: epath.Path) -> None:
+    """A run that has its scores is not visited again, so this is where a starting model is mended."""
+    init = workdir / run.init.name if run.init else None
+    with together():
+        spoiled = is_leader() and init is not None and not _opens(init)
+    if run.init and from_leader(np.array(spoiled)):
+        _train(run.init, run.init.data.path, workdir)
+    with stop_requests() as requested:
+        # A run that is stopped in its last step is finished, but the runs after it must not begin.
+        if signal := requested(train(run.config, data, workdir / run.name, init).step):
+            raise Stopped(signal)
 
 
-def _test_rows(catalogue: Catalogue) -> tuple[np.ndarray, np.ndarray | None]:
+def _opens(model: epath.Path) -> bool:
     try:
-        return scored_entries(catalogue_labels(catalogue))
+        load_model(model)
     except EvitError:
-        return np.empty(0, int), None
-
-
-def summary(result: Scores | str) -> str:
-    """A run's result in one line."""
-    if isinstance(result, str):
-        return f"failed: {result}"
-    losses = (
-        f"; loss {result['first_loss']:.2f} to {result['last_loss']:.2f}" if "last_loss" in result else ""
-    )
-    scores = f"{result['map_at_100_hits']:.3f} hits, {result['map_at_100']:.3f} strict"
-    return f"{scores}{losses} in {result['seconds']:.0f} s"
+        return False
+    return True

@@ -14,6 +14,7 @@ def fit_only(config: Config, data: Data, workdir: Workdir, init: Init) -> None:
     """Fits the statistics to the train rows, labelled or not, and saves the model."""
     with together():
         if is_leader():
+            workdir.check_writable()
             _, store, _, examples, _ = checked_inputs(config, data, init)
             with workdir.held():
                 workdir.claim(identify(config, store, None))

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import errno
 import logging
 import os
 import re
@@ -67,11 +68,12 @@ def train(
     config = config if isinstance(config, Config) else read_config(config)
     ENCODERS.check(config.model)
     folder = Workdir(workdir)
-    if not config.model.learns:
-        fit_only(config, data, folder, init)
-        outcome = Outcome(0)
-    else:
-        with _explained_failures(), stop_requests() as stop_signal, ExitStack() as stack:
+    with _explained_failures(), ExitStack() as stack:
+        if not config.model.learns:
+            fit_only(config, data, folder, init)
+            outcome = Outcome(0)
+        else:
+            stop_signal = stack.enter_context(stop_requests())
             outcome = _go_on(*open_run(config, data, folder, init, devices, stack), stop_signal, profile)
     if outcome.signal:
         logger.info("stopped and saved at step %d: run the same command to resume", outcome.step)
@@ -83,11 +85,17 @@ def train(
 
 @contextmanager
 def _explained_failures() -> Iterator[None]:
-    """Puts into words the two failures of a device that are no fault of the code."""
+    """Puts into words the failures of a disk or a device that are no fault of the code."""
     try:
         yield
     except EvitError:
         raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Still the system's error, which an experiment or a scheduler takes for one that may pass.
+        words = f"{error.strerror}: make room, and run the same command to resume"
+        raise OSError(error.errno, words, error.filename) from error
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise EvitError("a step does not fit in memory: raise accumulate, or set remat=true") from error

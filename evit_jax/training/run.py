@@ -17,6 +17,7 @@ import numpy as np
 from evit_base.locations import locate
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import workdir_of, write_provenance
+from evit_jax.models.checkpoint import saved_steps
 from evit_jax.models.checkpoint_files import plain_path
 from evit_jax.models.compilation import cached_compilation
 from evit_jax.models.encoder import Variables
@@ -31,7 +32,7 @@ from evit_jax.training.hosts import from_leader, gather_text, is_leader, togethe
 from evit_jax.training.parallel import Parallel, make_parallel
 from evit_jax.training.record.checkpoints import Checkpoints
 from evit_jax.training.record.identity import Identity, differences, identify
-from evit_jax.training.record.logbook import Logbook
+from evit_jax.training.record.logbook import Logbook, logged_lines
 from evit_jax.training.record.mending import mend_model
 from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.state import initial_state, state_shapes, with_architecture
@@ -96,12 +97,14 @@ def open_run(
 ) -> tuple[Run, TrainState]:
     """Returns the run and its state, the same on every host. `stack` closes what is opened."""
     with together():
+        if is_leader():
+            workdir.check_writable()
         config, store, model, examples, held_out = checked_inputs(config, data, init)
         parallel = make_parallel(config, devices)
         identity = identify(config, store, model)
     _check_hosts_agree(identity)
     cautions = config.goal.cautions(config, len(examples.rows) > len(examples.labels))
-    cautions += config.goal.size_cautions(config, len(examples.labels)) + _start_cautions(init)
+    cautions += config.goal.size_cautions(config, len(examples.labels)) + start_cautions(init)
     for caution in cautions * is_leader():
         logger.warning("warning: %s", caution)
 
@@ -161,10 +164,15 @@ def _starting_model(init: Init, store: FeatureStore) -> Model | None:
     return model
 
 
-def _start_cautions(init: Init) -> list[str]:
-    folder = workdir_of(init)
+def start_cautions(init: Init) -> list[str]:
+    """Says so if `init` names a run that has not ended."""
     # A checkpoint that is named by its step is what was meant.
-    if not folder or "checkpoints" in Path(str(init)).parts[-2:] or not (left := Workdir(folder).steps_left):
+    if not (folder := workdir_of(init)) or Path(str(init)).parent.name == "checkpoints":
+        return []
+    run = Workdir(folder)
+    # A run may have a model before its first checkpoint, and a finished one may have lost its checkpoints.
+    done = saved_steps(run.checkpoints) or [int(line["step"]) for line in logged_lines(run)]
+    if not done or (left := run.steps - max(done)) <= 0:
         return []
     return [f"the run in {folder} has {left:,} steps left, so --init starts from an unfinished model"]
 

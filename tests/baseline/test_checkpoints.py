@@ -135,7 +135,12 @@ def test_bad_checkpoints_get_one_line(evit, torch, their_state, write_pth, refus
     state = their_state("arcface")
     path = write_pth(state)
     attempt(path, "5 heads do not divide a width of 32", "--heads", 5)
-    for content in (path.read_bytes()[:100_000], b"", b"some text"):
+    attempt(tmp_path, "give the .pth itself")
+    attempt("http://127.0.0.1:1/a.pth", "give the .pth itself")
+    whole = path.read_bytes()
+    at = whole.index(max(state.values(), key=np.size).tobytes())
+    changed = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+    for content in (changed, whole[:100_000], b"", b"some text"):
         path.write_bytes(content)
         attempt(path, "cut short, damaged or not a PyTorch file")
     attempt(write_pth({"conv1.weight": np.zeros((2, 2))}), "not a checkpoint of the EViT baseline")
@@ -201,3 +206,23 @@ def test_an_import_never_replaces_another_model(evit, write_pth, their_state, tm
     result = evit("baseline", "import", write_pth(their_state("moco")), folder, "--heads", 4)
     assert (result.status, "holds another model" in result.err) == (1, True)
     assert load_model(folder).fingerprint == before
+
+
+def test_a_trainers_checkpoint_and_a_strangers_weights_are_kept(
+    evit, refused, write_pth, their_state, tmp_path
+):
+    theirs, folder = write_pth(their_state("arcface")), tmp_path / "model"
+    before, weights = theirs.read_bytes(), folder / "model.safetensors"
+    assert evit("baseline", "import", theirs, folder).status == 0
+    refused(evit("baseline", "export", folder, theirs), "is not a checkpoint that evit exported")
+    assert theirs.read_bytes() == before
+
+    # An import that was cut short, or has been damaged since, is done again.
+    for spoil in ((folder / "model.json").unlink, lambda: weights.write_bytes(b"other weights")):
+        spoil()
+        assert evit("baseline", "import", theirs, folder).status == 0
+        load_model(folder)
+    (folder / "model.json").unlink()
+    weights.write_bytes(b"other weights")
+    refused(evit("baseline", "import", theirs, folder), "is another model's")
+    assert weights.read_bytes() == b"other weights"

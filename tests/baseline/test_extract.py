@@ -126,3 +126,10 @@ def test_mistakes_get_one_line_and_nothing_is_lost(evit, refused, photos, tmp_pa
     (empty / "bad.jpg").write_bytes(b"no picture")
     assert "could be read" in evit("baseline", "extract", empty, out).err
     assert out.read_bytes() == before
+
+
+def test_thumbnail_caches_and_what_is_excluded_are_counted_and_skipped(evit, photos, tmp_path):
+    shutil.copytree(photos / "cats", photos / "@eaDir")
+    outcome = evit("baseline", "extract", photos, tmp_path / "o.npz", "--exclude", "cats")
+    assert (outcome.status, "3 in thumbnail caches" in outcome.err) == (0, True)
+    assert read(tmp_path / "o.npz")[0].ids.tolist() == ["grey"]

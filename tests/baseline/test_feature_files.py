@@ -173,3 +173,29 @@ def test_pixels_are_what_a_viewer_shows(evit, photo_folder, tmp_path):
     image = Image.open(io.BytesIO((cipher / store.catalogue.ids[0]).read_bytes()))
     image.draft("L", None)
     assert np.array_equal(store.read([0]).lengths[0, 26, :64], np.asarray(image)[8:16, 16:24].ravel())
+
+
+def test_pixels_pass_over_sealed_files(evit, photo_folder, tmp_path):
+    cipher, key = tmp_path / "cipher", ("--key", tmp_path / "key")
+    evit("keygen", key[1])
+    evit("encrypt", photo_folder / "kind0" / "photo0.jpg", cipher, *key, "--scheme", "paper")
+    evit("encrypt", photo_folder / "kind0" / "photo1.jpg", cipher / "more", *key, "--scheme", "sealed")
+    outcome = evit("baseline", "pixels", cipher, tmp_path / "pixels.npz")
+    assert (outcome.status, "passed over 1 sealed file" in outcome.err) == (0, True)
+    assert len(open_features(tmp_path / "pixels.npz").catalogue.ids) == 1
+
+
+@pytest.mark.parametrize("place", [8, 12, 22, 60])
+def test_a_damaged_header_gets_one_line(evit, refused, tmp_path, place):
+    with open(matrices(tmp_path / "m") / "huffman_feature.npy", "r+b") as file:
+        file.seek(place)
+        file.write(b"(\xff(\xff(")
+    refused(evit("baseline", "features", tmp_path / "m", tmp_path / "o.npz"), "huffman_feature.npy is cut")
+
+
+def test_what_a_killed_export_left_is_swept(evit, make_features, tmp_path):
+    (left := tmp_path / "out" / ".evit-partial-0123456789abcdef-difffeature_matrix").parent.mkdir()
+    left.touch()
+    Path(f"{left}.files", "huffman_feature").mkdir(parents=True)
+    assert evit("baseline", "features", make_features(), left.parent, "--layout", "folders").status == 0
+    assert not list(left.parent.glob(".*"))

@@ -196,3 +196,13 @@ def test_primitives_mean_what_they_do_in_jax(name):
 def test_what_has_no_translation_is_named(function, words):
     with pytest.raises(NotExportable, match=words):
         translated(function, FLOATS)
+
+
+def test_stablehlo_replaces_only_an_encoder(evit, tmp_path, small_folder):
+    theirs = bytes(jax.export.export(jax.jit(lambda x: x + 1))(1.0).serialize())
+    for content in (theirs, b"notes"):
+        (out := tmp_path / "e.stablehlo").write_bytes(content)
+        assert "is not an exported encoder" in evit("export", out, "--model", small_folder).err
+        assert out.read_bytes() == content
+    out.unlink()
+    assert [evit("export", out, "--model", small_folder).status for _ in range(2)] == [0, 0]

@@ -107,6 +107,24 @@ def test_scale_changes_nothing_and_zeros_are_refused(folder):
         evit_jax.evaluate("zero.npz", "l.csv")
 
 
+def test_doubles_beyond_the_range_of_floats_are_ranked_rightly():
+    scaled = measure(VECTORS * np.logspace(-200, 200, 200)[:, None], LABELS)
+    assert scaled.scores["map"] == pytest.approx(measure(VECTORS, LABELS).scores["map"], abs=1e-3)
+
+
+def test_vectors_that_are_all_alike_are_warned_of(evit, folder):
+    write_embeddings("same.npz", IDS, np.ones((200, 8), np.float32))
+    assert "the order of the rows decides" in evit("evaluate", "same.npz", "--labels", "l.csv").err
+    assert not evit("evaluate", "e.npz", "--labels", "l.csv").err
+
+
+def test_a_strangers_page_is_kept_and_an_address_is_named(evit, folder):
+    Path("index.html").write_text("<!doctype html>Mine")
+    assert evit("evaluate", "e.npz", "--labels", "l.csv", "--report", "index.html").status == 1
+    assert Path("index.html").read_text() == "<!doctype html>Mine"
+    assert "is an address" in evit("evaluate", "http://127.0.0.1:1/e.npz", "--labels", "l.csv").err
+
+
 @pytest.mark.parametrize(("name", "place"), [("e.npy", 12), ("e.npy", 60), ("e.parquet", 8)])
 def test_a_damaged_file_is_called_so(folder, name, place):
     write_embeddings(name, IDS, VECTORS)
@@ -136,6 +154,11 @@ def test_a_workdir_is_scored_as_its_embeddings_are_and_its_training_photos_are_n
     scores = json.loads(direct.out)
     assert (scores["map"], scores["trained_on"]) == (json.loads(embedded.out)["map"], scores["queries"])
     assert all(f"was trained on {scores['queries']} of" in each.err for each in (direct, embedded))
+
+
+def test_training_photos_are_noticed_in_parquet_too(evit, trained, tmp_path):
+    evit_jax.embed(trained / "f.npz", out := tmp_path / "seen.parquet", trained / "run")
+    assert "was trained on" in evit("evaluate", out, "--data", trained / "f.npz").err
 
 
 def test_the_key_names_the_classes(evit, trained, photo_folder, tmp_path):

@@ -122,6 +122,17 @@ def test_a_failed_save_is_named_and_spares_the_last_checkpoint(tmp_path, caplog)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
 
 
+def test_a_full_disk_is_not_taken_for_a_lack_of_memory(evit, tiny_file, features_file, finished, monkeypatch):
+    def fail(*_, **__):
+        raise ValueError("RESOURCE_EXHAUSTED: Error writing local file [os_error_code='28']")
+
+    shutil.rmtree(finished / "checkpoints" / "8")
+    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.save", fail)
+    outcome = evit("train", tiny_file, "--data", features_file, "--workdir", finished, "--mistake-status", 2)
+    line = f"evit: {finished}/checkpoints/8: No space left on device: make room, and run the same command"
+    assert (outcome.status, outcome.err.splitlines()[-1].startswith(line)) == (1, True)
+
+
 def test_a_failed_write_names_the_log(tmp_path):
     logbook = Logbook(Workdir(tmp_path), 0)
     with files_up_to(1 << 20), pytest.raises(OSError, match=r"too large.*metrics\.jsonl"):
@@ -163,4 +174,4 @@ def test_a_full_disk_gets_one_line_and_the_run_goes_on_once_there_is_room(
     assert "Traceback" not in done.stderr
     for failure in failures:
         assert failure.splitlines()[-1].startswith(f"evit: {tmp_path}/run/")
-        assert "No space left on device" in failure.splitlines()[-1]
+        assert "No space left on device: make room" in failure.splitlines()[-1]

@@ -9,7 +9,7 @@ import yaml
 from evit_jax.cli.main import build_parser
 from evit_jax.errors import EvitError
 from evit_jax.experiments import runs
-from evit_jax.experiments.design import read_experiment, shipped_experiments
+from evit_jax.experiments.design import datasets_from, read_experiment, shipped_experiments
 from evit_jax.experiments.results import result_rows
 from evit_jax.experiments.runs import Dataset, Stopped
 from evit_jax.experiments.trials import distinct_runs, expand, part
@@ -79,6 +79,21 @@ def test_two_stages_and_two_seeds_end_in_a_table(evit, experiment_file, features
     )
     assert json.loads(again.out)["map_at_100"] == pytest.approx(scores[0], abs=1e-4)
     assert "Two &lt;stages&gt;" in (tmp_path / "report.html").read_text()
+
+    # A later stage that is still to be scored has the model that it starts from mended.
+    (tmp_path / arcface["folders"].split()[0] / "scores.json").unlink()
+    (folders[0] / "model" / "model.safetensors").write_bytes(b"cut")
+    mended = evit("experiment", experiment_file, "--data", f"b={features_file}", "--workdir", tmp_path)
+    assert (mended.status, mended.out, "made again" in mended.err) == (0, done.out, True)
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.txt", "report.html"])
+def test_anothers_results_are_refused_before_any_run(evit, grid, trained, features_file, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    for command in (["experiment"], ["launch", "slurm", "--dry-run"]):
+        outcome = evit(*command, grid, "--data", features_file, "--workdir", tmp_path)
+        assert (outcome.status, f"{name} exists" in outcome.err) == (1, True)
+    assert ((tmp_path / name).read_text(), trained) == ("mine", [])
 
 
 def test_a_failure_spares_the_rest_and_only_what_is_left_runs_again(
@@ -202,3 +217,9 @@ def test_launch_warns_of_paths_that_no_volume_holds(evit, grid, features_file):
     inside = evit(*command, "--volume=c:/runs", f"--volume=d:{features_file.parent}").err
     for warning in ("will be lost", "is not sent"):
         assert (warning in outside, warning in inside) == (True, False)
+
+
+def test_a_path_with_an_equals_sign_needs_no_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=0.1").mkdir()
+    assert datasets_from(["lr=0.1", "a=lr=0.1"]) == {"test": "lr=0.1", "a": "lr=0.1"}

@@ -14,7 +14,7 @@ from evit_jax.models.saved import load_model
 from evit_jax.training.loop import Outcome, train
 from evit_jax.training.record.monitor import Monitor
 from evit_jax.training.record.workdir import Workdir
-from evit_jax.training.run import open_run
+from evit_jax.training.run import open_run, start_cautions
 from evit_jax.training.validation import Validator
 from input_pipeline.npz_store import ArrayStore
 
@@ -224,3 +224,10 @@ def test_an_unfinished_start_and_a_long_queue_are_warned_of(tiny, store, finishe
     assert warnings("first") == [False, False]
     shutil.rmtree(finished / "checkpoints" / "8")
     assert warnings("second", "moco.queue_size=100") == [True, True]
+
+
+def test_without_checkpoints_the_log_tells_whether_a_start_is_finished(finished):
+    shutil.rmtree(finished / "checkpoints")
+    assert start_cautions(finished / "model") == []
+    (finished / "metrics.jsonl").write_text('{"step": 3}\n')
+    assert "5 steps left" in start_cautions(finished / "model")[0]

@@ -14,10 +14,27 @@ def test_a_second_run_cannot_enter(tmp_path):
         Workdir(tmp_path).held().__enter__()
 
 
-def test_a_folder_with_another_programs_files_is_refused(tiny, store, tmp_path):
-    (tmp_path / "checkpoints").mkdir()
+@pytest.mark.parametrize("name", ["checkpoints/1", "run.json", "metrics.jsonl", "trained-on.npz"])
+def test_a_folder_with_another_programs_files_is_refused(tiny, store, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
     with pytest.raises(EvitError, match="not written by evit train"):
         Workdir(tmp_path).claim(identify(tiny(), store, None))
+
+
+@pytest.mark.parametrize("command", [["train"], ["launch", "local"], ["experiment"]])
+def test_a_read_only_workdir_is_named_before_the_data_is_read(
+    evit, tiny_file, experiment_file, tmp_path, monkeypatch, command
+):
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)
+    (data := tmp_path / "f.npz").write_text("no features")
+    config = experiment_file if command == ["experiment"] else tiny_file
+    outcome = evit(*command, config, "--data", data, "--workdir", tmp_path / "run")
+    assert (outcome.status, outcome.err.count("\n"), f"{tmp_path} is read-only" in outcome.err) == (
+        1,
+        1,
+        True,
+    )
 
 
 def test_a_run_that_saved_nothing_may_be_replaced(tiny, store, tmp_path):

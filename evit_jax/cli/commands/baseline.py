@@ -99,13 +99,18 @@ def _extract_arguments(parser: argparse.ArgumentParser) -> None:
     _add_labels(parser)
     parser.add_argument("--seed", type=int, default=0, help="stands in for the baseline's keys (default: 0)")
     parser.add_argument("--jobs", type=int, metavar="N", help="photos at a time (default: one for each core)")
+    parser.add_argument(
+        "--exclude", action="append", default=[], metavar="GLOB", help="leave out, as evit encrypt does"
+    )
 
 
 def _extract(args: argparse.Namespace) -> int:
     """Make features from plain photos as the baseline does, for an imported checkpoint."""
     from evit_jax.baseline.extract import extract_features
 
-    report = extract_features(args.photos, args.out, args.labels, args.split_column, args.seed, args.jobs)
+    report = extract_features(
+        args.photos, args.out, args.labels, args.split_column, args.seed, args.jobs, exclude=args.exclude
+    )
     logger.info("wrote the features of %d images to %s: %s", report.done.total(), args.out, report.summary())
     return int(not report.ok)
 

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from evit_base.guard import check_output, check_replaceable
+    from evit_base.guard import check_page
     from evit_jax.errors import EvitError
     from evit_jax.evaluation.evaluate import load_runs
     from evit_jax.evaluation.summary import score_table, summarise
@@ -59,8 +59,7 @@ def run(args: argparse.Namespace) -> None:
     if args.names and not args.key:
         raise EvitError("--names are matched to the hidden labels with the owner's key: give --key too")
     if args.report:
-        check_output(args.report, [*args.embeddings, *filter(None, [args.labels, args.names, args.key])])
-        check_replaceable(args.report, (".html", ".htm"), b"<!doctype html", "a page")
+        check_page(args.report, [*args.embeddings, *filter(None, [args.labels, args.names, args.key])])
     table = read_labels(args.labels, args.split_column) if args.labels else None
     runs = load_runs(
         args.embeddings, table, args.split_column, args.split, data=args.data, rerank=args.rerank

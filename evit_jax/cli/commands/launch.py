@@ -5,6 +5,8 @@ It first makes the checks of `evit plan`. A pre-empted run saves, is queued agai
 
 import argparse
 import dataclasses
+import os
+import sys
 
 from evit_jax.cli.commands.train import add_run_arguments
 
@@ -55,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     given = {field.name: options[field.name] for field in dataclasses.fields(Job)}
     job = Job(**{name: value for name, value in given.items() if value is not None})
     if args.dry_run:
-        print(render(job), end="")
+        # As bytes, since a path need not be text.
+        sys.stdout.buffer.write(os.fsencode(render(job)))
         return 0
     return submit(job)

@@ -13,9 +13,11 @@ from typing import Any
 from etils import epath
 
 from evit_base.atomic import replace_file
+from evit_base.guard import check_writable, start_of
 from evit_base.locations import is_remote, locate
 from evit_jax import __version__
 from evit_jax.errors import EvitError
+from evit_jax.evaluation.provenance import NAME as PROVENANCE
 from evit_jax.models.checkpoint import saved_steps
 from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
@@ -45,8 +47,7 @@ class Workdir:
         if is_remote(self.path):
             yield
             return
-        if self.path.exists() and not self.path.is_dir():
-            raise EvitError(f"{self.path} is a file: give a folder as --workdir")
+        self.check_writable()
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self.path / ".lock", "a") as lock:
             try:
@@ -59,17 +60,28 @@ class Workdir:
                 pass  # Some cluster file systems are mounted without locks, and training works there too.
             yield
 
-    def check(self, identity: Identity) -> Identity:
-        """What `claim` would record. Refuses the run if the folder holds the results of a different one."""
+    def check_writable(self) -> None:
+        """Refuses a place where the run could not be saved."""
+        self.check_is_folder()
+        for folder in (self.path, self.checkpoints, self.model, self.tensorboard):
+            check_writable(folder)
+
+    def check_is_folder(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise EvitError(f"{self.path} is a file: give a folder as --workdir")
+
+    def check(self, identity: Identity) -> Identity:
+        """What `claim` would record. Refuses the run if the folder holds the results of a different one."""
+        self.check_is_folder()
         saved = bool(saved_steps(self.checkpoints))
-        if not self._record.exists():
-            for path in (self.model, self.checkpoints, self.metrics, self._best):
+        if self._record.exists() and (saved or self.has_model):
+            return {**identity, "init": self._check_same(identity, resuming=saved)["init"]}
+        # The record is written first, and vouches for all the rest.
+        if not (self._record.is_file() and FORMAT.encode() in start_of(self._record)):
+            provenance = self.path / PROVENANCE
+            for path in (self._record, self.model, self.checkpoints, self.metrics, self._best, provenance):
                 if path.exists():
                     raise EvitError(f"{path} was not written by evit train: use an empty --workdir")
-        elif saved or self.has_model:
-            identity = {**identity, "init": self._check_same(identity, resuming=saved)["init"]}
         return identity
 
     def claim(self, identity: Identity) -> None:
@@ -91,10 +103,9 @@ class Workdir:
         return self._read(self._best) if self._best.exists() and self.has_model else {}
 
     @property
-    def steps_left(self) -> int:
-        """Of the recorded run, after its last checkpoint. Zero if it has none to tell by."""
-        done = saved_steps(self.checkpoints) if self._record.exists() else []
-        return max(self._read(self._record).get("config", {}).get("steps", 0) - max(done), 0) if done else 0
+    def steps(self) -> int:
+        """How many the recorded run was last asked to take."""
+        return self._read(self._record).get("config", {}).get("steps", 0) if self._record.exists() else 0
 
     def offer(self, model: Model, step: int, scores: dict[str, float], metric: str) -> None:
         """Keeps `model` if no better one is kept. Any model with scores beats one without."""

@@ -1,5 +1,7 @@
 """The report's figures. Each takes one entry for each run, by name, and gives a run the same colour."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,7 +13,10 @@ from sklearn.manifold import TSNE
 
 MAP_CLASSES = 10
 MAP_IMAGES_PER_CLASS = 30
-_MOST_NAMED_CLASSES = 40
+# In inches. Any wider, and its words cannot be read once a phone has shrunk it.
+_WIDTH = 4.8
+_LEGEND_LETTERS = 56
+_MOST_NAMED_CLASSES = 32
 _LONGEST_LABEL = 20
 _MARKERS = "osD^vP*Xph"
 
@@ -19,7 +24,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 
 def precision_recall_figure(curves: Mapping[str, Curve]) -> Figure:
-    figure, axes = _figure(7, 4.2)
+    figure, axes = _figure(3.6)
     for recall, precision in curves.values():
         axes.plot(recall, precision)
     axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
@@ -29,12 +34,13 @@ def precision_recall_figure(curves: Mapping[str, Curve]) -> Figure:
 
 def class_figure(classes: Sequence[str], scores: Mapping[str, np.ndarray], score_name: str) -> Figure:
     """A dot for each class and run, with the classes in the order given."""
-    figure, axes = _figure(10, 3.4)
+    figure, axes = _figure(3.6)
     for number, values in enumerate(scores.values()):
         axes.plot(np.arange(1, len(classes) + 1), values, _MARKERS[number % len(_MARKERS)], ms=4, alpha=0.85)
     axes.set(ylabel=score_name, ylim=(-0.02, 1.02))
     if len(classes) <= _MOST_NAMED_CLASSES:
-        axes.set_xticks(np.arange(1, len(classes) + 1), map(_short, classes), rotation=90, parse_math=False)
+        names = [_short(name) for name in classes]
+        axes.set_xticks(np.arange(1, len(classes) + 1), names, rotation=90, size=8, parse_math=False)
     else:
         axes.set_xlabel("Class, by its row in the table below")
     _legend(axes, list(scores))
@@ -57,7 +63,7 @@ def map_figure(embeddings: np.ndarray, labels: np.ndarray) -> Figure:
     # Starting from principal components divides by their spread, which a collapsed model lacks.
     tsne = TSNE(perplexity=perplexity, metric="cosine", method="exact", init="random", random_state=0)
     points = tsne.fit_transform(embeddings)
-    figure, axes = _figure(5.4, 4)
+    figure, axes = _figure(3.6)
     classes = np.unique(labels)
     for label, marker, colour in zip(classes, _MARKERS, colormaps["tab10"](np.arange(10)), strict=False):
         axes.plot(*points[labels == label].T, marker, color=colour, ms=4.5, alpha=0.85)
@@ -69,27 +75,34 @@ def map_figure(embeddings: np.ndarray, labels: np.ndarray) -> Figure:
 
 def training_figure(quantity: str, curves: Mapping[str, Curve], runs: Sequence[str]) -> Figure:
     """`quantity` against the step. `runs` lists every run, with or without a curve, to fix the colours."""
-    figure, axes = _figure(4.8, 3.2)
+    figure, axes = _figure(3)
     for name, (steps, values) in curves.items():
         axes.plot(steps, values, ".-" if len(steps) < 30 else "-", color=f"C{runs.index(name)}")
     axes.set_xlabel("Step")
     axes.set_ylabel(quantity, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _legend(axes, list(curves), beside=False)
+    _legend(axes, list(curves))
     return figure
 
 
-def _figure(width: float, height: float) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(width, height), layout="constrained")
+def _figure(height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
     axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e9ef")
     return figure, axes
 
 
-def _legend(axes: Axes, names: Sequence[str], beside: bool = True) -> None:
-    place: dict = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {"loc": "best"}
-    legend = axes.legend(axes.lines, names, frameon=False, fontsize=9, **place)
+def _legend(axes: Axes, names: Sequence[str]) -> None:
+    """Below the plot, in as many columns as fit. The figure grows to hold it."""
+    lines = ["\n".join(textwrap.wrap(name, _LEGEND_LETTERS)) for name in names]
+    columns = max(1, _LEGEND_LETTERS // (max(map(len, names)) + 7))
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(names) / columns))
+    legend = figure.legend(
+        axes.lines, lines, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+    )
     for text in legend.get_texts():
         # Matplotlib would read a name with dollar signs as a formula.
         text.set_parse_math(False)

@@ -1,5 +1,6 @@
 """What each scheme hides and leaks, measured on the user's own photos."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,20 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from evit_jax.audit.collection import Collection, collect
 from evit_jax.audit.recognition import COPIES, Described, found_first, predict_labels, search_alike
 from evit_jax.audit.sizes import crowding, found_by_size, predict_by_size, search_by_size
 from evit_jax.audit.specimens import Specimen
 from evit_jax.audit.unshuffling import unshuffle
+from evit_jax.audit.verdict import verdict
 from evit_jax.cipher.codec import check_settings
 from evit_jax.cipher.labelling import FOLDERS
-from evit_jax.cipher.report import Report
+from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.sources import Source
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES, SEALED
 from input_pipeline.folder_labels import FolderLayout
 from input_pipeline.labels import read_labels
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _PER_CLASS = ("psnr_db", "npcr_percent", "uaci_percent")
@@ -31,16 +36,19 @@ class Audit:
     """The result of `audit`.
 
     Attributes:
-        figures: Plain data, ready for JSON. An attack that had too few photos or labels is None.
+        figures: Plain data, ready for JSON, with the `verdict`. An attack that had too few photos or
+            labels is None.
         examples: The attacks' targets.
         layouts: The outlines drawn after unshuffling the first of `examples`.
         report: The files that were passed over or could not be read.
+        likest: The photos that were laid out, each with its outline, the likest first.
     """
 
     figures: dict[str, Any]
     examples: list[Specimen]
     layouts: list[np.ndarray]
     report: Report
+    likest: Sequence[tuple[Specimen, np.ndarray]] = ()
 
 
 def audit(
@@ -49,7 +57,7 @@ def audit(
     *,
     limit: int = 2000,
     quality: int = DEFAULT_QUALITY,
-    steps: int = 800,
+    steps: int = 300,
     puzzles: int = 20,
     seed: int = 0,
 ) -> Audit:
@@ -76,25 +84,46 @@ def audit(
         if not least <= value < 2**31:
             raise EvitError(f"--{name} is {value}: give a number from {least} to {2**31 - 1}")
     source, report = Source.open(photos), Report()
-    names = sorted(source.files())
+    names = _listed(source, report)
     label_of = _labels(names, labels)
-    collection = collect(photos, source, names, limit, quality, seed, report)
-    classes = [label_of[name] for name in collection.names]
-    targets, own = collection.specimens[: collection.targets], collection.specimens[collection.targets :]
-    schemes = {scheme: _scheme_figures(collection, scheme, classes) for scheme in SCHEMES}
-    schemes[SEALED] = _sealed_figures(collection, classes)
-    unshuffled = unshuffle(targets, own, steps, puzzles, seed) if own else None
+    if names:
+        logger.info("1/3 Encrypting up to %s in memory", counted(min(limit, len(names)), "photo"))
+    # The matrices are small and the photos are shared among threads, so BLAS's own threads only spin.
+    with threadpool_limits(1, "blas"):
+        collection = collect(photos, source, names, limit, quality, seed, report)
+        classes = [label_of[name] for name in collection.names]
+        targets, own = collection.specimens[: collection.targets], collection.specimens[collection.targets :]
+        logger.info("2/3 Looking for known photos and kinds of photo, as a server could")
+        schemes = {scheme: _scheme_figures(collection, scheme, classes) for scheme in SCHEMES}
+        schemes[SEALED] = _sealed_figures(collection, classes)
+        logger.info("3/3 Learning to undo the shuffle")
+        unshuffled = unshuffle(targets, own, steps, puzzles, seed) if own else None
     schemes["shuffled"]["unshuffling"] = unshuffled and unshuffled.figures
     unrelated = np.mean(collection.unrelated, axis=0).tolist() if collection.unrelated else (None, None)
     figures = {
         "format_version": FORMAT_VERSION,
         "photos": len(collection.names),
+        "flat_photos": collection.flat,
         "quality": quality,
         "seed": seed,
         "unrelated_photos": dict(zip(("psnr_db", "histogram_overlap"), unrelated, strict=True)),
         "schemes": schemes,
     }
-    return Audit(figures, targets, unshuffled.outlines if unshuffled else [], report)
+    figures["verdict"] = verdict(figures)
+    if not unshuffled:
+        return Audit(figures, targets, [], report)
+    return Audit(figures, targets, unshuffled.outlines, report, unshuffled.likest)
+
+
+def _listed(source: Source, report: Report) -> list[str]:
+    """The files to read. Thumbnail caches and folders that cannot be read go to `report`."""
+    names = []
+    for found in source.walk():
+        if isinstance(found, str):
+            names.append(found)
+        else:
+            report.add(found)
+    return sorted(names)
 
 
 def _labels(names: list[str], source: str | Path) -> dict[str, str]:

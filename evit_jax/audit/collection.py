@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +15,37 @@ from evit_base.workers import Workers
 from evit_jax.audit import measures
 from evit_jax.audit.recognition import COPIES, Described, as_file, describe
 from evit_jax.audit.specimens import Specimen, examine
-from evit_jax.cipher.codec import Record, seal
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Source
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import SCHEMES
 from evit_jax.jpeg.rendition import Rendition, render
-from evit_jax.jpeg.walker import read_features
+from evit_jax.jpeg.walker import Scan
 from input_pipeline.records import Features
 
 #: The first photos are the attacks' targets, and the next ones stand for the attacker's own.
 MAX_TARGETS, MAX_OWN = 100, 1000
 _CHUNK = 64
-_ATTACKER_KEY = OwnerKey(bytes(32))
 
 
 def own_features(rendition: Rendition) -> tuple[np.ndarray, np.ndarray]:
-    """What an attacker gets by encrypting a picture under any key, with the blocks left in place."""
-    return read_features(seal(_ATTACKER_KEY, rendition, Record.of(b"", "own"), None, "paper")[0])
+    """What an attacker gets by encrypting a picture with its blocks in place: no key changes a length."""
+    return Scan.unstuff(rendition.scan).measure()[:2]
+
+
+def _copy_of(one: Specimen, kind: str) -> tuple[np.ndarray, np.ndarray, int]:
+    """The features and the size of an attacker's copy."""
+    if kind == "same":
+        # Whoever has the very file can seal it, and gets the same size under any key.
+        return *own_features(one.plain), one.sealed_bytes
+    picture = COPIES[kind](one.picture)
+    return *own_features(render(picture, one.plain.quality)), len(as_file(picture))
+
+
+def _compared(pair: tuple[Rendition, Rendition]) -> tuple[float, float]:
+    ycc, rgb = ([measures.pixels(one.jpeg(), mode) for one in pair] for mode in ("YCbCr", "RGB"))
+    return measures.psnr(*ycc), measures.histogram_overlap(*rgb)
 
 
 @dataclass
@@ -47,6 +60,7 @@ class Collection:
         sealed_bytes: The size of the photo's sealed file.
         digests: Equal for files of the very same photo.
         copy_bytes: The sizes of the attacker's copies, by kind of copy.
+        flat: How many of the photos have large plain areas.
     """
 
     names: list[str] = field(default_factory=list)
@@ -58,6 +72,7 @@ class Collection:
     sealed_bytes: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     copy_bytes: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    flat: int = 0
 
     @property
     def targets(self) -> int:
@@ -67,6 +82,7 @@ class Collection:
         self.names += [specimen.name for specimen in chunk]
         self.sealed_bytes += [specimen.sealed_bytes for specimen in chunk]
         self.digests += [specimen.digest for specimen in chunk]
+        self.flat += sum(specimen.flat for specimen in chunk)
         for scheme in SCHEMES:
             encrypted = [specimen.schemes[scheme] for specimen in chunk]
             self.figures[scheme] += [one.figures for one in encrypted]
@@ -80,22 +96,18 @@ class Collection:
             self._add_unrelated(kept)
 
     def _add_copies(self, specimens: list[Specimen]) -> None:
-        for kind, copy in COPIES.items():
-            each = []
-            for one in specimens:
-                picture = copy(one.picture)
-                each.append(own_features(render(picture, one.plain.quality)))
-                # Whoever has the very file can seal it, and gets the same size under any key.
-                self.copy_bytes[kind].append(one.sealed_bytes if kind == "same" else len(as_file(picture)))
-            features = Features(*map(np.stack, zip(*each, strict=True)))
+        for kind in COPIES:
+            copies = Workers().map(partial(_copy_of, kind=kind), specimens, len(specimens))
+            lengths, huffman, sizes = zip(*copies, strict=True)
+            self.copy_bytes[kind] += sizes
+            features = Features(np.stack(lengths), np.stack(huffman))
             for scheme in SCHEMES:
                 self.copies[scheme, kind].append(describe(features, scheme))
 
     def _add_unrelated(self, specimens: list[Specimen]) -> None:
-        for pair in itertools.pairwise(specimen.plain for specimen in specimens):
-            if pair[0].portrait == pair[1].portrait:
-                ycc, rgb = ([measures.pixels(one.jpeg(), mode) for one in pair] for mode in ("YCbCr", "RGB"))
-                self.unrelated.append((measures.psnr(*ycc), measures.histogram_overlap(*rgb)))
+        plain = [specimen.plain for specimen in specimens]
+        pairs = [pair for pair in itertools.pairwise(plain) if pair[0].portrait == pair[1].portrait]
+        self.unrelated += Workers().map(_compared, pairs, len(pairs))
 
 
 def collect(

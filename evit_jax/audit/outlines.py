@@ -6,6 +6,8 @@ from PIL import Image
 
 from evit_jax.jpeg.header import LANDSCAPE, PORTRAIT
 
+_PLAIN_DETAIL, _FLAT_SHARE = np.log1p(1.5), 0.25
+
 
 def grid_shape(portrait: bool) -> tuple[int, int]:
     """The rows and columns of blocks."""
@@ -22,6 +24,11 @@ def detail(picture: Image.Image) -> Float[np.ndarray, "rows columns"]:
     """What an outline is compared with: the log of the contrast inside each block of the plain picture."""
     blocks = np.asarray(picture.convert("L"), np.float32).reshape(picture.height // 8, 8, -1, 8)
     return np.log1p(blocks.std(axis=(1, 3)))
+
+
+def is_flat(details: np.ndarray) -> bool:
+    """Whether much of a picture is of one plain colour or another, as in a screenshot or a document."""
+    return bool(np.mean(details < _PLAIN_DETAIL) >= _FLAT_SHARE)
 
 
 def likeness(first: np.ndarray, second: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from evit_base.guard import check_page
 from evit_jax.audit import measures
 from evit_jax.audit.audit import Audit
 from evit_jax.audit.outlines import outline
@@ -14,14 +15,15 @@ from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri, write_page
 from evit_jax.jpeg.header import SCHEMES
 
-_EXAMPLES = 8
+_EXAMPLES, _LIKEST = 8, 4
 _CHANNEL_COLOURS = ("#c62828", "#2e7d32", "#1565c0")
 
 
 def check_page_path(path: str | Path) -> None:
-    """Refuses a name under which the page could replace a photo, a label file or a folder."""
-    if Path(path).suffix.lower() not in (".html", ".htm") or Path(path).is_dir():
+    """Refuses a name that is not a page's, a file that evit did not write, and a folder that is read-only."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
         raise EvitError(f"{path} is no name for the page: give a file that ends in .html")
+    check_page(path)
 
 
 def write_audit_page(audit: Audit, path: str | Path) -> None:
@@ -37,6 +39,7 @@ def write_audit_page(audit: Audit, path: str | Path) -> None:
         (Path(__file__).parent / "templates" / "audit.html").read_text("utf-8"),
         **audit.figures,
         examples=examples,
+        likest=[_example(specimen, _outline_uri(drawn)) for specimen, drawn in audit.likest[:_LIKEST]],
         histograms={name: _histogram_uri(jpeg) for name, jpeg in jpegs.items()},
     )
 

@@ -9,8 +9,9 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 from scipy.linalg.lapack import dtrtri
 
+from evit_base.workers import Workers
 from evit_jax.audit.scoring import label_figures, search_figures, split_classes
-from evit_jax.models.histogram import BINS, root_histograms
+from evit_jax.models.histogram import BINS
 from input_pipeline.records import HUFFMAN, LENGTHS, Features
 
 Descriptors = Float[np.ndarray, "photos width"]
@@ -55,9 +56,17 @@ class Described(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def _root_histograms(lengths: UInt8[np.ndarray, "photos blocks 128"]) -> Descriptors:
+    """The histogram model's descriptor, counted: for few photos, far quicker than its compiled program."""
+    columns = np.arange(LENGTHS)
+    cells = (np.minimum(photo, BINS - 1).astype(np.intp) * LENGTHS + columns for photo in lengths)
+    counts = np.stack([np.bincount(each.ravel(), minlength=BINS * LENGTHS) for each in cells])
+    return np.sqrt(counts / lengths.shape[1])
+
+
 def describe(features: Features, scheme: str) -> Described:
     """Histograms of the lengths, the Huffman counts and, where blocks are in place, the outline."""
-    parts = [root_histograms(features.lengths), np.sqrt(features.huffman)]
+    parts = [_root_histograms(features.lengths), np.sqrt(features.huffman)]
     if scheme == "paper":
         parts.append(features.lengths[:, :, 1:64].sum(axis=2))
     # Saving a photo again changes the smallest coefficients most.
@@ -92,10 +101,26 @@ def _distances(queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
     )
 
 
-def _mismatch(first: np.ndarray, second: np.ndarray) -> float:
-    """How far each block of two photos is from the likest block of the other, in any order."""
-    distances = _distances(first, second)
-    return float(distances.min(axis=0).mean() + distances.min(axis=1).mean())
+def _likest(blocks: np.ndarray, candidates: np.ndarray, distances: np.ndarray) -> int:
+    """The candidate of the least distance times squared mismatch, and the first of any that tie.
+
+    The mismatch is how far each block of two photos is from the likest block of the other, in any order.
+    """
+    first, others = blocks.astype(np.float32), candidates.astype(np.float32)
+    # With the squared norms as columns, one product gives the blocks' distances, and exactly.
+    first = np.column_stack([-2 * first, (first**2).sum(axis=1), np.ones(len(first), np.float32)])
+    norms = np.einsum("cbi,cbi->cb", others, others)
+    between = np.empty((len(first), others.shape[1]), np.float32)
+    best, least = 0, np.inf
+    for number, other in enumerate(np.dstack([others, np.ones_like(norms), norms])):
+        # A few of the blocks already rule out most candidates, when the copy is a close one.
+        if distances[number] * ((first[::8] @ other.T).min(axis=1).sum() / len(first)) ** 2 >= least:
+            continue
+        np.matmul(first, other.T, out=between)
+        cost = distances[number] * float(between.min(axis=0).mean() + between.min(axis=1).mean()) ** 2
+        if cost < least:
+            best, least = number, cost
+    return best
 
 
 def found_first(archive: Described, copies: Described, targets: int) -> float:
@@ -106,18 +131,21 @@ def found_first(archive: Described, copies: Described, targets: int) -> float:
     """
     queries, gallery = copies.descriptors[:targets], archive.descriptors
     changes = copies.descriptors[targets:] - gallery[targets : len(copies.descriptors)]
-    if changes.any():
+    if edited := changes.any():
         shift = changes.mean(axis=0)
         mapping = _discounting(changes - shift, gallery)
         queries, gallery = (queries - shift) @ mapping, gallery @ mapping
-    found = 0
-    for target, distances in enumerate(_distances(queries, gallery)):
-        shortlist = np.argsort(distances)[: _SHORTLIST if changes.any() else 2]
-        mismatches = np.array([_mismatch(copies.blocks[target], archive.blocks[row]) for row in shortlist])
-        best = shortlist[np.argmin(distances[shortlist] * mismatches**2)]
+    distances = _distances(queries, gallery)
+
+    def is_found(target: int) -> bool:
+        shortlist = np.argsort(distances[target])[: _SHORTLIST if edited else 2]
+        best = shortlist[
+            _likest(copies.blocks[target], archive.blocks[shortlist], distances[target, shortlist])
+        ]
         # Finding a second file of the very same picture is finding the photo.
-        found += np.array_equal(archive.descriptors[best], archive.descriptors[target])
-    return found / targets
+        return np.array_equal(archive.descriptors[best], archive.descriptors[target])
+
+    return sum(Workers().map(is_found, range(targets), targets)) / targets
 
 
 def _without_outlines(archive: Descriptors) -> Descriptors:

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from evit_jax.audit import measures
-from evit_jax.audit.outlines import detail, likeness, outline
-from evit_jax.cipher.codec import Record, encrypt_bytes, seal
+from evit_jax.audit.outlines import detail, is_flat, likeness, outline
+from evit_jax.cipher.codec import Record, padme, seal, seal_original
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.scramble import mcu_order, unscramble
-from evit_jax.jpeg.header import SCHEMES, SEALED, read_header, read_scan
+from evit_jax.jpeg.header import SCHEMES, read_header, read_scan
 from evit_jax.jpeg.rendition import Rendition, decode, render, resize
 from evit_jax.jpeg.walker import read_features
 
@@ -38,6 +38,7 @@ class Specimen(NamedTuple):
     schemes: dict[str, Encrypted]
     sealed_bytes: int = 0
     digest: bytes = b""
+    flat: bool = False
 
 
 def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
@@ -52,13 +53,14 @@ def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
     plain_rgb, plain_ycc = (measures.pixels(plain.jpeg(), mode) for mode in ("RGB", "YCbCr"))
     truth = detail(Image.fromarray(plain_rgb))
 
-    schemes = {}
+    # Nothing that is measured depends on the original's seal but for its length, so an empty one stands in.
+    schemes, padded = {}, padme(len(photo))
     for scheme in SCHEMES:
-        parts = seal(key, plain, record, photo, scheme)
+        parts = seal(key, plain, record, b"", scheme)
         header, scan = read_scan(jpeg := parts[0])
         rgb = measures.pixels(jpeg, "RGB")
-        other_pixel = measures.pixels(seal(key, changed, changed_record, photo, scheme)[0], "RGB")
-        other_key = measures.pixels(seal(near_key, plain, record, photo, scheme)[0], "RGB")
+        other_pixel = measures.pixels(seal(key, changed, changed_record, b"", scheme)[0], "RGB")
+        other_key = measures.pixels(seal(near_key, plain, record, b"", scheme)[0], "RGB")
         # `decrypt` would refuse this key, so the seals are passed over.
         wrong_key = near_key.image_key(header._replace(fingerprint=near_key.fingerprint))
         garbled = plain._replace(scan=unscramble(scan, wrong_key, scheme)).jpeg()
@@ -74,10 +76,10 @@ def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
             "original_bytes": len(photo),
             "rendition_bytes": len(plain.jpeg()),
             "cipher_jpeg_bytes": len(jpeg),
-            "cipher_file_bytes": sum(map(len, parts)),
+            "cipher_file_bytes": sum(map(len, parts)) + padded,
             "outline_likeness": likeness(outline(lengths, plain.portrait), truth),
         }
         schemes[scheme] = Encrypted(jpeg, lengths, huffman, figures)
     order = mcu_order(key.image_key(read_header(schemes["shuffled"].jpeg)))
-    sealed = encrypt_bytes(photo, key, name, scheme=SEALED)
-    return Specimen(name, picture, plain, order, schemes, len(sealed), record.digest)
+    sealed = sum(map(len, seal_original(key, record, b""))) + padded
+    return Specimen(name, picture, plain, order, schemes, sealed, record.digest, is_flat(truth))

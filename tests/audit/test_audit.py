@@ -9,13 +9,19 @@ import numpy as np
 import pytest
 
 from evit_jax.audit import measures
+from evit_jax.audit.collection import own_features
 from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
 from evit_jax.audit.neighbours import Guess
 from evit_jax.audit.outlines import best_mirror, grid_shape, likeness
-from evit_jax.audit.recognition import Described, found_first, predict_labels
+from evit_jax.audit.recognition import Described, _likest, describe, found_first, predict_labels
 from evit_jax.audit.specimens import examine
+from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cli.main import main
+from evit_jax.jpeg.header import read_scan
+from evit_jax.jpeg.walker import read_features
+from evit_jax.models.histogram import root_histograms
+from input_pipeline.records import Features
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -32,6 +38,7 @@ def audited(tmp_path_factory, make_photo):
             photo.save(folder / "photos" / label / f"{seed}.png")
     (folder / "photos" / "bad.jpg").write_text("not a picture")
     (folder / "photos" / "notes.txt").write_text("nor this")
+    shutil.copytree(folder / "photos" / "plain", folder / "photos" / "plain" / "@eaDir")
     arguments = [str(folder / "photos"), "-o", str(folder / "audit.html"), "--steps", "10", "--puzzles", "1"]
     with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
         status = main(["audit", *arguments, "--json"])
@@ -42,7 +49,16 @@ def test_a_bad_photo_is_named_and_the_rest_are_audited(audited):
     status, figures, err, _ = audited
     assert (status, figures["photos"]) == (1, 12)
     assert "bad.jpg: " in err
-    assert "1 file skipped" in err
+    assert "7 files skipped (6 " in err
+
+
+def test_progress_is_shown_and_the_verdict_ends_it_heads_the_page_and_is_in_the_json(audited):
+    _, figures, err, page = audited
+    summary = figures["verdict"]["summary"]
+    assert "does not keep these photos secret" in summary
+    assert re.findall(r"(?m)^(\d)/3 ", err) == ["1", "2", "3"]
+    assert " ".join(err.split()).endswith(summary)
+    assert page.index(summary) < page.index("<table")
 
 
 def test_the_leaks_are_found(audited):
@@ -107,11 +123,14 @@ def test_mistakes_get_one_line(evit, photo_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
     (tmp_path / "labels.csv").write_text("file,label\nother.jpg,cat\n")
+    (tmp_path / "mine.html").write_text("<!doctype html>my own page")
     photo = shutil.copy(photo_folder / "kind0" / "photo0.jpg", tmp_path)
     for arguments, words in [
         (["empty"], "holds no photo"),
         (["nothing"], "no such photo"),
         ([photo, "-o", photo], "ends in .html"),
+        ([photo, "-o", "mine.html"], "not a page that evit wrote"),
+        ([photo, "-o", "labels.csv/audit.html"], "is a file"),
         ([photo_folder, "--labels", "labels.csv"], "names none of the photos"),
         ([photo_folder, "--limit", "0"], "--limit is 0"),
     ]:
@@ -138,6 +157,28 @@ def test_attacks_are_scored_against_the_true_shuffle(photo_folder):
     specimen = examine("a", (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32)), 100)
     paper, shuffled = specimen.schemes["paper"].lengths, specimen.schemes["shuffled"].lengths
     np.testing.assert_array_equal(paper[specimen.order], shuffled)
+
+
+def test_the_short_cuts_give_what_encrypting_does(photo_folder):
+    photo, key = (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32))
+    specimen, cipher = examine("a", photo, key, 100), encrypt_bytes(photo, key, "a", scheme="paper")
+    assert specimen.schemes["paper"].figures["cipher_file_bytes"] == len(cipher)
+    assert read_scan(specimen.schemes["paper"].jpeg)[1] == read_scan(cipher)[1]
+    features = Features(*(part[None] for part in read_features(cipher)))
+    for ours, theirs in zip(own_features(specimen.plain), read_features(cipher), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    histogram = root_histograms(features.lengths)
+    np.testing.assert_allclose(describe(features, "paper").descriptors[:, : histogram.size], histogram, 1e-6)
+
+
+def test_ruling_candidates_out_early_changes_no_answer():
+    draws = np.random.default_rng(0)
+    for _ in range(30):
+        blocks, candidates = draws.integers(0, 9, (16, 3)), draws.integers(0, 9, (20, 16, 3))
+        distances = draws.random(20) ** 4
+        between = ((blocks[:, None] - candidates[:, None]) ** 2).sum(axis=3)
+        costs = distances * (between.min(axis=1).mean(axis=1) + between.min(axis=2).mean(axis=1)) ** 2
+        assert _likest(blocks, candidates, distances) == costs.argmin()
 
 
 @pytest.mark.parametrize("portrait", [False, True])

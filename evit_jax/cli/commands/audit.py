@@ -1,12 +1,13 @@
 """Measure what the cipher hides and leaks, on your own photos.
 
 Encrypts them in memory under each scheme, attacks the results as a server could, and writes one HTML page.
-Sealed files are attacked by their sizes alone.
+Sealed files are attacked by their sizes alone. It ends with a verdict in plain words.
 """
 
 import argparse
 import json
 import logging
+import sys
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--labels", metavar="CSV|folders", help="default: each photo's subfolder")
     parser.add_argument("--limit", type=int, metavar="N", help="the most photos to take (default: 2000)")
     parser.add_argument("--quality", type=int, help="as for evit encrypt")
-    parser.add_argument("--steps", type=int, help="how long the attack on the shuffle trains (default: 800)")
+    parser.add_argument("--steps", type=int, help="how long the attack on the shuffle trains (default: 300)")
     parser.add_argument("--puzzles", type=int, metavar="N", help="photos that it lays out (default: 20)")
     parser.add_argument("--seed", type=int, help="fixes the sample, the key and the training (default: 0)")
 
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from evit_jax.audit.audit import audit
     from evit_jax.audit.page import check_page_path, write_audit_page
+    from evit_jax.audit.verdict import verdict_text
 
     check_page_path(args.out)
     names = ("labels", "limit", "quality", "steps", "puzzles", "seed")
@@ -34,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     )
     write_audit_page(result, args.out)
     if args.json:
-        print(json.dumps(result.figures, indent=2))
+        print(json.dumps(result.figures, indent=2), flush=True)
     logger.info("%s; wrote %s, which shows plain photos", result.report.summary(), args.out)
+    print(verdict_text(result.figures["verdict"]), file=sys.stderr if args.json else sys.stdout)
     return 0 if result.report.ok else 1

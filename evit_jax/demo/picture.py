@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from evit_base.atomic import replace_file
 from evit_base.guard import check_output
@@ -39,20 +39,29 @@ class Tile(NamedTuple):
 
 
 def check_replaceable(path: Path) -> None:
-    """Refuses a file that is not an earlier picture of the demo's."""
+    """Refuses a file that is not an earlier picture of the demo's, and a folder that is read-only."""
 
     def is_ours(path: Path) -> bool:
-        with suppress(UnidentifiedImageError), Image.open(path) as picture:
+        with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as picture:
             return SIGNATURE.items() <= picture.info.items()
         return False
 
     check_output(path, (), is_ours, "was not made by the demo")
 
 
-def draw(path: Path, searches: Sequence[Sequence[Tile]], about: str) -> None:
-    """Writes a PNG. A search is the query's tile, and then the results', best first."""
+def draw(path: Path, searches: Sequence[Sequence[Tile]], about: str, *, results: int | None = None) -> None:
+    """Writes a PNG. A search is the query's tile, and then the results', best first.
+
+    Tiles after that many `results` are set apart, for comparison.
+    """
+    columns = max(map(len, searches))
+    apart = 1 + results if results and columns > 1 + results else None
+
+    def left_of(column: int) -> int:
+        return _LEFT + column * (_TILE[0] + _GAP) + sum(_ARROW for gap in (1, apart) if gap and column >= gap)
+
     row = _TILE[1] + _CAPTION + _GAP
-    width = _left_of(max(5, *map(len, searches))) + 2 * _GAP
+    width = left_of(max(5, columns)) + 2 * _GAP
     height = _TOP + len(searches) * (2 * row + _BETWEEN_SEARCHES)
     figure = Figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
@@ -70,28 +79,26 @@ def draw(path: Path, searches: Sequence[Sequence[Tile]], about: str) -> None:
 
     write(2 * _GAP, 36, "Searching photos that stay encrypted", 18, weight="bold")
     write(2 * _GAP, 70, about, 11, _FAINT)
-    write(_left_of(0), _TOP - 16, "Query", 12, weight="bold")
-    write(_left_of(1), _TOP - 16, "Results, best first", 12, weight="bold")
+    write(left_of(0), _TOP - 16, "Query", 12, weight="bold")
+    write(left_of(1), _TOP - 16, "Results, best first", 12, weight="bold")
+    if apart:
+        write(left_of(apart), _TOP - 16, "For comparison", 12, weight="bold")
     for number, tiles in enumerate(searches):
         server = _TOP + number * (2 * row + _BETWEEN_SEARCHES) + _GAP
         owner = server + row
         axes.add_patch(Rectangle((_GAP, server - _GAP), width - 2 * _GAP, row, color=_SERVER))
         write(2 * _GAP, server + _TILE[1] / 2, "The server\nsaw", 12)
         write(2 * _GAP, owner + _TILE[1] / 2 + _GAP / 2, "The owner\nsees", 12)
-        write(_left_of(0) + _TILE[0] + 14, server + _TILE[1] / 2, "→", 22, _FAINT)
+        write(left_of(0) + _TILE[0] + 14, server + _TILE[1] / 2, "→", 22, _FAINT)
         for column, tile in enumerate(tiles):
-            show(_left_of(column), server, tile.cipher, tile.cipher_caption)
-            show(_left_of(column), owner, tile.plain, tile.plain_caption)
+            show(left_of(column), server, tile.cipher, tile.cipher_caption)
+            show(left_of(column), owner, tile.plain, tile.plain_caption)
 
     png = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(png, format="png", metadata=SIGNATURE)
     replace_file(path, png.getvalue())
-
-
-def _left_of(column: int) -> int:
-    return _LEFT + column * (_TILE[0] + _GAP) + (_ARROW if column else 0)
 
 
 def _at_most_four_to_one(picture: Image.Image) -> Image.Image:

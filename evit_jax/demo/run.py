@@ -67,8 +67,8 @@ def run_demo(out: str | Path, photos: str | Path | None = None, steps: int | Non
 
     logger.info("5/5 The owner sends encrypted queries, and decrypts the results to %s", run / "results")
     with open_index(run / "index") as index:
-        searches = [_search(index, query, key, run) for query in collection.queries]
-    draw(picture, searches, collection.about)
+        searches = [_search(index, query, key, run, len(collection.names)) for query in collection.queries]
+    draw(picture, searches, collection.about, results=RESULTS)
     logger.info("Search again with: evit search %s PHOTO --key %s --html FILE", run / "index", run / "key")
     return picture
 
@@ -95,6 +95,8 @@ def _train(run: Path, config_name: str, steps: int) -> None:
     settings = [f"steps={steps}", f"batch_size={BATCH_SIZE}", "validation.fraction=0"]
     # The queue is longer than so small a collection.
     settings.append("moco.mask_own_keys=true")
+    # The vote on classes would give every photo of the query's class a score of 1.00.
+    settings += ["model.posterior=0", "model.vote=0"]
     config = read_config(config_name, settings)
     extract(run / "cipher", run / "features.npz")
     if train(config, run / "features.npz", run / "workdir").signal:
@@ -103,17 +105,22 @@ def _train(run: Path, config_name: str, steps: int) -> None:
     (run / "features.npz").unlink()
 
 
-def _search(index: Searchable, query: Path, key: OwnerKey, run: Path) -> list[Tile]:
+def _search(index: Searchable, query: Path, key: OwnerKey, run: Path, photos: int) -> list[Tile]:
+    """The query, the best results and, to give their scores a scale, the photo that ranks halfway down."""
     photo = query.read_bytes()
     cipher = encrypt_query(photo)
     tiles = [Tile(cipher, "under a one-time key", photo, str(query.relative_to(run)))]
-    for hit in search_with(index, cipher, RESULTS):
+    hits = search_with(index, cipher, max(RESULTS, photos // 2))
+    for rank, hit in enumerate(hits, 1):
+        if RESULTS < rank < len(hits):
+            continue
         stored = index.fetch(hit.id)
         result = decrypt_bytes(stored, key)
         if not result.header.search_only and result.data != (run / "photos" / result.path).read_bytes():
             raise EvitError(f"{result.path} changed while the demo ran: run it again")
-        with atomic_file(run / "results" / query.stem / result.path, durable=False) as file:
-            file.write(result.data)
-        tiles.append(Tile(stored, f"{hit.id[:8]}…  score {hit.score:.2f}", result.data, result.path))
-    logger.info("%s found %s", query, ", ".join(tile.plain_caption for tile in tiles[1:]))
+        if rank <= RESULTS:
+            with atomic_file(run / "results" / query.stem / result.path, durable=False) as file:
+                file.write(result.data)
+        tiles.append(Tile(stored, f"no. {rank}, score {hit.score:z.3f}", result.data, result.path))
+    logger.info("%s found %s", query, ", ".join(tile.plain_caption for tile in tiles[1 : RESULTS + 1]))
     return tiles

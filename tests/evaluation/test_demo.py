@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -64,6 +65,7 @@ def test_the_picture_takes_any_shape_and_name_and_may_be_replaced(tmp_path):
     ("options", "cause"),
     [
         (["--out", "mine"], "not made by the demo"),
+        (["--out", "mine/demo.png"], "is a file"),
         (["--photos", "absent"], "no such photo or folder"),
         (["--photos", "empty"], "holds no photo"),
         (["--photos", "empty", "--out", "empty"], "another --out"),
@@ -97,12 +99,17 @@ def test_two_photos_come_back_byte_for_byte_and_other_files_stay(evit, tmp_path,
 
 
 @pytest.mark.slow
-def test_each_query_finds_pieces_of_its_own_photo(evit, tmp_path):
+def test_each_query_finds_pieces_of_its_own_photo_with_scores_that_differ(evit, tmp_path, monkeypatch):
+    drawn = Mock(wraps=draw)
+    monkeypatch.setattr("evit_jax.demo.run.draw", drawn)
     result = evit("demo", "--out", tmp_path)
     assert result.status == 0
     assert "compact-arcface" in result.err
     for number, label in enumerate(list(demo_photos.SAMPLES)[:3], 1):
         assert len(list((tmp_path / "run-1" / "results" / str(number) / label).iterdir())) >= 4
+    for _, *tiles in drawn.call_args.args[1]:
+        *best, halfway = (float(tile.cipher_caption.split()[-1]) for tile in tiles)
+        assert 0.995 > best[0] > best[-1] > halfway + 0.2
 
 
 @pytest.mark.slow

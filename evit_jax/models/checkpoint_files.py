@@ -26,8 +26,8 @@ def plain_path(folder: Location) -> Iterator[Location]:
 
     Orbax reads `[` as a pattern. TensorStore reads `\\` as `/`, refuses `.__lock`, and like XLA needs UTF-8.
     """
-    if (path := bucket_path(folder)) or _is_plain(path := os.path.abspath(folder)):
-        yield path
+    if (remote := bucket_path(folder)) or _is_plain(path := os.path.abspath(folder)):
+        yield remote or path
         return
     with _plain_scratch() as scratch:
         (link := Path(scratch, "link")).symlink_to(path)

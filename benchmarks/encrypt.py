@@ -1,6 +1,6 @@
 """Times the whole `evit encrypt` command beside Pillow, and follows its memory. Linux only.
 
-python -m benchmarks.encrypt speed PHOTOS     one core and two, beside Pillow's decode, resize and encode
+python -m benchmarks.encrypt speed PHOTOS     one core and two, beside Pillow's resizing in memory
 python -m benchmarks.encrypt memory PHOTOS    peak memory for 10,000 and for 100,000 files
 python -m benchmarks.encrypt tar PHOTOS       the same for one WebDataset tar, with its labels
 python -m benchmarks.encrypt parquet PHOTOS   the same for one Parquet file
@@ -67,15 +67,16 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def speed(photos: Path, paths: list[Path], scratch: Path) -> None:
-    def pillow() -> None:
-        for number, path in enumerate(paths):
-            with Image.open(path) as image:
-                small = image.convert("RGB").resize(rendition_size(image), FILTER)
-            small.save(scratch / f"{number}.jpg", quality=100, subsampling=0)
+    contents = [path.read_bytes() for path in paths]
 
-    peer = seconds(pillow)
-    one, two = (run_encrypt(photos, scratch, cores)[0] for cores in (1, 2))
-    print(f"{len(paths):,} files; Pillow's loop, from file to file: {peer:.1f} s")
+    def pillow() -> None:
+        for content in contents:
+            image = Image.open(io.BytesIO(content)).convert("RGB")
+            image.resize(rendition_size(image), FILTER).save(io.BytesIO(), "JPEG", quality=100, subsampling=0)
+
+    before, one, after = seconds(pillow), run_encrypt(photos, scratch, 1)[0], seconds(pillow)
+    peer, two = min(before, after), run_encrypt(photos, scratch, 2)[0]
+    print(f"{len(paths):,} files; Pillow in memory, the quicker of two runs: {peer:.1f} s")
     print(f"evit encrypt, one core: {one:.1f} s, {one / peer:.2f}x Pillow")
     print(f"evit encrypt, two cores: {two:.1f} s, {one / two:.2f}x as fast as one")
 

@@ -84,8 +84,8 @@ def _leave_with_parent() -> None:
         os._exit(1)
 
 
-def _each(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
-    return [function(item) for item in chunk]
+def _listed(function: Callable[[Iterable[Item]], Iterable[Result]], chunk: list[Item]) -> list[Result]:
+    return list(function(chunk))
 
 
 @dataclass(frozen=True)
@@ -109,12 +109,18 @@ class Workers:
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int
     ) -> Generator[Result, None, None]:
         """`function` of each of about `total` items, in order."""
+        return self.map_runs(partial(map, function), items, total)
+
+    def map_runs(
+        self, function: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item], total: int
+    ) -> Generator[Result, None, None]:
+        """`map`, for a function that takes a run of the items and gives the results of those."""
         count = min(self.count or usable_cores(), total)
         if count <= 1:
-            yield from map(function, items)
+            yield from function(items)
             return
         size, remaining = max(1, min(total // (64 * count), _MAX_CHUNK)), iter(items)
-        chunks, task = iter(lambda: list(itertools.islice(remaining, size)), []), partial(_each, function)
+        chunks, task = iter(lambda: list(itertools.islice(remaining, size)), []), partial(_listed, function)
         if self.processes and total >= PROCESS_THRESHOLD:
             results = read_ahead(run_task, chunks, 4 * count, process_pool(count, task))
         else:

@@ -19,10 +19,11 @@ from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.label_file import LabelRow, check_replaceable, write_label_file
 from evit_jax.cipher.labelling import match_labels, own_rows, rows_of
 from evit_jax.cipher.leaks import warn_of_leaks, warn_of_unsealed
+from evit_jax.cipher.lockstep import in_lockstep
 from evit_jax.cipher.pruning import check_prunable, prune_source
-from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
+from evit_jax.cipher.report import DONE, Outcome, Report, progress
 from evit_jax.cipher.sightings import Sightings
-from evit_jax.cipher.sources import Photo, Source
+from evit_jax.cipher.sources import Source
 from evit_jax.cipher.survey import names_to_do, survey, survey_dataset
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
@@ -49,10 +50,6 @@ def _finish_shard(out: Path, shard: Shard, job_name: str) -> bool:
         for index in jobs:
             folder.shard_marker(out, index, count).unlink(missing_ok=True)
     return True
-
-
-def _attempt_member(job: Encryption, found: Photo | Outcome) -> Outcome:
-    return found if isinstance(found, Outcome) else attempt(lambda _: job.encrypt(found), found.name)
 
 
 def _label_rows(
@@ -145,14 +142,15 @@ def encrypt_tree(
     elif yes:
         raise EvitError("--yes confirms --prune: give both, or neither")
     rows = _label_rows(job, dataset, labels, own_labels)
+    work = partial(in_lockstep, job.steps)
     if dataset is None:
         found = survey(job, shard, rows is not None)
-        outcomes = workers.map(partial(attempt, job), names_to_do(job, shard, found, report), found.files)
+        outcomes = workers.map_runs(work, names_to_do(job, shard, found, report), found.files)
     else:
         found = survey_dataset(job, dataset, shard, rows is not None)
         # Members wait for the workers with their bytes, and a larger total would mean a longer queue.
         total = min(found.files + len(dataset.others), PROCESS_THRESHOLD)
-        outcomes = workers.map(partial(_attempt_member, job), dataset.photos(shard), total)
+        outcomes = workers.map_runs(work, dataset.photos(shard), total)
     warn_of_leaks(job)
     with writing_into(out):
         if shard.count > 1:

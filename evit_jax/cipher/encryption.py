@@ -1,7 +1,7 @@
 """Brings the cipher files of one photo up to date: what is done stays, and nothing else is lost."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from evit_base.staging import store
 from evit_base.text import printable_name
 from evit_jax.cipher.codec import Record, seal, seal_original
 from evit_jax.cipher.keys import OwnerKey, canonical
+from evit_jax.cipher.lockstep import Steps, finish
 from evit_jax.cipher.options import MAX_VIEWS, Options
 from evit_jax.cipher.replacement import State, is_view, state_of
 from evit_jax.cipher.report import DONE, Outcome
@@ -91,11 +92,16 @@ class Encryption:
         return Unrendered(self.out, self.key)
 
     def __call__(self, name: str) -> Outcome:
-        found = self.source.take(name)
-        return found if isinstance(found, Outcome) else self.encrypt(found)
+        return finish(self.steps(name))
 
     def encrypt(self, found: Photo) -> Outcome:
         """Does a file that has been read."""
+        return finish(self.steps(found))
+
+    def steps(self, file: str | Photo) -> Steps:
+        """Either of those, a stage at a time."""
+        if isinstance(found := self.source.take(file) if isinstance(file, str) else file, Outcome):
+            return found
         image_id, options = self.id_of(found.name), self.options
         if not (found.is_picture or self.source.all_files or options.scheme == SEALED):
             raise EvitError(
@@ -108,7 +114,8 @@ class Encryption:
         if options.scheme == SEALED:
             self.unrendered.discard(image_id)
         if state != State.CURRENT:
-            if not self._write(image_id, record, found.data, picture, state):
+            parts = yield from self._sealed(record, found.data, picture, state)
+            if not self._write(image_id, record, parts, picture, state):
                 # Another run has just written there, perhaps another photo.
                 return self.encrypt(found)
             note = MADE_SEARCHABLE if state == State.RENDERABLE else ENCRYPTED
@@ -122,20 +129,35 @@ class Encryption:
         stored = Stored(image_id, record.digest, found.stamp, found.is_picture, picture.cause)
         return Outcome(found.name, DONE, note, stored)
 
-    def _write(self, image_id: str, record: Record, data: bytes, picture: _Decoding, state: State) -> bool:
+    def _sealed(
+        self, record: Record, data: bytes, picture: _Decoding, state: State
+    ) -> Generator[int, None, list[bytes]]:
+        options = self.options
+        yield len(data)
+        if (image := picture()) is None:
+            if options.search_only:
+                raise EvitError(f"{picture.cause}; or drop --search-only, to back it up as it is")
+            return seal_original(self.key, record, data)
+        # It loads Numba, which sealing and skipping can do without.
+        from evit_jax.jpeg.resampling import resize
+
+        yield (held := len(data) + 4 * image.width * image.height)
+        small = resize(image)
+        yield held
+        rendition = render(small, options.quality)
+        yield held
+        drops = options.search_only and (state != State.RENDERABLE or options.overwrite)
+        parts = seal(self.key, rendition, record, None if drops else data, options.scheme)
+        yield held
+        return parts
+
+    def _write(
+        self, image_id: str, record: Record, parts: list[bytes], picture: _Decoding, state: State
+    ) -> bool:
         """Returns False if the id was free, and is no longer."""
-        options, replacing = self.options, state != State.ABSENT
-        if image := picture():
-            drops = options.search_only and (state != State.RENDERABLE or options.overwrite)
-            parts = seal(
-                self.key, render(image, options.quality), record, None if drops else data, options.scheme
-            )
-        elif options.search_only:
-            raise EvitError(f"{picture.cause}; or drop --search-only, to back it up as it is")
-        else:
-            parts = seal_original(self.key, record, data)
-            if options.scheme != SEALED:
-                self.unrendered.add(image_id)
+        image, replacing = picture(), state != State.ABSENT
+        if image is None and self.options.scheme != SEALED:
+            self.unrendered.add(image_id)
         if replacing:
             # Views of the photo that is being replaced would be trained on as views of the new one.
             for view in (f"{self.out}/{view}" for view in self.views_of(image_id)):

@@ -63,6 +63,7 @@ def test_what_cannot_be_decoded_is_sealed(scheme, run, folder_of, jpegs, cipher,
     assert contents(tmp_path / "back") == contents(photos)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_picture_past_the_pixel_limit_is_sealed(run, folder_of, cipher):
     result = run("encrypt", folder_of({"a.jpg": b"P5 20000 20000 255\n" + bytes(99)}), cipher, "--keep-names")
     assert (result.status, "megapixels" in result.err, header(cipher / "a.jpg").is_sealed) == (0, True, True)

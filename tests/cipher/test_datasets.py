@@ -90,6 +90,18 @@ def test_webdataset_shards(run, published, cipher, noise, restored, labels_of):
     assert labels_of("0", "1") == {name: row for name, (_, row) in expected.items()}
 
 
+def test_members_that_are_undecodable_cached_or_excluded(run, cipher, noise, restored, labels_of, tmp_path):
+    kept = {"a.jpg": noise[0], "b.jpg": b"no picture"}
+    others = {"a.cls": b"cat", "b.cls": b"dog", "@eaDir/a.jpg/M.jpg": noise[1], "c.png": noise[2]}
+    tar = write_tar(tmp_path / "set.tar", sorted((kept | others).items()))
+    for command in (["encrypt", tar, cipher], ["verify", cipher, "--source", tar]):
+        result = run(*command, "--exclude", "*.png")
+        assert (result.status, "1 in thumbnail caches, 1 excluded by *.png" in result.err) == (0, True)
+    assert restored() == {f"set.tar/{name}": data for name, data in kept.items()}
+    assert labels_of("cat") == {"set.tar/a.jpg": ("cat", None)}
+    assert "a dataset is not one" in run("encrypt", tar, cipher, "--prune").err
+
+
 def test_hugging_face_parquet(run, published, cipher, noise, restored, labels_of):
     assert run("encrypt", published / "hf", cipher).status == 0
     labels, photos = labels_of("cat", "dog"), restored()

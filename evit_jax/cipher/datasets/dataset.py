@@ -130,7 +130,9 @@ def find_dataset(source: Source) -> Dataset | None:
             readers |= outcome.value
         else:
             others.append(outcome)
-    readers = {file: reader for file, reader in readers.items() if not source.passes_over(file)}
+    if source.only is None:
+        # A TFDS description names its files, be they excluded or not.
+        readers = {file: reader for file, reader in readers.items() if not source.passes_over(file)}
     _warn_of_other_pictures(readers)
     return Dataset(
         source, dict(sorted(readers.items())), [other for other in others if other.name not in readers]

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from evit_base.guard import check_writable
 from evit_base.staging import writing_into
 from evit_base.text import printable_name
 from evit_jax.cipher.codec import Record
@@ -103,6 +104,8 @@ def _survey(job: Encryption, own: Origin, seen: Sightings, report: Report) -> di
 
 def _remove(job: Encryption, ids: list[str]) -> None:
     """A photo's own file goes last, so that a run which is killed leaves nothing that the next overlooks."""
+    for folder in {Path(job.out, image_id).parent for image_id in ids}:
+        check_writable(folder)
     trash = Trash(job.out)
     trash_rows(job, set(ids), trash)
     for image_id in ids:

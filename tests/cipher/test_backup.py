@@ -154,6 +154,17 @@ def test_a_file_past_the_limit_fails_until_it_is_excluded(name, flags, run, fold
         assert run(*command, *flags, "--exclude", name).status == 0
 
 
+@pytest.mark.slow
+def test_a_servers_own_store_verifies_and_decrypts(run, evit, folder_of, jpegs, cipher, tmp_path, contents):
+    photos, index = folder_of({"a.jpg": jpegs[0], "b/c.jpg": b"no picture"}), tmp_path / "index"
+    run("encrypt", photos, cipher)
+    assert evit("index", cipher, index, "--copy").status == 0
+    for store in (index, index / "images"):
+        assert "2 verified, 2 equal to the source" in run("verify", store, "--source", photos).err
+        assert run("decrypt", store, back := tmp_path / f"from {store.name}").status == 0
+        assert contents(back) == contents(photos)
+
+
 def test_a_rendition_is_no_backup(run, folder_of, jpegs, cipher):
     photos = folder_of({"a.jpg": jpegs[0]})
     run("encrypt", photos, cipher, "--search-only")

@@ -13,8 +13,10 @@ import statistics
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,11 +27,13 @@ from PIL import Image
 
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import generate_key
+from evit_jax.client.push import push
 from evit_jax.search import arrival, sockets
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
 
 SIZES = (100_000, 4_000_000)
+PUSHED_FILES = 200
 # An entry that gets no digest is handed out unchecked, as are those of older indexes.
 NO_DIGEST = SimpleNamespace(sha256=lambda: SimpleNamespace(update=lambda _: None, hexdigest=lambda: None))
 
@@ -58,6 +62,20 @@ def timed(connection: HTTPConnection, method: str, body: bytes | None = None) ->
     return time.perf_counter() - start
 
 
+def idle_push(url: str, folder: Path, file: bytes) -> None:
+    """A push that finds every file there, with and without the reading of both copies."""
+    folder.mkdir()
+    for number in range(PUSHED_FILES):
+        (folder / f"{len(file)}-{number}.jpg").write_bytes(file)
+    push(folder, url)
+    full, quick = (
+        min(timeit.repeat(partial(push, folder, url, quick=quick), number=1, repeat=3))
+        for quick in (False, True)
+    )
+    rate = PUSHED_FILES * len(file) / full / 1e6
+    print(f"idle push of {PUSHED_FILES}: {full:.2f} s, {rate:.0f} MB/s, {quick:.2f} s with --quick")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model")
@@ -80,6 +98,8 @@ def main() -> None:
             for job in ("upload", "download"):
                 ours, bare = (statistics.median(times[job, digests]) * 1e3 for digests in (True, False))
                 print(f"{job} of {size / 1e6:g} MB: {ours:.1f} ms, {bare:.1f} ms without, {ours / bare:.2f}x")
+            idle_push(f"http://{connection.host}:{connection.port}", Path(scratch, str(size)), file)
+            connection.close()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """HTTP requests to a server whose answers are not trusted."""
 
+import io
 import json
 import logging
 import ssl
@@ -82,14 +83,19 @@ class Connection:
         content: bytes | BinaryIO | None = None,
         params: dict[str, Any] | None = None,
         limit: int = 1 << 20,
+        into: BinaryIO | None = None,
     ) -> bytes:
-        """The body of a successful answer of at most `limit` bytes. The request must be safe to repeat."""
-        attempt = 0
+        """The body of a successful answer of at most `limit` bytes. The request must be safe to repeat.
+
+        With a file to write it `into`, none of the body is returned.
+        """
+        attempt, held = 0, io.BytesIO()
         while True:
             if content is not None and not isinstance(content, bytes):
                 content.seek(0)
             try:
-                return self._attempt(method, path, content, params, limit)
+                self._attempt(method, path, content, params, limit, into or held)
+                return held.getvalue()
             except httpx.RequestError as error:
                 failure = self._unreachable(error)
             except ServerError as error:
@@ -117,21 +123,21 @@ class Connection:
         return ServerError(f"cannot use the answer of {self.url} ({why}): check that it is an evit server")
 
     def _attempt(
-        self, method: str, path: str, content: bytes | BinaryIO | None, params: Any, limit: int
-    ) -> bytes:
+        self, method: str, path: str, content: bytes | BinaryIO | None, params: Any, limit: int, out: BinaryIO
+    ) -> None:
+        refusal = io.BytesIO()
         with self._client.stream(method, path, content=content, params=params) as response:
-            most = limit if response.is_success else _MAX_ERROR_BYTES
-            body = bytearray()
+            body, most = (out, limit) if response.is_success else (refusal, _MAX_ERROR_BYTES)
+            body.truncate(body.seek(0))
             for piece in response.iter_raw():
-                body += piece
-                if len(body) > most:
+                body.write(piece)
+                if body.tell() > most:
                     break
         if not response.is_success:
             status = response.status_code
-            raise ServerError(f"{self.url} answered {status}: {_cause(response, body)}", status)
-        if len(body) > limit:
+            raise ServerError(f"{self.url} answered {status}: {_cause(response, refusal.getvalue())}", status)
+        if out.tell() > limit:
             raise self.nonsense(f"it is over {limit:,} bytes")
-        return bytes(body)
 
     def _unreachable(self, error: httpx.RequestError) -> ServerError:
         cause = printable(str(error))[:200] or type(error).__name__
@@ -142,6 +148,11 @@ class Connection:
         return ServerError(
             f"no answer from {self.url} ({cause}): check the address, http or https, and that it is running"
         )
+
+
+def check_transfer(jobs: int, retries: int) -> None:
+    if not 1 <= jobs <= 64 or retries < 0:
+        raise EvitError("give --jobs from 1 to 64, and --retries of 0 or more")
 
 
 def _parse(url: str) -> httpx.URL:
@@ -162,7 +173,7 @@ def _trusting(ca_file: Path) -> ssl.SSLContext:
         raise EvitError(f"{ca_file} holds no certificate: give --ca-file one in PEM form") from None
 
 
-def _cause(response: httpx.Response, body: bytearray) -> str:
+def _cause(response: httpx.Response, body: bytes) -> str:
     if 300 <= response.status_code < 400:
         return "a redirect, which is never followed; give the server's own address"
     try:

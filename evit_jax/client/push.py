@@ -1,34 +1,42 @@
-"""Uploads a cipher folder to a server."""
+"""Brings a server up to date with a cipher folder."""
 
+import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_jax.client.connection import Connection, ServerError
-from evit_jax.client.remote import RemoteIndex, image_route
+from evit_jax.client.connection import Connection, ServerError, check_transfer
+from evit_jax.client.deletion import carry_deletions
+from evit_jax.client.reconcile import Step
 from evit_jax.client.sealed.memory import note_files
 from evit_jax.client.sealed.upload import Upload
+from evit_jax.client.sending import Sending
+from evit_jax.client.store import RemoteStore
+from evit_jax.client.successors import successors
 from evit_jax.errors import EvitError
-from evit_jax.features.source import list_cipher
-from evit_jax.jpeg.folder import photo_of
+from evit_jax.features.source import list_files
+from evit_jax.jpeg.folder import CipherFiles, photo_of
 from evit_jax.jpeg.header import Header
-from evit_jax.search.bad_files import BadFiles
-from evit_jax.search.ids import check_id
-from evit_jax.search.protocol import MAX_BATCH, peek, refuse_view, version_of
+from evit_jax.search.protocol import peek
+from evit_jax.search.record import Record
 
-# With any other status the fault is not the file's, and the next one would fare no better.
-_FAULT_OF_THE_FILE = {400, 413, 414, 415, 422}
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class PushReport:
-    """How many files were sent, were already there, or were refused. `replaced` are among `uploaded`.
+    """How many files were sent, were already there, or were refused.
 
-    `parts` counts what was sent of a sealed index.
+    Attributes:
+        replaced: Those of `uploaded` that took the place of another file.
+        parts: What was sent of a sealed index.
+        repaired: Those of `uploaded` that took the place of a damaged or lost copy.
+        deleted: The server's files that went because they have left the folder.
+        to_delete: Those that would go, were it confirmed.
     """
 
     uploaded: int = 0
@@ -36,6 +44,15 @@ class PushReport:
     present: int = 0
     failed: int = 0
     parts: int = 0
+    repaired: int = 0
+    deleted: int = 0
+    to_delete: int = 0
+
+    def count(self, step: Step | None) -> None:
+        self.present += step in (Step.KEEP, Step.AHEAD)
+        self.uploaded += step not in (Step.KEEP, Step.AHEAD, None)
+        self.replaced += step in (Step.UPDATE, Step.DISPLACE)
+        self.repaired += step is Step.REPAIR
 
 
 def push(
@@ -49,10 +66,14 @@ def push(
     retries: int = 7,
     index: str | Path | None = None,
     new_index: bool = False,
+    overwrite: bool = False,
+    quick: bool = False,
+    delete: bool = False,
+    yes: bool = False,
 ) -> PushReport:
-    """Uploads the photos of a cipher file or folder that the server lacks. Run again, it resumes.
+    """Uploads the files that the server lacks, has an older version of, or has let rot. It resumes.
 
-    A bad file is logged and the rest are sent. A plain photo never leaves this machine.
+    A bad file or a conflict is logged and the rest are sent. A plain photo never leaves this machine.
 
     Args:
         cipher: What `evit encrypt` wrote. Views and labels are not sent.
@@ -64,13 +85,20 @@ def push(
         retries: For each request. Seven span 24 seconds, which outlasts a server's restart.
         index: A sealed index of those files, to send after them.
         new_index: Lets it replace a sealed index that it did not grow from.
+        overwrite: Settles each conflict for our copy. The server's goes to its trash.
+        quick: Goes by headers and lengths, and so misses changed bytes.
+        delete: Lists the files that this folder once sent and no longer has.
+        yes: Moves those to the server's trash, if nothing has failed.
     """
-    if not 1 <= jobs <= 64 or retries < 0:
-        raise EvitError("give --jobs from 1 to 64, and --retries of 0 or more")
-    folder, ids = list_cipher(cipher)
-    photos, report = [image for image in ids if not photo_of(image)], PushReport()
-    failures = BadFiles()
-    sent: dict[str, str] = {}
+    check_transfer(jobs, retries)
+    if overwrite and not replace:
+        raise EvitError("--overwrite replaces what --ignore-existing keeps: give one of them")
+    if yes and not delete:
+        raise EvitError("--yes only confirms --delete: give both, or neither")
+    files, ids = list_files(cipher)
+    if delete and files.only is not None:
+        raise EvitError(f"{cipher} is one file: give --delete the whole cipher folder")
+    photos = [image for image in ids if not photo_of(image)]
     with (
         tqdm(total=len(photos), unit="file", disable=None, leave=False) as progress,
         Connection(
@@ -78,38 +106,37 @@ def push(
         ) as connection,
         ThreadPoolExecutor(jobs) as pool,
     ):
-        server = RemoteIndex(connection)
+        server = RemoteStore(connection)
+        if delete:
+            server.require("--delete")
         if index is not None and "sealed_index" not in server.info:
             raise EvitError(f"{connection.url} cannot keep a sealed index: upgrade evit-jax there")
-        keys = (header.fingerprint for header in _headers(folder, photos))
+        keys = (header.fingerprint for header in _headers(files, photos))
         sealed = None if index is None else Upload(index, connection, keys, new_index=new_index)
-        if not all(header.is_sealed for header in _headers(folder, photos)):
+        if not all(header.is_sealed for header in _headers(files, photos)):
             note_files(connection.url, only_sealed=False)
-        elif any(_headers(folder, photos)) and not server.info["images"]:
+        elif any(_headers(files, photos)) and not server.info["images"]:
             note_files(connection.url, only_sealed=True)
+        record, heirs, report = Record(files.folder, server.name), successors(files.folder), PushReport()
+
+        def done(step: Step | None) -> None:
+            report.count(step)
+            progress.set_postfix_str("", refresh=False)
+            progress.update()
+
+        run = Sending(files, server, record, heirs, pool, done, replace, overwrite, quick)
         try:
-            for versions in _versions(folder, photos, failures, progress):
-                sent |= versions
-                wanted = {
-                    i: state for i, state in server.missing(versions).items() if replace or state == "absent"
-                }
-                report.present += len(versions) - len(wanted)
-                progress.update(len(versions) - len(wanted))
-                limit = server.info["max_body"]
-                uploads = {pool.submit(_upload, connection, folder, image, limit): image for image in wanted}
-                for upload in as_completed(uploads):
-                    if error := upload.result():
-                        failures(uploads[upload], error)
-                    else:
-                        report.uploaded += 1
-                        report.replaced += wanted[uploads[upload]] == "different"
-                        failures.release()
-                    progress.set_postfix_str("", refresh=False)
-                    progress.update()
+            run.run(photos)
             if sealed:
                 report.parts = sealed.run(pool)
-                if Path(cipher).is_dir():
-                    sealed.compare(sent)
+                if files.only is None:
+                    sealed.compare(run.versions)
+            run.failures.finish(bool(report.uploaded or report.present))
+            if delete and run.failures.count:
+                logger.warning("nothing is deleted, since some files failed")
+            elif delete:
+                gone = carry_deletions(files, server, record, heirs, run.failures, yes=yes)
+                report.deleted, report.to_delete = (gone, 0) if yes else (0, gone)
         except ServerError as error:
             if not report.uploaded:
                 raise
@@ -119,44 +146,15 @@ def push(
         finally:
             connection.abandon()
             pool.shutdown(cancel_futures=True)
-    failures.finish(bool(report.uploaded or report.present))
-    report.failed = failures.count
+            # One file may lie anywhere, and says nothing of the folder around it.
+            if files.only is None or record.exists:
+                record.save()
+    report.failed = run.failures.count
     return report
 
 
-def _headers(folder: Path, photos: list[str]) -> Iterator[Header]:
+def _headers(files: CipherFiles, photos: list[str]) -> Iterator[Header]:
     """Those of the files that look sound."""
     for image in photos:
         with suppress(EvitError, OSError):
-            yield peek(folder / image)
-
-
-def _versions(folder: Path, photos: list[str], fail: BadFiles, progress: tqdm) -> Iterator[dict[str, str]]:
-    """The versions of the files that are fit to send, in batches."""
-    for start in range(0, len(photos), MAX_BATCH):
-        versions = {}
-        for image in photos[start : start + MAX_BATCH]:
-            try:
-                refuse_view(header := peek(folder / check_id(image)))
-                versions[image] = version_of(header)
-            except (EvitError, OSError) as error:
-                fail(image, error)
-                progress.update()
-        if versions:
-            yield versions
-
-
-def _upload(connection: Connection, folder: Path, image: str, limit: int) -> Exception | None:
-    """Returns what is wrong with this file, if anything, and raises what would stop every other too."""
-    try:
-        if (size := peek(folder / image).file_length) > limit:
-            return EvitError(f"{size:,} bytes is over the server's limit of {limit:,}: raise its --max-body")
-        with (folder / image).open("rb") as file:
-            connection.request("PUT", image_route(image), content=file)
-    except ServerError as error:
-        if error.status not in _FAULT_OF_THE_FILE:
-            raise
-        return error
-    except (EvitError, OSError) as error:
-        return error
-    return None
+            yield peek(files.path(image))

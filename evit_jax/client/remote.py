@@ -14,7 +14,7 @@ from evit_jax.search.ids import MAX_ID_BYTES, check_id
 from evit_jax.search.protocol import API_VERSION, MAX_BATCH, MAX_K
 from input_pipeline.records import Tags
 
-_BYTES_AN_ID = 2 * MAX_ID_BYTES + 128
+BYTES_AN_ID = 2 * MAX_ID_BYTES + 128
 
 
 def image_route(image_id: str) -> str:
@@ -77,7 +77,7 @@ class RemoteIndex:
         k = min(k, MAX_K)
         params = {"k": k} | ({"rerank": True} if rerank else {})
         answer = self._connection.json(
-            "POST", "/search", content=cipher, params=params, limit=k * _BYTES_AN_ID
+            "POST", "/search", content=cipher, params=params, limit=k * BYTES_AN_ID
         )
         if not isinstance(answer, list) or len(answer) > k:
             raise self._connection.nonsense(f"it is not a list of at most {k} results")
@@ -102,7 +102,7 @@ class RemoteIndex:
     def missing(self, versions: Mapping[str, str]) -> dict[str, str]:
         """`Index.missing`, for at most `MAX_BATCH` ids. Ids that were not asked about are dropped."""
         body = json.dumps(versions, ensure_ascii=False).encode()
-        answer = self._connection.json("POST", "/missing", content=body, limit=MAX_BATCH * _BYTES_AN_ID)
+        answer = self._connection.json("POST", "/missing", content=body, limit=MAX_BATCH * BYTES_AN_ID)
         if not isinstance(answer, dict) or any(
             state not in ("absent", "different") for state in answer.values()
         ):

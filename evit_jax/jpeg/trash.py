@@ -1,11 +1,11 @@
 """Where a cipher folder keeps the files that it has given up, until its trash is emptied."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +19,18 @@ class Item(NamedTuple):
     id: str
     path: Path
 
+    @property
+    def time(self) -> str:
+        """When it was put there, in ISO 8601."""
+        return re.sub(r"T(\d\d)(\d\d)(\d\d)Z.*", r"T\1:\2:\3+00:00", self.stamp)
+
 
 class Trash:
     """All that one of these is given lies together, as a cipher folder named for the time."""
 
     def __init__(self, folder: str | Path) -> None:
         self._folder, self.path = Path(folder), Path(folder, TRASH)
-
-    @cached_property
-    def _stamp(self) -> str:
-        return f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}-{secrets.token_hex(3)}"
+        self._stamp = f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}-{secrets.token_hex(3)}"
 
     def put(self, image_id: str) -> None:
         """Moves a file of the folder here, and removes the sub-folders that it leaves empty."""

@@ -184,7 +184,7 @@ def new_machine(tmp_path, monkeypatch):
     """Gives the test a client's memory and cache of its own, and returns a function that wipes them."""
     for name in ("STATE", "CACHE"):
         monkeypatch.setenv(f"XDG_{name}_HOME", str(tmp_path / "home" / name))
-    return lambda: shutil.rmtree(tmp_path / "home")
+    return lambda: shutil.rmtree(tmp_path / "home", ignore_errors=True)
 
 
 class Vault:

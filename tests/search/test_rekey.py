@@ -18,15 +18,16 @@ from evit_jax.cipher.label_file import opaque_label
 from evit_jax.cipher.origins import read_origins, short_id
 from evit_jax.cipher.relabelling import read_label_rows
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.client.record import Record, successors
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.opening import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
+from evit_jax.client.successors import successors
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
 from evit_jax.jpeg.trash import Trash
 from evit_jax.search.parts import Outline, files_digest
 from evit_jax.search.protocol import peek, version_of
+from evit_jax.search.record import Record
 
 OLD, NEW, THIRD = (OwnerKey(bytes([number] * 32)) for number in range(3))
 NAMES = ("cats/a.jpg", "cats/b.png", "dogs/c.jpg")

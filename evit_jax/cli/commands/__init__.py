@@ -2,8 +2,9 @@
 
 GROUPS = {
     "for the owner, who holds the key": (
-        "keygen encrypt verify decrypt list share push search browse duplicates audit"
+        "keygen encrypt verify decrypt list share rekey search browse duplicates audit"
     ),
+    "for keeping an archive on a server, which needs no key": "push pull trash",
     "for the server, which needs no key": "index serve inspect",
     "for training, which needs no key": "split extract plan train experiment launch",
     "for using embeddings elsewhere": "embed evaluate export shield",

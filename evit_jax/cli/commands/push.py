@@ -1,11 +1,14 @@
-"""Upload to a server the cipher files that it lacks.
+"""Bring a server up to date with a cipher folder, and repair its damaged copies.
 
-Broken connections are retried, and running it again resumes. Views and labels are not sent.
+An edit replaces the version that this folder last sent; any other difference is named and left. Broken
+connections are retried, and running it again resumes. Views and labels are not sent.
 """
 
 import argparse
 import logging
 from pathlib import Path
+
+from evit_jax.cli.server_arguments import add_server_arguments, add_transfer_arguments, server_options
 
 logger = logging.getLogger(__name__)
 
@@ -18,34 +21,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--new-index", action="store_true", help="let it replace a sealed index that it did not grow from"
     )
     parser.add_argument(
-        "--token-file", type=Path, metavar="FILE", help="a read-write token (default: $EVIT_TOKEN)"
-    )
-    parser.add_argument("--ca-file", type=Path, metavar="PEM", help="trust this certificate")
-    parser.add_argument(
         "--ignore-existing", action="store_true", help="never replace another file that has the same id"
     )
-    parser.add_argument("--jobs", type=int, default=4, metavar="N", help="uploads at a time (default: 4)")
-    parser.add_argument("--retries", type=int, default=7, metavar="N", help="for each request (default: 7)")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="settle conflicts for our copy; the server's goes to its trash",
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="read no file that is already there, and so miss changed bytes"
+    )
+    parser.add_argument(
+        "--delete", action="store_true", help="list the files that this folder once sent and no longer has"
+    )
+    parser.add_argument("--yes", action="store_true", help="with --delete, move them to the server's trash")
+    add_server_arguments(parser, "a read-write token")
+    add_transfer_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from evit_jax.client.push import push
-    from evit_jax.search.tokens import client_token
 
     report = push(
         args.cipher,
         args.url,
-        token=client_token(args.token_file),
-        ca_file=args.ca_file,
         replace=not args.ignore_existing,
         jobs=args.jobs,
         retries=args.retries,
         index=args.index,
         new_index=args.new_index,
+        overwrite=args.overwrite,
+        quick=args.quick,
+        delete=args.delete,
+        yes=args.yes,
+        **server_options(args),
     )
-    replaced = f" ({report.replaced} replaced another file)" if report.replaced else ""
-    failed = f", {report.failed} failed" if report.failed else ""
-    logger.info("%d uploaded%s, %d already there%s", report.uploaded, replaced, report.present, failed)
+    among = {"replaced another file": report.replaced, "repaired": report.repaired}
+    kinds = ", ".join(f"{count} {name}" for name, count in among.items() if count)
+    rest = {"deleted": report.deleted, "failed": report.failed}
+    logger.info(
+        "%d uploaded%s, %d already there%s",
+        report.uploaded,
+        kinds and f" ({kinds})",
+        report.present,
+        "".join(f", {count} {name}" for name, count in rest.items() if count),
+    )
     if args.index:
         gaps = ", but it may name files that were not sent" if report.failed or args.ignore_existing else ""
         logger.info("the sealed index is in place (new parts: %d)%s", report.parts, gaps)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -66,19 +66,16 @@ class Folder:
         return part
 
     def file(self, image_id: str, folders: Sequence[str]) -> bytes:
-        paths = [Path(self.name, folder, check_id(image_id)) for folder in folders]
-        for path in [*self._uploaded(image_id), *paths]:
+        if self._served:
+            from evit_jax.search.inventory import Inventory
+
+            with closing(Inventory(Path(self.name))) as inventory:
+                if inventory.entry(image_id):
+                    return inventory.fetch(image_id)
+        for path in (Path(self.name, folder, check_id(image_id)) for folder in folders):
             if path.is_file() and path.stat().st_size <= MAX_CIPHER_BYTES:
                 return path.read_bytes()
         raise EvitError(f"its cipher file is not in {folders[-1]}: restore it, or run evit index where it is")
-
-    def _uploaded(self, image_id: str) -> Iterator[Path]:
-        if self._served:
-            from evit_jax.search.collection import Collection
-
-            with Collection(Path(self.name)) as collection:
-                if (entry := collection.entry(image_id)) and (path := collection.file_of(entry)):
-                    yield path
 
 
 class Server:
@@ -109,8 +106,15 @@ class Server:
                 path.unlink(missing_ok=True)
 
     def part(self, digest: str) -> bytes:
-        if (part := self._cache.part(digest)) is not None:
-            return part
+        if (part := self._cache.part(digest)) is None:
+            part = self.download(digest)
+            with suppress(OSError):
+                self._cache.put(part, durable=False)
+        return part
+
+    def download(self, digest: str) -> bytes:
+        """`part`, past the cache."""
+        part = None
         try:
             part = self.connection.request("GET", f"/sealed/parts/{digest}", limit=MAX_PART_BYTES)
         except ServerError as error:
@@ -121,8 +125,6 @@ class Server:
                 f"{self.name} has lost or changed a part of its sealed index: unless the index was being "
                 "updated just now, mend it with evit push --index"
             )
-        with suppress(OSError):
-            self._cache.put(part, durable=False)
         return part
 
     def file(self, image_id: str, folders: Sequence[str]) -> bytes:

@@ -1,0 +1,53 @@
+"""Fetch a server's cipher files, to restore an archive or to mend one.
+
+It takes no key and deletes nothing. Each file is checked against the server's digest, and running it again
+resumes. Then evit decrypt gives the photos back.
+"""
+
+import argparse
+import logging
+import shlex
+
+from evit_jax.cli.server_arguments import add_server_arguments, add_transfer_arguments, server_options
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the server, such as http://127.0.0.1:8000")
+    add("cipher", metavar="CIPHER", help="the cipher folder, made if there is none")
+    add("--index", help="also fetch the server's sealed index, into this folder")
+    add("--new-index", action="store_true", help="take it even if it does not follow the last one seen")
+    add("--overwrite", action="store_true", help="settle conflicts for the server; ours go to the trash")
+    add_server_arguments(parser, "a token to read with")
+    add_transfer_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from evit_jax.client.pull import pull
+
+    report = pull(
+        args.url,
+        args.cipher,
+        index=args.index,
+        new_index=args.new_index,
+        overwrite=args.overwrite,
+        jobs=args.jobs,
+        retries=args.retries,
+        **server_options(args),
+    )
+    rest = {
+        "changed here and still to be pushed": report.ahead,
+        "search-only, with no original": report.search_only,
+        "failed": report.failed,
+    }
+    tail = "".join(f", {count} {name}" for name, count in rest.items() if count)
+    logger.info("%d fetched, %d already here%s", report.fetched, report.present, tail)
+    if args.index:
+        logger.info("the sealed index is in %s (new parts: %d)", args.index, report.parts)
+        update = shlex.join(["evit", "index", args.cipher, args.index, "--key", "KEY"])
+        logger.info("to check it, and tell it where its files now are, run: %s", update)
+    elif report.has_index:
+        logger.info("the server also has a sealed index: --index FOLDER fetches it")
+    return 1 if report.failed else 0

@@ -5,6 +5,7 @@
 
 Each command is a whole process, and its time is user plus system, of all threads. Both sides use this
 Python and the same files, run once to fill their caches, and then take turns. The median is printed.
+A model is a folder, a packaged model's name, or `vit`, an untrained ViT of the paper's size.
 """
 
 import argparse
@@ -21,7 +22,18 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-MODELS = ["default", "histogram", str(ROOT / "weights" / "vit-arcface-b")]
+MODELS = ["default", "histogram", "vit"]
+# The peer writes it, so that both sides can open it. Training would not change its cost.
+SAVE_VIT = """
+import sys, jax, numpy as np
+from evit_jax.models.model import Model
+from evit_jax.models.saved import save_model
+from evit_jax.models.vit import ViTConfig
+from input_pipeline.records import Tags
+image = np.zeros((1, 384, 128), np.uint8), np.zeros((1, 522), np.int32)
+variables = ViTConfig().build().init(jax.random.key(0), *image)
+save_model(Model(ViTConfig(), variables, Tags("paper", 100)), sys.argv[1])
+"""
 
 
 def evit(checkout, work, *arguments):
@@ -41,17 +53,23 @@ def evit(checkout, work, *arguments):
 
 
 def make_archive(peer, work, count=24):
+    """Under the `paper` scheme, which every model reads, and under the default."""
     random = np.random.default_rng(0)
     (work / "photos").mkdir()
     for number in range(count):
         noise = Image.fromarray(random.integers(0, 256, (4 + 3 * number, 6 + 4 * number, 3), np.uint8))
         noise.resize((384, 256), Image.Resampling.BICUBIC).save(work / "photos" / f"{number}.jpg", quality=90)
     evit(peer, work, "keygen", work / "key")
-    evit(peer, work, "encrypt", work / "photos", work / "cipher", "--key", work / "key")
+    for scheme in ("paper", "shuffled"):
+        evit(peer, work, "encrypt", work / "photos", work / scheme, "--key", work / "key", "--scheme", scheme)
+
+
+def cipher_folder(work, model):
+    return work / ("shuffled" if model in MODELS[:2] else "paper")
 
 
 def jobs(work, side, model):
-    photo, cipher = work / "photos" / "12.jpg", min((work / "cipher").glob("*.jpg"))
+    photo, cipher = work / "photos" / "12.jpg", min(cipher_folder(work, model).glob("*.jpg"))
     search, opened = (
         ["search", side / "index", "--json"],
         ["--key", work / "key", "--html", side / "page.html"],
@@ -78,9 +96,13 @@ def main():
         make_archive(args.peer, work := Path(folder))
         for number, name in enumerate(args.models):
             model = Path(name).resolve() if Path(name).exists() else name
+            if model == "vit":
+                subprocess.run(
+                    [sys.executable, "-c", SAVE_VIT, model := work / "vit"], cwd=args.peer, check=True
+                )
             sides = {args.peer: work / f"peer{number}", ROOT: work / f"ours{number}"}
             for checkout, side in sides.items():
-                evit(checkout, work, "index", work / "cipher", side / "index", "--model", model)
+                evit(checkout, work, "index", cipher_folder(work, model), side / "index", "--model", model)
                 evit(checkout, work, *jobs(work, side, model)["search, photo"])
             for job in (job for job in jobs(work, work, model) if any(word in job for word in args.jobs)):
                 seconds, numbers = {checkout: [] for checkout in sides}, {}

@@ -38,4 +38,5 @@ def load_lightly(kernels: ModuleType) -> None:
     if numba.version_info.short in _TRIED:
         for kernel in vars(kernels).values():
             if isinstance(kernel, numba.core.dispatcher.Dispatcher):
-                kernel._cache.load_overload = partial(load, kernel._cache.load_overload)
+                cache = vars(kernel)["_cache"]
+                cache.load_overload = partial(load, cache.load_overload)

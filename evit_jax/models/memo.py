@@ -28,9 +28,10 @@ def _code() -> str:
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f" {library} {importlib.metadata.version(library)}".encode())
-    for path in (*sorted(Path(__file__).parent.rglob("*.py")), settings.__file__, records.__file__):
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    for path in (*sources, Path(settings.__file__), Path(records.__file__)):
         with suppress(OSError):
-            digest.update(Path(path).read_bytes())
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

@@ -76,13 +76,14 @@ class _KnownModel(Model):
 
 
 def _decode(folder: epath.Path, description: Description, weights: bytes) -> Model:
+    checked: Model | None = None
+
     def facts() -> tuple[Outline, str] | None:
         nonlocal checked
         checked = _checked(folder, description, weights)
         # A plug-in's code may change at any time, and nothing would tell.
         return (checked.outline, checked.fingerprint) if checked.outline.built_in else None
 
-    checked: Model | None = None
     known = remembered(["model", description], facts)
     if checked or not known:
         return checked or _checked(folder, description, weights)

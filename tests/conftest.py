@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from evit_base import staging
 from evit_jax.cli.main import main
 from tests import tiny_pretrained
 
@@ -39,6 +40,11 @@ os.environ["XDG_STATE_HOME"] = f"{_HOME.name}/state"
 os.environ["XDG_CACHE_HOME"] = f"{_HOME.name}/cache"
 # Tracing makes millions of small objects, and each full collection walks all of JAX, TensorFlow and PyTorch.
 gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(staging, "_wait_for_disk", lambda *_: None)
 
 
 class Outcome(NamedTuple):

@@ -2,14 +2,8 @@ import io
 
 import pytest
 
-from evit_base import staging
 from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.cipher.origins import ORIGINS
-
-
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(staging, "_wait_for_disk", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,8 @@ def published(
     if "://" in os.fspath(target):
         # An object appears in a bucket only when its upload is complete.
         with tempfile.TemporaryDirectory() as folder:
-            yield (local := Path(folder, "upload"))
+            (local := Path(folder, "upload")).touch()
+            yield local
             if remote := bucket_path(target):
                 remote.upload(local)
             else:

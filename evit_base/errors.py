@@ -1,5 +1,10 @@
 """Errors that a user can put right."""
 
+import errno
+import os
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 class EvitError(ValueError):
     """A mistake in the input. The message is one line that names the cause and the cure."""
@@ -15,8 +20,11 @@ class Unreachable(EvitError, ConnectionError):
 
 def explained(error: Exception) -> str:
     """The message for a user."""
-    named = isinstance(error, OSError) and error.filename
-    return f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+    if not isinstance(error, OSError) or not error.filename:
+        return str(error)
+    # One that says more than the system's own words has its cure already.
+    is_full = error.errno in NO_ROOM and error.strerror == os.strerror(error.errno or 0)
+    return f"{error.filename}: {error.strerror}{': make room, and run again' if is_full else ''}"
 
 
 def may_pass(error: Exception) -> bool:

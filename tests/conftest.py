@@ -31,6 +31,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.pop("EVIT_PLUGINS", None)
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # What a client remembers and caches stays out of the user's home. Downloaded weights are still found.
 os.environ.setdefault(
     "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser())

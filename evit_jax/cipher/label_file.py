@@ -30,8 +30,9 @@ def opaque_label(key: OwnerKey, label: str) -> str:
     return label and "c" + key.hash("label", canonical(label))[:8].hex()
 
 
-def _earlier(job: Encryption) -> Iterator[LabelRow]:
-    if not (path := Path(job.out, LABELS)).exists():
+def read_label_rows(folder: str | Path) -> Iterator[LabelRow]:
+    """Each file's cells, if the folder has a labels.csv. Raises if that is the owner's own."""
+    if not (path := Path(folder, LABELS)).exists():
         return
     with open_table(path, ("file", "label")) as (names, rows):
         for _, row in rows:
@@ -45,7 +46,7 @@ def _earlier(job: Encryption) -> Iterator[LabelRow]:
 
 def check_replaceable(job: Encryption) -> None:
     """Raises if the folder holds a labels.csv of the owner's own."""
-    for _ in _earlier(job):
+    for _ in read_label_rows(job.out):
         pass
 
 
@@ -64,7 +65,7 @@ def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Containe
     # A database with no name sorts on disk, and is gone once closed.
     with closing(sqlite3.connect("")) as table:
         table.execute("CREATE TABLE rows (file TEXT PRIMARY KEY, cells TEXT) WITHOUT ROWID")
-        for file, cells in itertools.chain(new, _earlier(job)):
+        for file, cells in itertools.chain(new, read_label_rows(job.out)):
             if os.path.exists(f"{job.out}/{file}") and not job.unrendered.has(file):
                 added = table.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", (file, json.dumps(cells)))
                 columns |= dict.fromkeys(cells if added.rowcount else (), "")
@@ -77,9 +78,9 @@ def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Containe
 
 def trash_rows(job: Encryption, ids: Container[str], trash: Trash) -> None:
     """Drops the rows of these ids. The trash gets the label file as it was."""
-    if not (gone := next((cells for file, cells in _earlier(job) if file in ids), None)):
+    if not (gone := next((cells for file, cells in read_label_rows(job.out) if file in ids), None)):
         return
-    kept = ([file, *cells.values()] for file, cells in _earlier(job) if file not in ids)
+    kept = ([file, *cells.values()] for file, cells in read_label_rows(job.out) if file not in ids)
     with atomic_file(Path(job.out, LABELS)) as out:
         write_rows(out, itertools.chain([["file", *gone]], kept))
         trash.put(LABELS)

@@ -1,33 +1,19 @@
 """Carries a cipher folder's labels.csv over a change of key, under which both ids and labels change."""
 
 import logging
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from evit_base.atomic import atomic_file
 from evit_jax.cipher.class_names import class_names
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.cipher.label_file import opaque_label
+from evit_jax.cipher.label_file import opaque_label, read_label_rows
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
 from input_pipeline.labels import Labels
-from input_pipeline.tables import open_table, write_rows
+from input_pipeline.tables import write_rows
 
 logger = logging.getLogger(__name__)
-
-
-def read_label_rows(folder: Path) -> dict[str, dict[str, str]]:
-    """Each file's cells, if the folder has a labels.csv. Raises if that is the owner's own."""
-    if not (path := folder / LABELS).exists():
-        return {}
-    with open_table(path, ("file", "label")) as (names, lines):
-        rows = {
-            cells.pop("file"): cells for cells in (dict(zip(names, row, strict=True)) for _, row in lines)
-        }
-    if not all(re.fullmatch(r"(c[0-9a-f]{16})?", cells["label"]) for cells in rows.values()):
-        raise EvitError(f"{path} was not written by evit encrypt, and would be replaced: move it elsewhere")
-    return rows
 
 
 def carry_labels(
@@ -44,7 +30,7 @@ def carry_labels(
     that, the old label serves as the name until a later call finds the true one.
     """
     try:
-        old = read_label_rows(old_folder)
+        old = dict(read_label_rows(old_folder))
     except (EvitError, OSError):
         logger.warning(
             "warning: %s is not as evit encrypt wrote it, so it is not carried", old_folder / LABELS
@@ -57,7 +43,7 @@ def carry_labels(
     names = class_names(old_key, classes, Labels(str(old_folder / LABELS), list(old), labels, {}), known)
     nameless = {label: opaque_label(new_key, label) for label in {*classes, ""}}
     hidden = nameless | {label: opaque_label(new_key, name) for label, name in names.items()}
-    rows, unnamed = read_label_rows(new_folder), set()
+    rows, unnamed = dict(read_label_rows(new_folder)), set()
     for file, cells in old.items():
         if file in new_ids:
             row, label = rows.setdefault(new_ids[file], cells | {"label": ""}), cells["label"]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from evit_base.errors import NO_ROOM
 from evit_base.text import printable_name
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.errors import EvitError
@@ -53,7 +54,7 @@ def _cause(error: OSError, name: str) -> str:
     """It names the path at fault where that is not the file in hand, as when the output cannot be written."""
     path, cause = str(error.filename2 or error.filename or ""), error.strerror or str(error)
     where = f"{printable_name(path)}: " if path else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in NO_ROOM:
         raise EvitError(f"{where}{cause}: make room, then run again to finish") from None
     if error.errno == errno.EROFS:
         raise EvitError(f"{where}{cause}: mount it for writing, then run again to finish") from None

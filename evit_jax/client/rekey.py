@@ -12,9 +12,10 @@ from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher import rekey_folders as folders
 from evit_jax.cipher.keys import Key, OwnerKey
+from evit_jax.cipher.label_file import read_label_rows
 from evit_jax.cipher.origins import carry_origins
 from evit_jax.cipher.rekey import rekey_files
-from evit_jax.cipher.relabelling import carry_labels, read_label_rows
+from evit_jax.cipher.relabelling import carry_labels
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.stored import Archive
 from evit_jax.client.sealed.rekey import IndexRekeying, indexes_beside
@@ -84,7 +85,7 @@ def rekey(
     old, new, report = archive.folder, Path(new), RekeyReport(new_index=places.get("--new-index"))
     folders.check_keys(archive, key, new_key)
     folders.check_new_folder(new, new_key)
-    read_label_rows(new)
+    list(read_label_rows(new))
     ids = set(archive.ids())
     sealed = report.new_index and IndexRekeying(places["--index"], report.new_index, key, new_key, new, ids)
     forgotten = [

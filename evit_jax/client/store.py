@@ -1,12 +1,12 @@
 """The cipher files behind `evit serve`, and its trash. Every answer is checked before it is used."""
 
-import errno
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 from urllib.parse import quote
 
+from evit_base.errors import NO_ROOM
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.client.remote import BYTES_AN_ID, RemoteIndex, image_route
 from evit_jax.errors import EvitError
@@ -18,14 +18,13 @@ _Row = TypeVar("_Row", FileState, Trashed)
 _PAGE_BYTES = 2 * MAX_BATCH * BYTES_AN_ID
 # With any other status the fault is not the file's, and the next one would fare no better.
 _FAULT_OF_THE_FILE = {400, 404, 409, 410, 413, 414, 415, 422}
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT}
 
 
 def concerns_one_file(error: Exception) -> bool:
     """Whether a batch should name the file and go on."""
     if isinstance(error, ServerError):
         return error.status in _FAULT_OF_THE_FILE
-    return isinstance(error, EvitError) or (isinstance(error, OSError) and error.errno not in _NO_ROOM)
+    return isinstance(error, EvitError) or (isinstance(error, OSError) and error.errno not in NO_ROOM)
 
 
 class RemoteStore:

@@ -8,7 +8,6 @@ on validation classes: see docs/reranking.md.
 from collections.abc import Callable
 
 import numpy as np
-import scipy.sparse
 from jaxtyping import Float, Int
 
 LINKS = 20
@@ -75,6 +74,9 @@ def _graph(links: np.ndarray) -> tuple[Graph, np.ndarray]:
     lost = ONE_WAY * ~inside @ falling[1 : links.shape[1] + 1]
     weights = np.bincount(source, half, count) + np.bincount(target, half, count) + lost + 1e-9
     scale, starts = weights**-0.5, np.append(0, inside.sum(axis=1).cumsum())
+    # Importing it would cost every search that does not re-rank a tenth of its time.
+    import scipy.sparse
+
     forth = scipy.sparse.csr_array((half * scale[source] * scale[target], target, starts), (count, count))
     back = forth.T
     return lambda values: forth @ values + back @ values, weights

@@ -5,10 +5,9 @@ import itertools
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from evit_base.guard import check_output
 from evit_base.locations import Location, is_remote
 from evit_base.workers import read_ahead
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
-from evit_jax.evaluation.files import Batch, check_embeddings_output, file_format, write_batches
+from evit_jax.evaluation.files import Batch, check_embeddings_output, write_batches
 from evit_jax.evaluation.one_image import OneImageEmbedder
 from evit_jax.evaluation.photos import OnError, list_photos, stream_pixels
 from evit_jax.evaluation.provenance import workdir_of
@@ -100,8 +98,6 @@ def embed_shard(
     dtype: str = "float32",
 ) -> ShardReport:
     """One part of `embed`. All are given the same other arguments, and the last to end completes `out`."""
-    file_format(Path(out))
-    check_output(out, [src], _holds_no_features, "holds features, which would be lost")
     check_embeddings_output(out, [src])
     failed = 0
 
@@ -193,10 +189,3 @@ def _photos_job(
     own = shard.take(ids)
     inputs = stream_pixels(folder, own, model, 2 * model.batch_size, on_error)
     return _Job(inputs, model.embed_pixels, model.dim, model.revision, lambda: ids, len(own))
-
-
-def _holds_no_features(out: Path) -> bool:
-    """Features and embeddings both end in .npz, and features take far longer to make again."""
-    with suppress(zipfile.BadZipFile), out.open("rb") as file, zipfile.ZipFile(file) as archive:
-        return "lengths.npy" not in archive.namelist()
-    return True

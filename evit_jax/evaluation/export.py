@@ -1,6 +1,7 @@
 """The encoder as ONNX or StableHLO, for programs that do not have this package."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import jax
@@ -34,6 +35,8 @@ def export_encoder(
         dim: A size that the model was trained for; None is the full width.
     """
     if as_onnx := Path(out).suffix.lower() == ".onnx":
+        # ONNX Runtime, which tries the file out, would otherwise report its use to its makers.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         require_extra("onnx", "onnx", "onnxruntime")
     check_output(locate(out), model_files(model), _is_export, "is not an exported encoder")
     encoder = load_model(model)

@@ -15,7 +15,7 @@ from evit_jax.errors import EvitError
 from evit_jax.evaluation.onnx_graph import Graph, carrier
 from evit_jax.evaluation.onnx_rules import translate
 from evit_jax.models.model import Model
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
+from evit_jax.models.tracing import made_up_images
 
 VERSION = 1
 OUTPUT = "embeddings"
@@ -59,9 +59,7 @@ def onnx_bytes(
 
 def _try_out(content: bytes, embed: Callable[..., jax.Array]) -> None:
     """A plug-in's encoder may use the primitives in ways that none of ours does."""
-    random = np.random.default_rng(0)
-    lengths = random.binomial(10, random.uniform(0.05, 0.6, (2, 1, LENGTHS)), (2, BLOCKS, LENGTHS))
-    images = Features(lengths.astype(np.uint8), random.integers(0, 200, (2, HUFFMAN), np.int32))
+    images = made_up_images(2)
     with jax.default_matmul_precision("highest"):
         wanted = np.asarray(jax.jit(embed)(*images))
     if not np.isfinite(wanted).all():

@@ -4,13 +4,11 @@ import json
 
 from etils import epath
 
-from evit_base.copies import borrowed
 from evit_base.locations import bucket_path, names_in
 from evit_jax.errors import EvitError
+from evit_jax.models.checkpoint_files import COMMITTED, opened_checkpoint
 from evit_jax.models.encoder import encoder_config
 from evit_jax.models.model import Model
-
-COMMITTED = "commit_success.txt"
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -28,11 +26,7 @@ def checkpoint_model(folder: epath.Path, best: Model) -> Model:
     fields = json.loads((folder.parent.parent / "run.json").read_bytes())["config"]
     encoder = {name.removeprefix("model."): fields[name] for name in fields if name.startswith("model.")}
     config = encoder_config(encoder)
-    with borrowed(folder) as local:
-        try:
-            state = ocp.PyTreeCheckpointer().restore(local.absolute() / "default")
-        except Exception as error:
-            # Orbax raises a bare Exception for an array that it cannot read.
-            raise EvitError(f"the checkpoint {folder} cannot be read: choose another step") from error
+    with opened_checkpoint(folder, "choose another step") as item:
+        state = ocp.PyTreeCheckpointer().restore(item)
     vote = best.variables.get("classes", {}).get("vote")
     return Model.trained(config, state["params"], state["statistics"] or {}, best.tags, vote=vote)

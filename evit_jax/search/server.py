@@ -5,7 +5,6 @@ bodies with `bodies.read_body`, and raise `EvitError` to answer 400 with the cau
 """
 
 import asyncio
-import errno
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,6 +15,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
+from evit_base.errors import NO_ROOM
 from evit_base.text import printable
 from evit_jax import __version__
 from evit_jax.errors import EvitError
@@ -96,7 +96,7 @@ def base_app(tokens: Tokens | None = None, max_body: int = MAX_CIPHER_BYTES, **o
     @app.exception_handler(OSError)
     async def disk_failure(_: Request, error: OSError) -> JSONResponse:
         logger.error("%s", printable(str(error)))
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             return _answer(507, "the server's disk is full, and nothing was changed: free some space there")
         return _answer(503, "the server could not use its disk: its log says why")
 

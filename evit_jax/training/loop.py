@@ -1,6 +1,5 @@
 """The training loop."""
 
-import errno
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from evit_base.errors import NO_ROOM
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import ENCODERS
 from evit_jax.objectives.step import TrainState
@@ -91,7 +91,7 @@ def _explained_failures() -> Iterator[None]:
     except EvitError:
         raise
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         # Still the system's error, which an experiment or a scheduler takes for one that may pass.
         words = f"{error.strerror}: make room, and run the same command to resume"

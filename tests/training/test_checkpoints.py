@@ -66,6 +66,7 @@ def test_a_run_resumes_and_is_started_from_under_any_name(
     assert "already trained to step 8" in evit(*command).err
     assert [path.name for path in tmp_path.iterdir()] == [ODD]
     assert load_model(workdir).fingerprint == load_model(unbroken).fingerprint
+    assert len({load_model(run / "checkpoints" / "8").fingerprint for run in (workdir, unbroken)}) == 1
 
 
 @pytest.mark.parametrize("name", ["sweep[1]", "a\\b"])

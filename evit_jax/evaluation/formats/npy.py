@@ -97,7 +97,7 @@ def is_ours(path: Path) -> bool:
 def _checksums(file: IO[bytes], left: int) -> tuple[int, int, int] | None:
     """What follows the vectors. Raises if that is no array, as when damage has made their shape smaller."""
     if left and read_header(file, left)[::2] == ((), _CHECKSUMS):
-        return np.frombuffer(file.read(_CHECKSUMS.itemsize), _CHECKSUMS).item()
+        return np.frombuffer(file.read(_CHECKSUMS.itemsize), _CHECKSUMS).tolist()[0]
     return None
 
 

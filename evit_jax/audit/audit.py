@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from evit_jax.audit.specimens import Specimen
 from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.audit.verdict import verdict
 from evit_jax.cipher.codec import check_settings
+from evit_jax.cipher.exclusions import warn_of_idle
 from evit_jax.cipher.labelling import FOLDERS
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.sources import Source
@@ -60,6 +62,7 @@ def audit(
     steps: int = 300,
     puzzles: int = 20,
     seed: int = 0,
+    exclude: Sequence[str] = (),
 ) -> Audit:
     """Encrypts photos in memory under a throw-away key, and measures and attacks the cipher files.
 
@@ -73,6 +76,7 @@ def audit(
         steps: How long the attack on the shuffle trains.
         puzzles: How many shuffled photos it lays out in full.
         seed: Fixes the sample, the key and the training.
+        exclude: Patterns of files to leave out, as for `encrypt_tree`.
     """
     check_settings(DEFAULT_SCHEME, quality)
     for name, value, least in (
@@ -83,7 +87,7 @@ def audit(
     ):
         if not least <= value < 2**31:
             raise EvitError(f"--{name} is {value}: give a number from {least} to {2**31 - 1}")
-    source, report = Source.open(photos), Report()
+    source, report = Source.open(photos, globs=exclude), Report()
     names = _listed(source, report)
     label_of = _labels(names, labels)
     if names:
@@ -93,11 +97,15 @@ def audit(
         collection = collect(photos, source, names, limit, quality, seed, report)
         classes = [label_of[name] for name in collection.names]
         targets, own = collection.specimens[: collection.targets], collection.specimens[collection.targets :]
-        logger.info("2/3 Looking for known photos and kinds of photo, as a server could")
-        schemes = {scheme: _scheme_figures(collection, scheme, classes) for scheme in SCHEMES}
+        logger.info("2/3 Learning to find known photos and to undo the shuffle, as a server could")
+        # Compiling the attack on the shuffle would leave the other cores idle.
+        with ThreadPoolExecutor(1) as beside:
+            found = {
+                scheme: beside.submit(_scheme_figures, collection, scheme, classes) for scheme in SCHEMES
+            }
+            unshuffled = unshuffle(targets, own, steps, puzzles, seed) if own else None
+        schemes = {scheme: each.result() for scheme, each in found.items()}
         schemes[SEALED] = _sealed_figures(collection, classes)
-        logger.info("3/3 Learning to undo the shuffle")
-        unshuffled = unshuffle(targets, own, steps, puzzles, seed) if own else None
     schemes["shuffled"]["unshuffling"] = unshuffled and unshuffled.figures
     unrelated = np.mean(collection.unrelated, axis=0).tolist() if collection.unrelated else (None, None)
     figures = {
@@ -123,6 +131,7 @@ def _listed(source: Source, report: Report) -> list[str]:
             names.append(found)
         else:
             report.add(found)
+    warn_of_idle(source.exclusions, report.skipped)
     return sorted(names)
 
 

@@ -16,6 +16,7 @@ from input_pipeline.sampler import batch_positions
 
 _BATCH = 4
 _RATE, _WARM_SHARE = 0.085, 0.05
+_LEAST_ODDS = 1e-30
 _WIDTH = 192
 _CODE = 32
 _SIDE = max(grid_shape(False))
@@ -53,21 +54,22 @@ class _Network(nn.Module):
 
 def _pair_loss(logits: Array, stride: Array, valid: Array) -> Array:
     """Each block picks its neighbour among all, in both directions."""
-    other = (_BLOCK + stride) % BLOCKS
-    chosen = logits[_BLOCK, other]
-    return (nn.logsumexp(logits, axis=1) + nn.logsumexp(logits, axis=0)[other] - 2 * chosen).mean(where=valid)
+    # No logit is above zero, so one exponential serves both directions.
+    odds, right = jnp.exp(logits), valid[:, None] & (_BLOCK[:, None] + stride == _BLOCK[None])
+    forth, back = (jnp.log(odds.sum(axis) + _LEAST_ODDS) for axis in (1, 0))
+    return (forth @ valid + back @ jnp.roll(valid, stride) - 2 * logits.sum(where=right)) / valid.sum()
 
 
 def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
     guess = _Network().apply(parameters, lengths, portrait)  # type: ignore[arg-type]
     assert isinstance(guess, Guess)
     width = jnp.where(portrait, grid_shape(True)[1], grid_shape(False)[1])
-    rows, columns = jnp.divmod(_BLOCK, width)
-    place = optax.softmax_cross_entropy_with_integer_labels
+    places = jnp.stack(jnp.divmod(_BLOCK, width))
+    place = optax.softmax_cross_entropy(jnp.stack([guess.rows, guess.columns]), nn.one_hot(places, _SIDE))
     return (
-        _pair_loss(guess.right, jnp.array(1), columns < width - 1)
+        _pair_loss(guess.right, jnp.array(1), places[1] < width - 1)
         + _pair_loss(guess.below, width, width + _BLOCK < BLOCKS)
-        + (place(guess.rows, rows) + place(guess.columns, columns)).mean()
+        + place.sum() / BLOCKS
     )
 
 

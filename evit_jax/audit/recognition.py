@@ -101,26 +101,19 @@ def _distances(queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
     )
 
 
-def _likest(blocks: np.ndarray, candidates: np.ndarray, distances: np.ndarray) -> int:
-    """The candidate of the least distance times squared mismatch, and the first of any that tie.
-
-    The mismatch is how far each block of two photos is from the likest block of the other, in any order.
-    """
+def _mismatches(blocks: np.ndarray, candidates: np.ndarray) -> Float[np.ndarray, " candidates"]:
+    """How far each block of a photo and of a candidate is from the other's likest block, in any order."""
     first, others = blocks.astype(np.float32), candidates.astype(np.float32)
     # With the squared norms as columns, one product gives the blocks' distances, and exactly.
     first = np.column_stack([-2 * first, (first**2).sum(axis=1), np.ones(len(first), np.float32)])
     norms = np.einsum("cbi,cbi->cb", others, others)
     between = np.empty((len(first), others.shape[1]), np.float32)
-    best, least = 0, np.inf
+    nearest = np.empty((2, *norms.shape), np.int32)
     for number, other in enumerate(np.dstack([others, np.ones_like(norms), norms])):
-        # A few of the blocks already rule out most candidates, when the copy is a close one.
-        if distances[number] * ((first[::8] @ other.T).min(axis=1).sum() / len(first)) ** 2 >= least:
-            continue
-        np.matmul(first, other.T, out=between)
-        cost = distances[number] * float(between.min(axis=0).mean() + between.min(axis=1).mean()) ** 2
-        if cost < least:
-            best, least = number, cost
-    return best
+        # Floats that are not negative are in the order of their bits, which are quicker to compare.
+        bits = np.matmul(first, other.T, out=between).view(np.int32)
+        nearest[:, number] = bits.min(axis=0), bits.min(axis=1)
+    return nearest.view(np.float32).mean(axis=2).sum(axis=0)
 
 
 def found_first(archive: Described, copies: Described, targets: int) -> float:
@@ -139,9 +132,8 @@ def found_first(archive: Described, copies: Described, targets: int) -> float:
 
     def is_found(target: int) -> bool:
         shortlist = np.argsort(distances[target])[: _SHORTLIST if edited else 2]
-        best = shortlist[
-            _likest(copies.blocks[target], archive.blocks[shortlist], distances[target, shortlist])
-        ]
+        mismatches = _mismatches(copies.blocks[target], archive.blocks[shortlist])
+        best = shortlist[np.argmin(distances[target, shortlist] * mismatches**2)]
         # Finding a second file of the very same picture is finding the photo.
         return np.array_equal(archive.descriptors[best], archive.descriptors[target])
 

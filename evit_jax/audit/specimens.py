@@ -44,8 +44,8 @@ class Specimen(NamedTuple):
 def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
     """Encrypts `photo` as `evit encrypt` does, then again with one pixel changed, and with one key bit."""
     picture = decode(photo)
-    plain, record = render(picture, quality), Record.of(photo, name)
-    touched = np.array(resize(picture))
+    small = resize(picture)
+    plain, record, touched = render(small, quality), Record.of(photo, name), np.array(small)
     touched[len(touched) // 2, touched.shape[1] // 2] ^= 1
     changed = render(Image.fromarray(touched), quality)
     changed_record = record._replace(digest=hashlib.sha256(touched.data).digest())

@@ -1,5 +1,6 @@
 """The attack on the shuffle, from training to score."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from evit_jax.audit.specimens import Specimen
 from evit_jax.cipher.views import make_view
 from evit_jax.jpeg.rendition import render, resize
 from input_pipeline.records import BLOCKS
+
+logger = logging.getLogger(__name__)
 
 #: From this likeness on, a layout counts as nearly restored.
 RESTORED = 0.7
@@ -87,6 +90,7 @@ def unshuffle(
     The attack sees a target's shuffled lengths and its orientation. The rest serves only to score it.
     """
     model, sample = _train(own, steps, seed), range(min(puzzles, len(targets)))
+    logger.info("3/3 Putting the blocks back")
     flat = [number for number, target in enumerate(targets) if target.flat]
     wanted = {*sample, *flat[: min(puzzles, _FLAT_PUZZLES)]}
 
@@ -112,6 +116,7 @@ def unshuffle(
         "guessed_for": len(guessed),
         "flat": _likenesses([solved[number] for number in flat if number in solved]) if flat else None,
         "tried": len(solved),
+        "best_likeness_tried": solved[best_first[0]].likeness,
         "restored": [targets[number].name for number in best_first if solved[number].likeness >= RESTORED],
     }
     likest = [(targets[number], solved[number].outline) for number in best_first]

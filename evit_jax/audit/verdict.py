@@ -105,7 +105,8 @@ def _layouts(jigsaw: dict[str, Any] | None, flat: int, photos: int) -> list[str]
         names = ", ".join(restored[:_NAMED]) + " and others" * (len(restored) > _NAMED)
         tried = counted(jigsaw["tried"], "photo")
         result = f"nearly restored the layout of {len(restored)} of {tried} tried: {names}"
-        rough = f"reached a likeness of {jigsaw['outline_likeness']:z.2f}, where 1 is the same shapes"
+        best = jigsaw["best_likeness_tried"]
+        rough = f"reached a likeness of up to {best:z.2f} for {tried} tried, where 1 is the same shapes"
         said = [f"A brief attempt to undo the shuffle {result if restored else rough}."]
     if flat:
         said.append(

@@ -13,7 +13,7 @@ from evit_jax.audit.collection import own_features
 from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
 from evit_jax.audit.neighbours import Guess
 from evit_jax.audit.outlines import best_mirror, grid_shape, likeness
-from evit_jax.audit.recognition import Described, _likest, describe, found_first, predict_labels
+from evit_jax.audit.recognition import Described, _mismatches, describe, found_first, predict_labels
 from evit_jax.audit.specimens import examine
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
@@ -38,10 +38,11 @@ def audited(tmp_path_factory, make_photo):
             photo.save(folder / "photos" / label / f"{seed}.png")
     (folder / "photos" / "bad.jpg").write_text("not a picture")
     (folder / "photos" / "notes.txt").write_text("nor this")
+    make_photo().save(folder / "photos" / "draft.png")
     shutil.copytree(folder / "photos" / "plain", folder / "photos" / "plain" / "@eaDir")
     arguments = [str(folder / "photos"), "-o", str(folder / "audit.html"), "--steps", "10", "--puzzles", "1"]
     with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
-        status = main(["audit", *arguments, "--json"])
+        status = main(["audit", *arguments, "--exclude", "draft.*", "--json"])
     return status, json.loads(out.getvalue()), err.getvalue(), (folder / "audit.html").read_text()
 
 
@@ -49,7 +50,7 @@ def test_a_bad_photo_is_named_and_the_rest_are_audited(audited):
     status, figures, err, _ = audited
     assert (status, figures["photos"]) == (1, 12)
     assert "bad.jpg: " in err
-    assert "7 files skipped (6 " in err
+    assert "8 files skipped (6 " in err
 
 
 def test_progress_is_shown_and_the_verdict_ends_it_heads_the_page_and_is_in_the_json(audited):
@@ -171,14 +172,13 @@ def test_the_short_cuts_give_what_encrypting_does(photo_folder):
     np.testing.assert_allclose(describe(features, "paper").descriptors[:, : histogram.size], histogram, 1e-6)
 
 
-def test_ruling_candidates_out_early_changes_no_answer():
+def test_blocks_are_matched_as_a_plain_loop_would():
     draws = np.random.default_rng(0)
-    for _ in range(30):
-        blocks, candidates = draws.integers(0, 9, (16, 3)), draws.integers(0, 9, (20, 16, 3))
-        distances = draws.random(20) ** 4
-        between = ((blocks[:, None] - candidates[:, None]) ** 2).sum(axis=3)
-        costs = distances * (between.min(axis=1).mean(axis=1) + between.min(axis=2).mean(axis=1)) ** 2
-        assert _likest(blocks, candidates, distances) == costs.argmin()
+    blocks, candidates = draws.integers(0, 9, (16, 3)), draws.integers(0, 9, (20, 16, 3))
+    candidates[0] = blocks[::-1]
+    between = [((blocks[:, None] - other) ** 2).sum(axis=2) for other in candidates]
+    expected = [each.min(axis=0).mean() + each.min(axis=1).mean() for each in between]
+    assert _mismatches(blocks, candidates).tolist() == expected
 
 
 @pytest.mark.parametrize("portrait", [False, True])

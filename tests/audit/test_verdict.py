@@ -19,7 +19,7 @@ def scheme(known, accuracy):
         "label_prediction": {"accuracy": accuracy, "chance": 0.5},
         "search": {"same_label": 0.5, "chance": 0.5},
         "outline_likeness": 0.8,
-        "unshuffling": {"restored": [], "tried": 20, "outline_likeness": 0.3},
+        "unshuffling": {"restored": [], "tried": 20, "best_likeness_tried": 0.3},
     }
 
 

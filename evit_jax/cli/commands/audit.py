@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="also print every figure as JSON")
     parser.add_argument("--labels", metavar="CSV|folders", help="default: each photo's subfolder")
     parser.add_argument("--limit", type=int, metavar="N", help="the most photos to take (default: 2000)")
+    parser.add_argument("--exclude", action="append", metavar="GLOB", help="as for evit encrypt")
     parser.add_argument("--quality", type=int, help="as for evit encrypt")
     parser.add_argument("--steps", type=int, help="how long the attack on the shuffle trains (default: 300)")
     parser.add_argument("--puzzles", type=int, metavar="N", help="photos that it lays out (default: 20)")
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from evit_jax.audit.verdict import verdict_text
 
     check_page_path(args.out)
-    names = ("labels", "limit", "quality", "steps", "puzzles", "seed")
+    names = ("labels", "limit", "quality", "steps", "puzzles", "seed", "exclude")
     result = audit(
         args.photos, **{name: value for name in names if (value := getattr(args, name)) is not None}
     )

@@ -1,21 +1,25 @@
 """Retrains the packaged models, and scores them on kinds of photo that they have never seen.
 
-    python -m benchmarks.default_model COREL SCRATCH [--retrain] [--photos FOLDER]
+    python -m benchmarks.default_model COREL SCRATCH [--retrain] [--photos FOLDER] [--model WORKDIR]
 
 They are trained on the 70 training classes of Corel10K's split a, and scored on its other 30.
-`--photos` looks for altered copies in another collection instead.
+`--photos` looks for altered copies in another collection instead. `--model` measures only the finding of
+copies, with that model beside them.
 """
 
 import argparse
 import dataclasses
 import io
+import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks import corel
+from benchmarks import corel, drawn
 from benchmarks.accuracy import test_scores
+from benchmarks.sealed import ALTERATIONS
 from evit_jax.cipher.codec import encrypt_query
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.rendition import decode
@@ -24,6 +28,7 @@ from evit_jax.models.saved import PACKAGED, load_model, save_model
 from input_pipeline.records import Features
 
 MODELS = {"default": ("default-model", "views"), "histogram": ("histogram", "usual")}
+FEW_COPIES = 300
 
 
 def retrain(images: Path, scratch: Path) -> None:
@@ -33,12 +38,12 @@ def retrain(images: Path, scratch: Path) -> None:
         save_model(dataclasses.replace(load_model(workdir), head={}), PACKAGED / name, half=True)
 
 
-def altered(photo: bytes, random: np.random.Generator) -> bytes:
+def altered(photo: bytes, draws: np.random.Generator) -> bytes:
     """Up to 15% cut from the width and from the height, rescaled by 0.75 to 1.25, saved at quality 70."""
     picture = decode(photo)
-    kept = np.rint(picture.size * random.uniform(0.85, 1, 2))
-    corner = np.rint(random.uniform(0, picture.size - kept))
-    size = np.rint(kept * random.uniform(0.75, 1.25)).astype(int).tolist()
+    kept = np.rint(picture.size * draws.uniform(0.85, 1, 2))
+    corner = np.rint(draws.uniform(0, picture.size - kept))
+    size = np.rint(kept * draws.uniform(0.75, 1.25)).astype(int).tolist()
     buffer = io.BytesIO()
     picture.crop((*corner, *(corner + kept))).resize(size, Image.Resampling.BICUBIC).save(
         buffer, "JPEG", quality=70
@@ -52,12 +57,34 @@ def features_of(photos: list[bytes]) -> Features:
     )
 
 
+def copies_of(photos: list[bytes]) -> dict[str, tuple[np.ndarray, Features]]:
+    """By kind, the rows of some originals and the features of their copies."""
+    draws, rows = np.random.default_rng(0), np.arange(len(photos))
+    copies = {"altered": (rows, features_of([altered(photo, draws) for photo in photos]))}
+    random.seed(0)
+    few = np.sort(draws.permutation(rows)[:FEW_COPIES])
+    makers = {
+        "grey": ALTERATIONS["grey"],
+        "turned": ALTERATIONS["turned"],
+        "browser screenshot": ALTERATIONS["screenshot"],
+        "phone screenshot": partial(drawn.post, draws=random.Random(0)),
+    }
+    for kind, make in makers.items():
+        files = []
+        for row in few:
+            make(decode(photos[row])).save(file := io.BytesIO(), "JPEG", quality=80)
+            files.append(file.getvalue())
+        copies[kind] = few, features_of(files)
+    return copies
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corel", type=Path)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--retrain", action="store_true", help="replace the packaged models first")
     parser.add_argument("--photos", type=Path)
+    parser.add_argument("--model", type=Path)
     args = parser.parse_args()
     if args.retrain:
         retrain(args.corel, args.scratch)
@@ -65,15 +92,17 @@ def main() -> None:
         args.corel / "images" / row["file"] for row in corel.rows(args.corel) if row["split_a"] == "test"
     ]
     photos = [path.read_bytes() for path in (sorted(args.photos.iterdir()) if args.photos else unseen)]
-    random = np.random.default_rng(0)
-    gallery, queries = features_of(photos), features_of([altered(photo, random) for photo in photos])
-    for name in MODELS:
+    gallery, copies = features_of(photos), copies_of(photos)
+    for name in (*MODELS, *filter(None, [args.model])):
         model = load_model(name)
         for dim in model.dims:
             embedder = Embedder(model, dim)
-            first = (embedder(queries) @ embedder(gallery).T).argmax(axis=1) == np.arange(len(photos))
-            print(f"{name} at {dim}: original first for {first.mean():.1%} of {len(photos)} altered copies")
-        for setting in () if args.photos else ("usual", "harder"):
+            originals, cells = embedder(gallery), []
+            for kind, (rows, queries) in copies.items():
+                first = (embedder(queries) @ originals.T).argmax(axis=1) == rows
+                cells.append(f"{first.mean():.1%} of {len(rows)} {kind}")
+            print(f"{name} at {dim}: the original is first for", ", ".join(cells), flush=True)
+        for setting in () if args.photos or args.model else ("usual", "harder"):
             scores = test_scores(name, corel.features(args.corel, args.scratch, setting, "a"))
             print(f"{name}, {setting}:", *(f"{key} {value:.3f}" for key, value in scores.items()), flush=True)
 

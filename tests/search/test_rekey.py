@@ -16,7 +16,7 @@ from evit_jax.cipher.encryption import Options
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.cipher.label_file import opaque_label
 from evit_jax.cipher.origins import read_origins, short_id
-from evit_jax.cipher.relabelling import read_label_rows
+from evit_jax.cipher.label_file import read_label_rows
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.opening import open_sealed
@@ -105,7 +105,7 @@ def test_classes_keep_their_names_or_at_least_their_photos(run, here):
     encrypt_tree("plain", "old", OLD, Options(scheme="sealed"), labels="mine.csv")
 
     def rows():
-        table = read_label_rows(here / "new")
+        table = dict(read_label_rows(here / "new"))
         return [tuple(table[opaque_id(NEW, name)].values()) for name in NAMES]
 
     assert "no name for 1 of 2 classes" in run().err

@@ -10,7 +10,7 @@ _LINES = ("-", "--", ":")
 
 def error_curves(protections: dict[str, dict]) -> Figure:
     """False non-match rate against false match rate."""
-    figure = Figure(figsize=(10.5, 4.8), layout="constrained")
+    figure = Figure(figsize=(5, 7.5), layout="constrained")
     axes = figure.add_subplot()
     for number, (name, found) in enumerate(protections.items()):
         points = [point for point in zip(found["fmr"], found["fnmr"], strict=True) if point[0] > 0]
@@ -19,7 +19,7 @@ def error_curves(protections: dict[str, dict]) -> Figure:
     axes.set(xscale="log", xlabel="False match rate", ylabel="False non-match rate", ylim=(-0.02, 1.02))
     axes.set_xlim(right=1)
     axes.grid(color="#e6e9ef")
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    figure.legend(loc="outside lower center", frameon=False, fontsize=8)
     return figure
 
 

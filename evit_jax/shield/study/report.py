@@ -34,7 +34,8 @@ C = {{ settings.coefficient_range }}, and Laplace noise has epsilon = {{ setting
 The recommended protection is {{ recommended }}.</p>
 {{ show(main) }}
 <h2>False matches and false non-matches</h2>
-<img src="{{ images['fmr-fnmr'] }}" alt="False non-match rate against false match rate, for each protection">
+<img src="{{ images['fmr-fnmr'] }}" width="520"
+     alt="False non-match rate against false match rate, for each protection">
 {% for table in leakage %}{{ show(table) }}{% else %}
 <h2>Leakage</h2>
 <p>The labels have no attribute column, so no leakage was measured.</p>

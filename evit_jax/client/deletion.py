@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from evit_base.text import printable
+from evit_jax.client.history import History
 from evit_jax.client.sealed.places import Server
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.client.successors import Successor
@@ -13,7 +14,6 @@ from evit_jax.jpeg.folder import CipherFiles
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.parts import Outline
 from evit_jax.search.protocol import MAX_BATCH, FileState
-from evit_jax.search.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 def carry_deletions(
     files: CipherFiles,
     server: RemoteStore,
-    record: Record,
+    record: History,
     heirs: Mapping[str, Successor],
     fail: BadFiles,
     *,
@@ -47,7 +47,13 @@ def carry_deletions(
             if yes:
                 record.note(image, None)
             continue
-        erase = bool(heir and is_old and yes and _is_sound(server, heir))
+        new = heir and server.check({heir.id: heir.sha256}, read=yes).get(heir.id)
+        if new and new.search_only and not theirs.search_only:
+            logger.warning(
+                "%s: stays, since it holds an original and its successor does not", printable(image)
+            )
+            continue
+        erase = bool(heir and new and is_old and new.found == heir.sha256)
         try:
             if yes:
                 server.delete(image, theirs.version, trash=not erase)
@@ -74,11 +80,6 @@ def _states(server: RemoteStore, ids: Sequence[str]) -> Iterator[tuple[str, File
     for start in range(0, len(ids), MAX_BATCH):
         held = server.check(batch := dict.fromkeys(ids[start : start + MAX_BATCH], ""))
         yield from ((image, held.get(image)) for image in batch)
-
-
-def _is_sound(server: RemoteStore, heir: Successor) -> bool:
-    state = server.check({heir.id: heir.sha256}, read=True).get(heir.id)
-    return state is not None and state.found == heir.sha256
 
 
 def _name_other_keys(files: CipherFiles, server: RemoteStore) -> None:

@@ -15,6 +15,7 @@ from evit_base.staging import publish, stage, writing_into
 from evit_base.text import printable
 from evit_base.workers import read_ahead
 from evit_jax.client.connection import Connection, ServerError, check_transfer
+from evit_jax.client.history import History
 from evit_jax.client.reconcile import Copy, Step, pull_step, sha256_of
 from evit_jax.client.sealed.download import Download
 from evit_jax.client.store import RemoteStore, concerns_one_file
@@ -26,12 +27,12 @@ from evit_jax.jpeg.trash import TRASH, Trash
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import ConflictError, FileState, peek, version_of
-from evit_jax.search.record import Record
 
 logger = logging.getLogger(__name__)
 
 _REMARKS = {
-    Step.REPAIR: "our copy was damaged, and is repaired",
+    Step.RETURN: "had gone from this folder, and is here again",
+    Step.REPAIR: f"our copy had changed, so the server's has replaced it, and ours is in {TRASH}",
     Step.UPDATE: f"the server's has replaced ours, which is in {TRASH}",
     Step.DISPLACE: f"the server's has replaced ours, which is in {TRASH}",
 }
@@ -103,7 +104,7 @@ def pull(
         (server := RemoteStore(connection)).require("evit pull")
         report.has_index = bool(server.info.get("sealed_index"))
         sealed = None if index is None else Download(index, connection, new_index=new_index)
-        record = Record(folder, server.name)
+        record = History(folder, server)
         total = server.info["images"] + server.info.get("sealed_files", 0)
         if next(server.files(), None) is None:
             raise EvitError(f"{server.url} holds no files: check the address")
@@ -156,9 +157,10 @@ def _attempt(fetch: partial[Step], theirs: FileState) -> tuple[FileState, Step |
 
 
 def _fetch(
-    server: RemoteStore, folder: Path, trash: Trash, record: Record, overwrite: bool, theirs: FileState
+    server: RemoteStore, folder: Path, trash: Trash, record: History, overwrite: bool, theirs: FileState
 ) -> Step:
-    target, step, ours = folder / theirs.id, Step.ADD, None
+    target, past, ours = folder / theirs.id, record.past(theirs.id), None
+    step = Step.RETURN if past.agreed == theirs.version else Step.ADD
     if target.is_dir():
         raise EvitError("a folder is in its place: move that")
     # A power cut can leave an empty file, which holds nothing to lose.
@@ -167,13 +169,13 @@ def _fetch(
     if os.path.lexists(target):
         with suppress(EvitError):
             ours = Copy.of(peek(target))._replace(sha256=sha256_of(target))
-        step = pull_step(ours, theirs, record.versions.get(theirs.id), overwrite=overwrite)
+        step = pull_step(ours, theirs, past, overwrite=overwrite)
     if step in (Step.KEEP, Step.AHEAD):
         return step
     with _downloaded(server, theirs, folder) as (staged, sha256):
         if ours and ours.sha256 == sha256:
             return Step.KEEP
-        if step is not Step.ADD:
+        if step not in (Step.ADD, Step.RETURN):
             trash.put(theirs.id)
         if not publish(staged, str(target)):
             raise ConflictError("another run has just written this file: pull again")

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from evit_jax.client.connection import Connection, ServerError, check_transfer
 from evit_jax.client.deletion import carry_deletions
+from evit_jax.client.history import History
 from evit_jax.client.reconcile import Step
 from evit_jax.client.sealed.memory import note_files
 from evit_jax.client.sealed.upload import Upload
@@ -22,9 +23,10 @@ from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import CipherFiles, photo_of
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import peek
-from evit_jax.search.record import Record
 
 logger = logging.getLogger(__name__)
+
+_FULL = 507
 
 
 @dataclass
@@ -117,7 +119,10 @@ def push(
             note_files(connection.url, only_sealed=False)
         elif any(_headers(files, photos)) and not server.info["images"]:
             note_files(connection.url, only_sealed=True)
-        record, heirs, report = Record(files.folder, server.name), successors(files.folder), PushReport()
+        record, heirs, report = History(files.folder, server), successors(files.folder), PushReport()
+
+        if record.versions and server.keeps_trash and not overwrite:
+            _refuse_retired(server, record, next(_headers(files, photos), None))
 
         def done(step: Step | None) -> None:
             report.count(step)
@@ -138,11 +143,10 @@ def push(
                 gone = carry_deletions(files, server, record, heirs, run.failures, yes=yes)
                 report.deleted, report.to_delete = (gone, 0) if yes else (0, gone)
         except ServerError as error:
-            if not report.uploaded:
-                raise
-            raise ServerError(
-                f"{error} ({report.uploaded} uploaded; push again to resume)", error.status
-            ) from None
+            hints = [f"{report.uploaded} uploaded; push again to resume"] if report.uploaded else []
+            if error.status == _FULL and server.info.get("trash"):
+                hints.append(f"evit trash {server.url} --empty --yes makes room")
+            raise ServerError(f"{error}{''.join(f' ({hint})' for hint in hints)}", error.status) from None
         finally:
             connection.abandon()
             pool.shutdown(cancel_futures=True)
@@ -151,6 +155,20 @@ def push(
                 record.save()
     report.failed = run.failures.count
     return report
+
+
+def _refuse_retired(server: RemoteStore, record: History, header: Header | None) -> None:
+    """A copy of the folder from before a change of key would put every old file back."""
+    key, seen = header and header.fingerprint.hex(), False
+    for theirs in server.files():
+        if theirs.id in record.versions or theirs.key == key:
+            return
+        seen = True
+    if seen:
+        raise EvitError(
+            f"{server.url} no longer has any file of this folder or its key, so the key may have been "
+            "changed: pull into a new folder, or pass --overwrite to send them again"
+        )
 
 
 def _headers(files: CipherFiles, photos: list[str]) -> Iterator[Header]:

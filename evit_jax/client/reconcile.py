@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from evit_jax.jpeg.header import Header
-from evit_jax.search.protocol import ConflictError, FileState, version_of
+from evit_jax.search.protocol import ConflictError, FileState, is_garbled, version_of
 
 
 def sha256_of(path: Path) -> str:
@@ -26,11 +26,21 @@ class Copy(NamedTuple):
         return cls(version_of(header), header.search_only)
 
 
+class Past(NamedTuple):
+    """Whether the folder has a record of the server, and the last two versions of a file that it names."""
+
+    is_known: bool
+    agreed: str | None
+    before: str | None
+
+
 class Step(Enum):
     """What happens to the copy at the receiving end."""
 
     KEEP = auto()
     ADD = auto()
+    # As ADD, of a file that the receiving end once had.
+    RETURN = auto()
     REPAIR = auto()
     UPDATE = auto()
     # As UPDATE, but no record shows that what gives way is an earlier version of the same photo.
@@ -39,30 +49,29 @@ class Step(Enum):
     AHEAD = auto()
 
 
-def push_step(ours: Copy, theirs: FileState | None, agreed: str | None, *, overwrite: bool) -> Step:
-    """Raises ConflictError where the server's copy may be the only one of something.
-
-    Args:
-        agreed: The version in the folder's record of this server; "" if that has none for this id, and
-            None if there is no record.
-    """
+def push_step(ours: Copy, theirs: FileState | None, past: Past, *, overwrite: bool, has_trash: bool) -> Step:
+    """Raises ConflictError where the server's copy may be the only one of something."""
     if theirs is None:
-        return Step.ADD
+        return Step.RETURN if past.agreed == ours.version else Step.ADD
     if theirs.version == ours.version:
         return _push_same(ours, theirs, overwrite)
-    if ours.search_only and not theirs.search_only:
+    if is_garbled(ours.version, theirs.version):
+        cause = "our header or the server's is damaged: if evit verify fails ours, evit pull mends it"
+    elif ours.search_only and not theirs.search_only:
         cause = "ours is search-only, and the server's holds an original: encrypt it without --search-only"
-    elif agreed == theirs.version:
+    elif past.agreed == theirs.version:
         return Step.UPDATE
-    elif agreed is None:
+    elif not past.is_known and has_trash:
         return Step.DISPLACE
-    elif agreed == ours.version:
-        cause = "the server's has been replaced since this folder sent it: evit pull fetches that one"
+    elif past.before == theirs.version:
+        cause = "the server has gone back to an earlier version: pull into a new folder to see it"
+    elif past.agreed == ours.version:
+        cause = "the server's has been replaced since this folder sent it: pull into a new folder to see it"
     else:
         cause = "the server has another photo or edit of this name: pull into a new folder to see it"
     if overwrite:
         return Step.DISPLACE
-    raise ConflictError(f"{cause}, or pass --overwrite to replace it")
+    raise ConflictError(f"{cause}, or pass --overwrite to replace the server's")
 
 
 def _push_same(ours: Copy, theirs: FileState, overwrite: bool) -> Step:
@@ -79,23 +88,28 @@ def _push_same(ours: Copy, theirs: FileState, overwrite: bool) -> Step:
     raise ConflictError(f"{cause}: if evit verify passes ours, push --overwrite; if not, {cure}")
 
 
-def pull_step(ours: Copy | None, theirs: FileState, agreed: str | None, *, overwrite: bool) -> Step:
+def pull_step(ours: Copy | None, theirs: FileState, past: Past, *, overwrite: bool) -> Step:
     """`push_step` the other way. `ours` is None for a file that cannot be read as a cipher file."""
-    if ours is None:
-        if agreed == theirs.version or overwrite:
+    if ours is None or ours.version == theirs.version or is_garbled(ours.version, theirs.version):
+        if ours and ours.version == theirs.version and theirs.sha256 in (None, ours.sha256):
+            # With no digest to go by, only fetching the file shows whether the two differ.
+            return Step.REPAIR if overwrite and not theirs.sha256 else Step.KEEP
+        if past.agreed == theirs.version or overwrite:
             return Step.REPAIR
-        cause = "a damaged file, or one of another kind, is in its place: move that"
-    elif ours.version == theirs.version:
-        # With no digest to go by, only fetching the file shows whether the two differ.
-        differs = overwrite if theirs.sha256 is None else theirs.sha256 != ours.sha256
-        return Step.REPAIR if differs else Step.KEEP
+        cause = (
+            "our file is not the server's, and one is damaged: if evit verify passes ours, push --overwrite"
+        )
     elif overwrite:
         return Step.DISPLACE
-    elif agreed == theirs.version:
+    elif ours.search_only and not theirs.search_only:
+        cause = "ours is search-only, and the server's holds an original: pull into a new folder"
+    elif past.agreed == theirs.version:
         return Step.AHEAD
     elif theirs.search_only and not ours.search_only:
         cause = "the server's is search-only, and ours holds an original: push --overwrite"
-    elif agreed == ours.version:
+    elif past.before == theirs.version:
+        cause = "the server has gone back to an earlier version: push --overwrite"
+    elif past.agreed == ours.version:
         return Step.UPDATE
     else:
         cause = "this folder has another photo or edit of this name: pull into a new folder"

@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future, as_completed
 from dataclasses import dataclass, field
 
 from evit_base.text import printable
+from evit_jax.client.history import History
 from evit_jax.client.reconcile import Copy, Step, push_step, sha256_of
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.client.successors import Successor
@@ -13,7 +14,6 @@ from evit_jax.jpeg.folder import CipherFiles
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.ids import check_id
 from evit_jax.search.protocol import MAX_BATCH, FileState, peek, refuse_view
-from evit_jax.search.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Sending:
 
     files: CipherFiles
     server: RemoteStore
-    record: Record
+    record: History
     heirs: dict[str, Successor]
     pool: Executor
     done: Callable[[Step | None], object]
@@ -46,6 +46,7 @@ class Sending:
     def run(self, photos: list[str]) -> None:
         for failure in self.files.failures():
             self.failures(*failure)
+        noted = 0
         for batch in self._batches(photos):
             self.versions |= (versions := {image: ours.version for image, ours in batch.items()})
             if self.server.keeps_trash:
@@ -56,6 +57,13 @@ class Sending:
             sends = {self.pool.submit(self._send, i, ours, held.get(i)): i for i, ours in batch.items()}
             for send in as_completed(sends):
                 self._finish(sends[send], send)
+            noted += sum(not held[image].stored for send, image in sends.items() if _was_kept(send))
+        if noted:
+            logger.warning(
+                "warning: the server holds no copy of %d of these, but reads them from a folder on its own "
+                "machine: evit index --copy, run there, makes it a backup",
+                noted,
+            )
 
     def _fail(self, image: str, error: Exception) -> None:
         if not concerns_one_file(error):
@@ -97,8 +105,10 @@ class Sending:
             # The same photo under a new key: the point is that the old file does not linger.
             self.server.put(image, path, ours.sha256, theirs.version, trash=False)
             return Step.UPDATE
-        agreed = self.record.versions.get(image, "") if self.record.exists else None
-        if (step := push_step(ours, theirs, agreed, overwrite=self.overwrite)) is not Step.KEEP:
+        past, has_trash = self.record.past(image), self.server.keeps_trash
+        if (
+            step := push_step(ours, theirs, past, overwrite=self.overwrite, has_trash=has_trash)
+        ) is not Step.KEEP:
             self.server.put(image, path, ours.sha256, theirs.version if theirs else "", trash=True)
         return step
 
@@ -112,7 +122,13 @@ class Sending:
             self.record.note(image, self.versions[image])
         if step is Step.REPAIR:
             logger.warning("%s: the server's copy was damaged or lost, and is repaired", printable(image))
+        elif step is Step.RETURN:
+            logger.warning("%s: had gone from the server, and is there again", printable(image))
         elif step is Step.DISPLACE:
             fate = "is in the server's trash" if self.server.keeps_trash else "is gone"
             logger.warning("%s: replaced another file of this id, which %s", printable(image), fate)
         self.done(step)
+
+
+def _was_kept(send: Future[Step]) -> bool:
+    return not send.exception() and send.result() is Step.KEEP

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from evit_jax.client.reconcile import sha256_of
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.trash import Trash
 from evit_jax.search.record import PUSHED, read_record, write_record
 
 _REKEYED = "rekeyed.json"
@@ -44,7 +45,8 @@ def carry_records(
     heirs = {first: renamed[second] for first, second in earlier.items() if second in renamed} | dict(renamed)
     fresh = {first[0]: Successor(first[1], *last, digests[last[0]]) for first, last in heirs.items()}
     write_record(new / PUSHED / _REKEYED, successors(new) | fresh)
+    # A file that stayed behind, or was lost, is not the new folder's to delete. One that was pruned is.
+    carried = fresh.keys() | {item.id for item in Trash(old).items() if not os.path.lexists(old / item.id)}
     for path in set((old / PUSHED).glob("*.json")) - {old / PUSHED / _REKEYED}:
-        # A file that stayed behind is not the new folder's to delete.
-        ours = {i: v for i, v in read_record(path).items() if i in fresh or not os.path.lexists(old / i)}
+        ours = {image: version for image, version in read_record(path).items() if image in carried}
         write_record(new / PUSHED / path.name, ours | read_record(new / PUSHED / path.name))

@@ -46,7 +46,7 @@ class Trash:
     def items(self) -> Iterator[Item]:
         """Oldest first."""
         for batch in sorted(self.path.iterdir()) if self.path.is_dir() else ():
-            for folder, _, names in sorted(os.walk(batch)):
+            for folder, _, names in sorted(os.walk(batch, onerror=_raise)):
                 for path in (Path(folder, name) for name in sorted(names)):
                     yield Item(batch.name, path.relative_to(batch).as_posix(), path)
 
@@ -56,3 +56,8 @@ class Trash:
         if self.path.exists():
             shutil.rmtree(self.path)
         return count
+
+
+def _raise(error: OSError) -> None:
+    if not isinstance(error, NotADirectoryError):
+        raise error

@@ -89,14 +89,19 @@ class Holdings(Inventory):
                 _check_version(entry, heir, version)
                 if not (entry and entry.stored):
                     continue
-                # A file that gives way to its own bytes is not worth keeping.
-                if trash and not (heir and heir.sha256 and heir.sha256 == entry.sha256):
+                if self._is_worth_keeping(entry, heir, trash):
                     self._keep(database, entry, entry.stored)
                 else:
                     names.append(entry.stored)
             store.note(names)
             database.delete(old)
             yield database, len(old)
+
+    def _is_worth_keeping(self, entry: Entry, heir: Entry | None, trash: bool) -> bool:
+        """An original that gives way to a rendition always is, and a file that gives way to itself never."""
+        if heir and heir.search_only and not state_of(entry, self.file_of(entry)).search_only:
+            return True
+        return trash and not (heir and heir.sha256 and heir.sha256 == entry.sha256)
 
     def _keep(self, database: Database, entry: Entry, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -16,7 +16,7 @@ from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.collection import Collection, check_quality
 from evit_jax.search.database import Entry
 from evit_jax.search.ids import check_id
-from evit_jax.search.protocol import ConflictError, peek, refuse_view, version_of
+from evit_jax.search.protocol import ConflictError, is_garbled, peek, refuse_view, version_of
 from evit_jax.search.soundness import sha256_of, state_of
 from input_pipeline.records import Tags
 
@@ -164,6 +164,10 @@ class Planner:
             if self._copy and held.found != "":
                 raise ConflictError(f"the index has another file under this id, in {other}, {_CURE}")
             logger.warning("warning: %s now takes the place of the file that was indexed in %s", name, other)
+        elif is_garbled(version_of(header), entry.version):
+            raise ConflictError(
+                f"its header is damaged, unless evit verify shows that the index's is, {_CURE}"
+            )
         elif header.search_only and not held.search_only:
             raise ConflictError(f"this is only a rendition and the index holds an original, {_CURE}")
         elif copied == entry.version:

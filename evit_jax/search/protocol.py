@@ -11,6 +11,8 @@ from evit_jax.jpeg.header import Header, check_length, read_file_header
 API_VERSION = 1
 MAX_K = 1000
 MAX_BATCH = 1000
+# Of a version's 16. Two random ones have so many in common once in 36 billion times.
+_ALIKE_BYTES = 6
 
 
 class ConflictError(EvitError):
@@ -26,6 +28,7 @@ class FileState(NamedTuple):
         key: The fingerprint of the owner's key, in hex.
         found: The SHA-256 of the bytes now, or None if they were not read. It is "" if the file is lost,
             cannot be read, or has another header or length than it arrived with.
+        stored: False if the index only notes where the file is, in a folder on the same machine.
     """
 
     id: str
@@ -35,6 +38,7 @@ class FileState(NamedTuple):
     search_only: bool | None
     key: str | None
     found: str | None = None
+    stored: bool = True
 
 
 class Trashed(NamedTuple):
@@ -52,6 +56,12 @@ class Trashed(NamedTuple):
 def version_of(header: Header) -> str:
     """Tells two cipher files apart without reading them: the nonce is a hash of all that one holds."""
     return header.nonce[:16].hex()
+
+
+def is_garbled(version: str, other: str) -> bool:
+    """Whether two versions differ as damage would make them: hashes of other files share hardly a byte."""
+    pairs = ((version[at : at + 2], other[at : at + 2]) for at in range(0, len(version), 2))
+    return version != other and sum(ours == theirs for ours, theirs in pairs) >= _ALIKE_BYTES
 
 
 def peek(path: Path, *, whole: bool = True) -> Header:

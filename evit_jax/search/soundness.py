@@ -51,7 +51,8 @@ def state_of(entry: Entry, path: Path | None, *, read: bool = False) -> FileStat
     else:
         file.close()
         entry = entry.described(header) if entry.size is None else entry
-    return FileState(entry.id, entry.version, entry.size, entry.sha256, entry.search_only, entry.key, found)
+    fields = entry.id, entry.version, entry.size, entry.sha256, entry.search_only, entry.key
+    return FileState(*fields, found, bool(entry.stored))
 
 
 def _open(entry: Entry, path: Path | None, *, read: bool) -> tuple[BinaryIO, Header, str | None]:

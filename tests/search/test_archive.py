@@ -8,8 +8,11 @@ import pytest
 from fastapi import FastAPI, Response
 
 from evit_jax.cipher.codec import encrypt_bytes
+from evit_jax.cipher.keys import OwnerKey
+from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.pull import pull
 from evit_jax.client.push import PushReport, push
+from evit_jax.client.rekey import rekey
 from evit_jax.client.successors import Successor, successors
 from evit_jax.jpeg.trash import Trash
 from evit_jax.search.record import PUSHED, Record
@@ -104,7 +107,10 @@ def test_an_original_never_gives_way_to_a_rendition(evit, archive, cipher, url, 
     for name in ("unrecorded", "cipher"):
         refused = evit("push", folder(name, {A: rendition}), url)
         assert (refused.status, "search-only" in refused.err, index.fetch(A)) == (1, True, photo(0))
+    assert "holds an original" in evit("pull", url, cipher).err
     pull(url, copy := cipher.with_name("copy"))
+    index.put(B, [rendition])
+    assert trashed(index) == [(B, photo(1))]
     assert evit("push", cipher, url, "--overwrite").status == 0
     refused = evit("pull", url, copy)
     assert (refused.status, "search-only" in refused.err, files(copy)[A]) == (1, True, photo(0))
@@ -132,6 +138,59 @@ def test_push_repairs_only_a_copy_that_fails_its_digest(evit, cipher, url, index
     assert "neither our copy" in evit("push", cipher, url).err
     before = files(cipher)
     assert (evit("pull", url, cipher).status, files(cipher)) == (1, before)
+
+
+def test_damage_to_a_version_is_not_taken_for_an_edit(evit, cipher, url, index, folder, photo, tmp_path):
+    assert evit("index", cipher, index.path, "--copy").status == 0
+    folder("cipher", {A: photo(0)[:43] + b"rot!" + photo(0)[47:]})
+    for refused in (evit("push", cipher, url), evit("index", cipher, index.path, "--copy")):
+        assert (refused.status, "damaged" in refused.err, index.fetch(A)) == (1, True, photo(0))
+    assert (pull(url, cipher).repaired, files(cipher)[A]) == (1, photo(0))
+
+
+def test_a_folder_that_never_agreed_with_the_server_is_not_mended_from_it(evit, url, folder, photo):
+    rot((first := folder("first", {A: 0})) / A)
+    push(first, url)
+    refused = evit("pull", url, sound := folder("sound", {A: 0}))
+    assert (refused.status, "evit verify" in refused.err, files(sound)) == (1, True, {A: photo(0)})
+
+
+def test_a_server_that_has_gone_back_does_not_undo_an_edit(evit, cipher, url, index, folder, photo):
+    push(folder("cipher", {A: 3}), url)
+    index.put(A, [photo(0)])
+    index.delete([B])
+    for refused in (evit("pull", url, cipher), pushed := evit("push", cipher, url)):
+        assert (refused.status, "has gone back" in refused.err, files(cipher)[A]) == (1, True, photo(3))
+    assert (f"{B}: had gone from the server" in pushed.err, index.fetch(B)) == (True, photo(1))
+
+
+def test_push_says_when_the_server_only_refers_to_the_folder(evit, url, index, folder):
+    assert evit("index", cipher := folder("cipher", {A: 0}), index.path).status == 0
+    assert "holds no copy of 1" in evit("push", cipher, url).err
+
+
+def test_a_change_of_key_takes_no_last_original(evit, archive, cipher, url, index, folder, photo, tmp_path):
+    original = (archive.photos / "kind1/photo0.jpg").read_bytes()
+    whole, reduced = (
+        encrypt_bytes(original, archive.key, "x.jpg", search_only=only) for only in (False, True)
+    )
+    for image in (A, B, C):
+        (cipher / image).unlink()
+    lost, shrunk = (opaque_id(archive.key, name) for name in ("kind1/photo1.jpg", "x.jpg"))
+    push(folder("cipher", {lost: 1, shrunk: whole}), url, delete=True, yes=True)
+    index.empty_trash()
+    (folder("cipher", {shrunk: reduced}) / lost).unlink()
+    assert rekey(cipher, tmp_path / "new", archive.key, OwnerKey.generate()).ok
+    outcome = evit("push", tmp_path / "new", url, "--delete", "--yes")
+    assert (index.fetch(lost), index.fetch(shrunk), trashed(index)) == (photo(1), whole, [])
+    assert "the server still has 2 files" in outcome.err
+
+
+def test_a_copy_from_before_a_change_of_key_is_refused(evit, archive, url, index, folder, tmp_path):
+    push(old := folder("old", {opaque_id(archive.key, "kind1/photo1.jpg"): 1}), url)
+    rekey(old, tmp_path / "new", archive.key, OwnerKey.generate())
+    assert push(tmp_path / "new", url, delete=True, yes=True) == PushReport(uploaded=1, deleted=1)
+    assert ("key may have been changed" in evit("push", old, url).err, len(held(index))) == (True, 1)
 
 
 def test_delete_carries_only_this_folder_s_deletions(evit, cipher, url, index, folder, photo, tmp_path):
@@ -190,7 +249,7 @@ def test_pull_writes_only_what_was_listed_and_only_in_its_folder(evit, host, pho
     app.get("/images/{name:path}")(lambda name: Response(photo(0)))
     url, out = host(app), tmp_path / "deep" / "out"
     state = {"id": A, "version": photo(0)[41:57].hex(), "size": 1, "search_only": False}
-    state |= dict.fromkeys(("sha256", "key", "found"))
+    state |= dict.fromkeys(("sha256", "key", "found")) | {"stored": True}
     wrong = [{"id": "../up.jpg"}, {"id": f"{PUSHED}/x.json"}, {"id": "labels.csv"}, {"id": 1}]
     for change in (*wrong, {"version": "00"}, {"sha256": "00"}, {"size": "big"}):
         listing[:] = [state | change]
@@ -217,9 +276,11 @@ def test_a_trash_is_listed_saved_and_emptied(evit, cipher, url, index, folder, p
 
 
 def test_a_server_of_the_first_release_still_takes_pushes(evit, index, host, folder, photo, new_machine):
-    app = create_app(index)
+    app, upgraded = create_app(index), []
 
     async def first_release(scope, receive, send):
+        if upgraded:
+            return await app(scope, receive, send)
         if scope.get("path") == "/info":
             info = {"api": 1, "images": 0, "quality": 100, "max_body": 10**6}
             return await Response(json.dumps(info))(scope, receive, send)
@@ -232,7 +293,10 @@ def test_a_server_of_the_first_release_still_takes_pushes(evit, index, host, fol
     shutil.copytree(stale, stale.with_name("cipher"))
     assert push(folder("cipher", {A: 1}), url) == PushReport(uploaded=1, replaced=1)
     assert (push(stale, url), index.fetch(A)) == (PushReport(failed=1), photo(1))
+    assert push(folder("card", {A: 2}), url) == PushReport(failed=1)
     assert "upgrade" in evit("push", stale, url, "--delete").err
+    upgraded.append(True)
+    assert (push(stale, url), index.fetch(A)) == (PushReport(failed=1), photo(1))
 
 
 def test_records_of_version_1_open(evit, folder, url, tmp_path):

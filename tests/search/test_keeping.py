@@ -36,7 +36,7 @@ def test_each_file_is_listed_with_what_arrived(http, archive, monkeypatch):
         assert http.put(f"/images/{name}", params={"sha256": sha(data)}, content=data).status_code == 201
     expected = [
         {"id": name, "version": version(data), "size": len(data), "sha256": sha(data), "found": None}
-        | {"search_only": name == "c", "key": archive.key.fingerprint.hex()}
+        | {"search_only": name == "c", "key": archive.key.fingerprint.hex(), "stored": True}
         for name, data in files.items()
     ]
     assert http.get("/files").json() == expected

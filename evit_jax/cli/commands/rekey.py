@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 def _next_steps(args: argparse.Namespace, report: "RekeyReport") -> list[str]:
     if not report.ok:
         return [
-            "keep the old key; restore each file that failed, or move it out of the folder, and run again"
+            "keep the old key; restore each failed file, as evit pull does, or move it out; then run again"
         ]
     new, index = quote(args.new), report.new_index and quote(str(report.new_index))
     steps = []

@@ -13,17 +13,20 @@ from evit_base.text import printable_name
 from evit_base.workers import PROCESS_THRESHOLD, Workers
 from evit_jax.cipher.datasets.dataset import Dataset, find_dataset, is_dataset_file
 from evit_jax.cipher.decryption import decrypt_tree
-from evit_jax.cipher.encryption import Encryption, Options
+from evit_jax.cipher.encryption import ALREADY_DONE, Encryption, Options
 from evit_jax.cipher.exclusions import warn_of_idle
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.label_file import LabelRow, check_replaceable, write_label_file
 from evit_jax.cipher.labelling import match_labels, own_rows, rows_of
 from evit_jax.cipher.leaks import warn_of_leaks, warn_of_unsealed
+from evit_jax.cipher.links import warn_of_link
 from evit_jax.cipher.lockstep import in_lockstep
+from evit_jax.cipher.losses import name_loss
 from evit_jax.cipher.pruning import check_prunable, prune_source
-from evit_jax.cipher.report import DONE, Outcome, Report, progress
+from evit_jax.cipher.report import DONE, Outcome, Report, counted, progress
 from evit_jax.cipher.sightings import Sightings
 from evit_jax.cipher.sources import Source
+from evit_jax.cipher.stored import kept_id
 from evit_jax.cipher.survey import names_to_do, survey, survey_dataset
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
@@ -76,17 +79,32 @@ def _check_job(job: Encryption, src: str | Path, shard: Shard) -> None:
         raise EvitError("--search-only keeps no originals, and other files have nothing else: drop one flag")
 
 
-def _tally(outcomes: Generator[Outcome, None, None], total: int, report: Report) -> Sightings:
-    seen = Sightings()
+def _tally(
+    job: Encryption, outcomes: Generator[Outcome, None, None], total: int, report: Report
+) -> tuple[Sightings, int]:
+    """Logs what became of each file. Returns those that are stored, and how many went to the trash."""
+    seen, losses, unkept, example = Sightings(), 0, 0, ""
     with closing(outcomes):
         for outcome in progress(outcomes, total, "encrypting"):
             report.add(outcome)
-            if outcome.state == DONE:
-                seen.add(outcome.value)
-                if cause := outcome.value.unsearchable:
-                    name = printable_name(outcome.name)
-                    logger.warning("warning: %s is backed up whole, but not searchable: %s", name, cause)
-    return seen
+            if (stored := outcome.value) and stored.loss:
+                losses += 1
+                name_loss(outcome.name, stored.loss)
+            if outcome.state != DONE:
+                warn_of_link(job.source, outcome)
+                continue
+            seen.add(stored)
+            if cause := stored.unsearchable:
+                name = printable_name(outcome.name)
+                logger.warning("warning: %s is backed up whole, but not searchable: %s", name, cause)
+            if job.options.keep_names and outcome.note != ALREADY_DONE and stored.id != kept_id(outcome.name):
+                unkept, example = unkept + 1, example or printable_name(outcome.name)
+    if unkept:
+        cause = "its name is reserved, too long or unfit for an id; evit decrypt restores it all the same"
+        logger.warning(
+            "warning: an opaque id for %s, such as %s: %s", counted(unkept, "file"), example, cause
+        )
+    return seen, losses
 
 
 def _remarks(job: Encryption, dataset: Dataset | None, report: Report) -> Iterator[str]:
@@ -155,7 +173,7 @@ def encrypt_tree(
     with writing_into(out):
         if shard.count > 1:
             _mark(out, shard, "")
-        seen = _tally(outcomes, found.files, report)
+        seen, losses = _tally(job, outcomes, found.files, report)
         if shard.count == 1 and not report.done and not report.failed:
             raise EvitError(f"{src} holds no photos, {report.summary()}: give a folder with photos in it")
         origin = seen.record(job) if is_recorded else None
@@ -169,4 +187,6 @@ def encrypt_tree(
     if shard.count == 1:
         warn_of_idle(source.exclusions, report.skipped)
     report.log("".join(f"; {remark}" for remark in _remarks(job, dataset, report)))
+    if losses:
+        job.trash.announce(losses)
     return report

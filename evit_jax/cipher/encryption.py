@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,20 +13,21 @@ from PIL import Image
 from evit_base.staging import store
 from evit_base.text import printable_name
 from evit_jax.cipher.codec import Record, seal, seal_original
+from evit_jax.cipher.kept_names import id_keeping_name
 from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.cipher.lockstep import Steps, finish
+from evit_jax.cipher.losses import Loss, RunsTrash
 from evit_jax.cipher.options import MAX_VIEWS, Options
 from evit_jax.cipher.replacement import State, is_view, state_of
-from evit_jax.cipher.report import DONE, Outcome
+from evit_jax.cipher.report import DONE, Outcome, attempt
 from evit_jax.cipher.sources import Photo, Source
-from evit_jax.cipher.stored import kept_id, opaque_id, read_record
+from evit_jax.cipher.stored import opaque_id, read_record
 from evit_jax.cipher.unrendered import Unrendered
 from evit_jax.cipher.views import make_view
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import PASSED_OVER, VIEWS, view_id
+from evit_jax.jpeg.folder import VIEWS, view_id
 from evit_jax.jpeg.header import SEALED
 from evit_jax.jpeg.rendition import decode, render
-from evit_jax.jpeg.trash import Trash
 
 __all__ = ["MAX_VIEWS", "Encryption", "Options", "Stored"]
 
@@ -46,6 +47,7 @@ class Stored(NamedTuple):
     stamp: int
     is_picture: bool
     unsearchable: str
+    loss: Loss | None = None
 
 
 class _Decoding:
@@ -65,16 +67,6 @@ class _Decoding:
         return self._image
 
 
-def _check_kept(image_id: str) -> None:
-    parts = image_id.split("/")
-    if parts[0] == VIEWS or any(part.startswith(PASSED_OVER) for part in parts):
-        raise EvitError("its name is reserved in a cipher folder: rename it, or drop --keep-names")
-    if any("\ud800" <= character <= "\udfff" for character in image_id):
-        raise EvitError("its name is not UTF-8, as an id must be: rename it, or drop --keep-names")
-    if len(parts[-1].encode()) > 255:
-        raise EvitError("its name is too long to take .jpg as well: shorten it, or drop --keep-names")
-
-
 @dataclass(frozen=True)
 class Encryption:
     """One run's fixed parts. Calling it with a relative path does that file."""
@@ -83,9 +75,15 @@ class Encryption:
     out: str
     key: OwnerKey
     options: Options
+    trash: RunsTrash = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trash", RunsTrash(self.out))
 
     def id_of(self, name: str) -> str:
-        return kept_id(name) if self.options.keep_names else opaque_id(self.key, name)
+        if self.options.keep_names:
+            return id_keeping_name(self.out, self.key, name)
+        return opaque_id(self.key, name)
 
     @cached_property
     def unrendered(self) -> Unrendered:
@@ -107,27 +105,33 @@ class Encryption:
             raise EvitError(
                 "not an image that any decoder at hand reads: pass --all-files to seal it as it is"
             )
-        if options.keep_names:
-            _check_kept(image_id)
         record, picture = Record.of(found.data, found.name, found.mtime_ns), _Decoding(found, options.scheme)
-        state, note = state_of(self.unrendered, image_id, record, options, picture), ALREADY_DONE
+        (state, loss), note = state_of(self.unrendered, image_id, record, options, picture), ALREADY_DONE
         if options.scheme == SEALED:
             self.unrendered.discard(image_id)
         if state != State.CURRENT:
             parts = yield from self._sealed(record, found.data, picture, state)
+            if loss:
+                self.trash.keep(image_id)
             if not self._write(image_id, record, parts, picture, state):
                 # Another run has just written there, perhaps another photo.
                 return self.encrypt(found)
             note = MADE_SEARCHABLE if state == State.RENDERABLE else ENCRYPTED
             note = UNSEARCHABLE if picture.cause else note if found.is_picture else OTHER_FILES
-        for number in range(options.views):
-            if not self._is_current_view(view := self._view(image_id, number), record) and (
-                image := picture()
-            ):
+        stored = Stored(image_id, record.digest, found.stamp, found.is_picture, picture.cause, loss)
+        if not options.views:
+            return Outcome(found.name, DONE, note, stored)
+        add_views = partial(self._add_views, stored, record, picture, note)
+        # What was given up must be named, even if a view then fails.
+        return attempt(add_views, found.name)._replace(value=stored) if loss else add_views(found.name)
+
+    def _add_views(self, stored: Stored, record: Record, picture: _Decoding, note: str, name: str) -> Outcome:
+        for number in range(self.options.views):
+            view = self._view(stored.id, number)
+            if not self._is_current_view(view, record) and (image := picture()):
                 self._write_view(image, record, number, view)
                 note = GIVEN_VIEWS if note == ALREADY_DONE else note
-        stored = Stored(image_id, record.digest, found.stamp, found.is_picture, picture.cause)
-        return Outcome(found.name, DONE, note, stored)
+        return Outcome(name, DONE, note, stored._replace(unsearchable=picture.cause))
 
     def _sealed(
         self, record: Record, data: bytes, picture: _Decoding, state: State
@@ -163,10 +167,6 @@ class Encryption:
             for view in (f"{self.out}/{view}" for view in self.views_of(image_id)):
                 if not self._is_current_view(view, record):
                     os.unlink(view)
-        if state == State.OTHER_PHOTO and picture.cause:
-            # That is how a photo looks once it has rotted, and then the old file is the one to have.
-            Trash(self.out).put(image_id)
-            replacing = False
         written = store(self.out, parts, f"{self.out}/{image_id}", replacing=replacing)
         if image and replacing:
             self.unrendered.discard(image_id)

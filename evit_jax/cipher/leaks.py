@@ -9,7 +9,7 @@ from evit_base.text import printable_name
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.report import counted
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import iter_cipher_ids, label_files
+from evit_jax.jpeg.folder import LABELS, iter_cipher_ids, label_files
 from evit_jax.jpeg.header import SEALED, Header, read_file_header
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,12 @@ def _headers(folder: str) -> Generator[tuple[str, Header], None, None]:
         for image_id in ids:
             with suppress(OSError, EvitError), open(Path(folder, image_id), "rb", buffering=0) as file:
                 yield image_id, read_file_header(file)
+
+
+def _is_sealed(path: Path) -> bool:
+    with suppress(OSError, EvitError), path.open("rb", buffering=0) as file:
+        return read_file_header(file).is_sealed
+    return False
 
 
 def warn_of_leaks(job: Encryption) -> None:
@@ -39,7 +45,7 @@ def warn_of_leaks(job: Encryption) -> None:
 
 
 def warn_of_unsealed(job: Encryption, *, whole: bool) -> None:
-    """After a run that seals: of the labels, and if it did a `whole` source, of the keyless files left."""
+    """After a run that seals: of the labels, the trash and, if it did a `whole` source, keyless files."""
     if job.options.scheme != SEALED:
         return
     for path in label_files(job.out):
@@ -47,6 +53,11 @@ def warn_of_unsealed(job: Encryption, *, whole: bool) -> None:
             "warning: --labels, or a dataset's own, tell whoever gets %s which photos are of one kind, "
             "and their splits: keep it from the server, as evit push does",
             path,
+        )
+    if trashed := sum(item.id != LABELS and not _is_sealed(item.path) for item in job.trash.items()):
+        logger.warning(
+            "warning: the trash leaks what is pictured in %s until you run evit trash %s --empty --yes",
+            *(counted(trashed, "keyless file"), job.out),
         )
     if whole and (left := [image_id for image_id, header in _headers(job.out) if not header.is_sealed]):
         logger.warning(

@@ -20,6 +20,7 @@ class Options:
         search_only: Leave the originals out.
         views: How many altered, search-only copies of each photo to add for training.
         overwrite: Replace a cipher file that holds another photo, has other settings or is damaged.
+            One that only gets other settings is gone; the others go to the folder's trash.
     """
 
     scheme: str = DEFAULT_SCHEME

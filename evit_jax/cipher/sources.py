@@ -17,6 +17,8 @@ from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
 from evit_jax.jpeg.rendition import is_picture
 
+FOLDER_LINKS = "links to folders"
+
 # What a cipher folder holds that its name alone accounts for.
 _OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-[a-z]+/.*", re.DOTALL)
 
@@ -56,7 +58,7 @@ def _other_kind(entry: os.DirEntry[str]) -> str | None:
         return None if entry.is_file() else "special files"
     if os.path.isfile(entry.path):
         return None
-    return "links to folders" if os.path.isdir(entry.path) else "broken links"
+    return FOLDER_LINKS if os.path.isdir(entry.path) else "broken links"
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ class Source:
                             if entry.path != self.exclude:
                                 pending.append(name + "/")
                         elif kind := left_out or self.passes_over(name) or _other_kind(entry):
-                            yield Outcome(name, SKIPPED, kind)
+                            as_folder = kind == FOLDER_LINKS and self.passes_over(f"{name}/")
+                            yield Outcome(name, SKIPPED, as_folder or kind)
                         else:
                             yield name
             except OSError as error:

@@ -12,6 +12,7 @@ import numpy as np
 from evit_jax.cipher.datasets.dataset import Dataset
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import canonical
+from evit_jax.cipher.links import warn_of_link
 from evit_jax.cipher.report import FAILED, Outcome, Report
 from evit_jax.cipher.stored import kept_id
 from evit_jax.jpeg.formats import is_named_as_picture
@@ -34,7 +35,7 @@ class Survey(NamedTuple):
 
 def _identity(job: Encryption, name: str) -> int:
     """Eight bytes stand for an id, so that a million names fit in a few megabytes."""
-    return hash(kept_id(name) if job.options.keep_names else canonical(name))
+    return hash(job.id_of(name) if job.options.keep_names else canonical(name))
 
 
 def _holds(shard: Shard, name: str) -> bool:
@@ -72,6 +73,7 @@ def names_to_do(job: Encryption, shard: Shard, found: Survey, report: Report) ->
         if not _holds(shard, entry if isinstance(entry, str) else entry.name):
             continue
         if isinstance(entry, Outcome):
+            warn_of_link(job.source, entry)
             report.add(entry)
         elif _identity(job, entry) in found.collisions:
             cause = (

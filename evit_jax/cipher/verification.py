@@ -13,6 +13,8 @@ from evit_base.workers import Workers
 from evit_jax.cipher.datasets.dataset import find_dataset
 from evit_jax.cipher.exclusions import warn_of_idle
 from evit_jax.cipher.keys import Key, canonical
+from evit_jax.cipher.links import check_link
+from evit_jax.cipher.losses import cures_of_a_clash
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Photo, Source
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
@@ -25,8 +27,8 @@ VERIFIED, VIEWS_VERIFIED = "verified", "training views verified"
 SEARCH_ONLY = "verified but search-only (no original is stored)"
 MATCHING, ONLY_STORED = "equal to the source", "no longer in the source"
 
-#: By path, the digest in each cipher file, and whether that file holds the original too.
-Held = dict[bytes, list[tuple[bytes, bool]]]
+#: By path, the digest in each cipher file, whether that file holds the original too, and the photo's time.
+Held = dict[bytes, list[tuple[bytes, bool, int]]]
 
 
 def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
@@ -38,7 +40,7 @@ def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
         raise EvitError(
             f"a photo among the training views, which decrypt skips: move it to {printable_name(own)}"
         )
-    held = photo.record.digest, not photo.header.search_only
+    held = photo.record.digest, not photo.header.search_only, photo.record.mtime_ns
     return Outcome(image_id, DONE, VERIFIED if held[1] else SEARCH_ONLY, (canonical(photo.record.path), held))
 
 
@@ -51,18 +53,20 @@ def _digest(source: Source, file: tuple[str, bool]) -> Outcome:
 def _digest_of(found: Photo | Outcome) -> Outcome:
     if isinstance(found, Outcome):
         return found
-    return Outcome(found.name, DONE, "", hashlib.sha256(found.data).digest())
+    return Outcome(found.name, DONE, "", (hashlib.sha256(found.data).digest(), found.mtime_ns))
 
 
-def _judged(found: Outcome, held: list[tuple[bytes, bool]] | None) -> Outcome:
+def _judged(found: Outcome, held: list[tuple[bytes, bool, int]] | None) -> Outcome:
+    digest, mtime_ns = found.value
     if held is None:
         cause = "missing: no sound cipher file holds it; run evit encrypt"
-    elif (found.value, True) in held:
+    elif any(equal := [is_whole for other, is_whole, _ in held if other == digest]):
         return Outcome(found.name, DONE, MATCHING)
-    elif (found.value, False) in held:
+    elif equal:
         cause = "not backed up: its cipher file is search-only; run evit encrypt without --search-only"
     else:
-        cause = "changed: it differs from its cipher file; evit encrypt --overwrite keeps this version"
+        cures = cures_of_a_clash(stored_is_newer=any(time > mtime_ns for _, _, time in held))
+        cause = f"changed: it differs from its cipher file; {cures}"
     return Outcome(found.name, FAILED, cause)
 
 
@@ -73,7 +77,7 @@ def _compare(source: Source, stored: Held, report: Report, workers: Workers) -> 
         for entry in chain(source.strays(), source.walk()):
             if isinstance(entry, Outcome):
                 unseen.discard(canonical(entry.name))
-                report.add(entry)
+                report.add(check_link(source, entry))
             else:
                 yield entry, canonical(entry) in stored
 
@@ -85,7 +89,8 @@ def _compare(source: Source, stored: Held, report: Report, workers: Workers) -> 
     with closing(outcomes):
         for outcome in progress(outcomes, total, "comparing"):
             unseen.discard(path := canonical(outcome.name))
-            report.add(_judged(outcome, stored.get(path)) if outcome.state == DONE else outcome)
+            is_read = outcome.state == DONE
+            report.add(_judged(outcome, stored.get(path)) if is_read else check_link(source, outcome))
     for path in sorted(unseen) if source.only is None else ():
         name = path.decode("utf-8", "surrogateescape")
         logger.warning("%s: missing from the source; only its cipher file is left", printable_name(name))

@@ -6,6 +6,7 @@ from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
+from evit_jax.jpeg.trash import Trash
 from input_pipeline.labels import read_table
 
 
@@ -93,18 +94,10 @@ def test_a_mistake_gets_one_line(arguments, message, run, folder_of, jpegs, tmp_
 
 def test_kept_names_and_their_collisions(run, folder_of, jpegs, cipher):
     fine = ["a/b.jpg", "c.png", "D.JPG", "e\u0301e.jpg"]
-    refused = [
-        "x.png",
-        "x.png.jpg",
-        "\u00e9.jpg",
-        "e\u0301.jpg",
-        "evit-views/0/a.jpg",
-        "n" * 255,
-        "\udce9.jpg",
-    ]
+    refused = ["x.png", "x.png.jpg", "\u00e9.jpg", "e\u0301.jpg"]
     result = run("encrypt", folder_of(dict(zip(fine + refused, jpegs, strict=False))), cipher, "--keep-names")
     assert (result.status, result.err.count("collides")) == (1, 4)
-    assert "4 encrypted, 7 failed" in result.err
+    assert "4 encrypted, 4 failed" in result.err
     assert cipher_ids(cipher) == ["D.JPG.jpg", "a/b.jpg", "c.png.jpg", "\u00e9e.jpg"]
 
 
@@ -121,7 +114,7 @@ def test_another_photo_at_one_path_needs_overwrite(run, folder_of, saved, make_p
     assert run("verify", cipher, "--source", cards[1]).status == 0
 
 
-def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder_of, jpegs, cipher, contents):
+def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder_of, jpegs, cipher):
     photos = folder_of({"a.jpg": jpegs[0]})
     for flags, search_only in [
         ("--search-only", True),
@@ -130,7 +123,9 @@ def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder
         ("--search-only --overwrite", True),
     ]:
         assert run("encrypt", photos, cipher, *flags.split()).status == 0
-        assert [read_header(data).search_only for data in contents(cipher).values()] == [search_only]
+        assert [read_header((cipher / id_).read_bytes()).search_only for id_ in cipher_ids(cipher)] == [
+            search_only
+        ]
 
 
 def test_other_settings_or_another_key_are_pointed_out(run, evit, folder_of, jpegs, cipher, tmp_path):
@@ -149,6 +144,9 @@ def test_a_damaged_cipher_file_is_mended(run, folder_of, jpegs, cipher, contents
     for damaged, flags in [(b"", []), (good[:-9], ["--overwrite"]), (good[:-9] + bytes(9), ["--overwrite"])]:
         (cipher / "a.jpg").write_bytes(damaged)
         assert run("encrypt", photos, cipher, "--keep-names", *flags).status == 0
+        trashed = [item.path.read_bytes() for item in Trash(cipher).items()]
+        assert trashed == ([damaged] if damaged else [])
+        Trash(cipher).empty()
         assert contents(cipher) == {"a.jpg": good}
 
 

@@ -43,7 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     labels("--no-labels", action="store_true", help="leave a dataset's own labels and splits out")
     add("--views", metavar="N", type=int, default=0, help="add N altered copies of each photo for training")
     add("--shard", metavar="I/N", help="do only part I (from 0) of N; all parts write to the same OUT")
-    add("--overwrite", action="store_true", help="replace cipher files that differ or are damaged")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace cipher files that differ or are damaged; what would be lost goes to the trash",
+    )
     add(
         "--all-files",
         action="store_true",

@@ -31,7 +31,7 @@ _SUFFIXES = tuple(f".{suffix}" for suffix in f"{_COMMON_SUFFIXES} {_RARE_SUFFIXE
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 # The first that matches names the kind. Canon's videos have the brand of its raws, so the codec tells.
 _SIGNATURES = {
-    "JPEG": rb"\xff\xd8\xff",
+    "JPEG": rb"\s*\xff\xd8\0*\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "GIF": rb"GIF8[79]a",
     "HEIF": rb"....ftyp(?:%b)" % b"|".join(_HEIF_BRANDS),
@@ -66,8 +66,8 @@ _UNREAD_FRAMES = {
     0xCB: "lossless JPEG with arithmetic coding",
     **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF), "hierarchical JPEG"),
 }
-# Restarts are passed over. Within a scan FF00 is data, and in JPEG-LS so is FF before any low byte.
-_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+# Starts and restarts are passed over. Within a scan FF00 is data, and in JPEG-LS so is FF before a low byte.
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _END_OF_SCAN = re.compile(rb"\xff[\x01-\xcf\xd8-\xfe]")
 
 

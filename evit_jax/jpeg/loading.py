@@ -17,7 +17,7 @@ MAX_PIXELS = 250_000_000
 # Quick shrinking aliases, so it stops at twice the rendition's size and leaves the rest to a filter.
 MARGIN = 2
 ORIENTATION = 0x0112
-_PHOTOSHOP_VERSION = 1057
+_BITS_PER_SAMPLE, _PHOTOSHOP_VERSION = 258, 1057
 
 # Pillow has these settings only for the whole process. Its own limit is below ours, and its warnings
 # are about odd metadata, which the original keeps as it is.
@@ -113,7 +113,15 @@ def load(image: Image.Image, photo: bytes) -> Image.Image:
     return image
 
 
+def lost_low_bytes(image: Any, photo: bytes) -> bool:
+    """Of 16-bit colour Pillow keeps the high bytes, and samples that hold 12 bits or fewer leave little."""
+    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
+        return False
+    bits = photo[24] if image.format == "PNG" else image.tag_v2[_BITS_PER_SAMPLE][0]
+    return bits == 16 and all(high < 16 for _, high in image.getextrema()[:3])
+
+
 def read(photo: bytes) -> Image.Image | None:
     """The first frame, or None if Pillow is not to be trusted with it."""
     image = open_picture(io.BytesIO(photo))
-    return None if _misreads(image, photo) else load(image, photo)
+    return None if _misreads(image, photo) or lost_low_bytes(load(image, photo), photo) else image

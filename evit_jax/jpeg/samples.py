@@ -10,23 +10,53 @@ _SAMPLED = 1 << 20
 _BAND = 1 << 22
 
 
-def _float_range(values: np.ndarray, low: float, high: float) -> tuple[float, float]:
-    """Black and white are 0 and 1 by convention. Highlights pass 1, and sharpening undershoots 0."""
-    if low >= 0 and high <= 1:
-        return 0, 1
+def _sample(values: np.ndarray) -> np.ndarray:
     step = int((values.size / _SAMPLED) ** 0.5) + 1
-    some = np.nan_to_num(values[::step, ::step].astype(np.float64), posinf=0, neginf=0)
-    lit, sizes = some[some > 0], np.abs(some[some != 0])
+    some = values[::step, ::step].astype(np.float64)
+    return some[np.isfinite(some)]
+
+
+def _without_outliers(some: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """The least and the greatest but for hot pixels, and a mark for "no data", which may fill much."""
+    inner = some[(some > low) & (some < high)]
+    bottom, top = np.quantile(inner, (0.005, 0.995)) if inner.size else (0, 0)
+    if not (reach := 4 * (top - bottom)):
+        return low, high
+    return (
+        low if low >= bottom - reach else float(some[some >= bottom - reach].min()),
+        high if high <= top + reach else float(some[some <= top + reach].max()),
+    )
+
+
+def _float_range(values: np.ndarray, low: float, high: float, linear: bool) -> tuple[float, float]:
+    """Black and white are 0 and 1 by convention. Highlights pass 1, and sharpening undershoots 0."""
+    some = np.empty(0) if low >= 0 and high <= 1 else _sample(values)
+    sizes = np.abs(some[(some != 0) & (some > low) & (some < high)])
     # Some writers swap the bytes, which scatters the exponents.
     if sizes.size and np.quantile(sizes, 0.9) > 1e12 * max(1, np.quantile(sizes, 0.1)):
         raise ValueError("its floats make no sense")
-    if lit.size and np.quantile(some, 0.01) >= -0.1:
+    if low < 0 or high > 255:
+        low, high = _without_outliers(some, low, high)
+    # In linear light, this is what sRGB shows as a sixteenth.
+    if low < high < (0.005 if linear else 1 / 16):
+        return min(low, 0), high
+    if low >= 0 and high <= 1:
+        return 0, 1
+    if (lit := some[some > 0]).size and np.quantile(some[some >= low], 0.01) >= -0.1:
         middle, bright = np.quantile(lit, (0.5, 0.99))
         if middle <= 1:
             return 0, 1
         if bright <= 16:
             return 0, min(high, 1.5 * float(bright))
     return (0, 255) if low >= 0 and high <= 255 else (low, high)
+
+
+def _used_bits(values: np.ndarray, bits: int | None) -> int | None:
+    """Cameras put 8, 10 or 12 bits in samples of 16. It shows in their four highest bits being spare."""
+    if values.dtype.kind != "u" or not 8 < (whole := bits or 8 * values.itemsize) <= 16:
+        return bits
+    used = int(high := values.max()).bit_length()
+    return max(used, 8) if used <= whole - 4 and values.min() < high else whole
 
 
 def _scale(values: np.ndarray, black: float, white: float, linear: bool = False) -> np.ndarray:
@@ -46,7 +76,11 @@ def _scale(values: np.ndarray, black: float, white: float, linear: bool = False)
 
 @np.errstate(all="ignore")
 def eight_bits(values: np.ndarray, bits: int | None = None, linear: bool = False) -> np.ndarray:
-    """Scales samples of `bits` bits, by default their type's. `linear` light gets the curve of sRGB."""
+    """Scales samples of up to `bits` bits, by default their type's. `linear` light gets sRGB's curve."""
+    return _from_bits(values, _used_bits(values, bits), linear)
+
+
+def _from_bits(values: np.ndarray, bits: int | None, linear: bool = False) -> np.ndarray:
     bits = 1 if values.dtype == bool else bits or 8 * values.itemsize
     if values.dtype.kind in "ub" and bits <= 16:
         if linear or bits < 8:
@@ -58,17 +92,25 @@ def eight_bits(values: np.ndarray, bits: int | None = None, linear: bool = False
         if not finite.any():
             raise ValueError("no pixel is a number")
         low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
-        return _scale(values, *_float_range(values, float(low), float(high)), linear)
+        return _scale(values, *_float_range(values, float(low), float(high), linear), linear)
     low, high = int(values.min()), int(values.max())
-    used = next((used for used in (8, 15 if bits == 16 else 16) if high < 1 << used), None)
-    if values.dtype.kind == "u" and high >> bits - 1:
-        used = bits
-    return _scale(values, low, high) if low < 0 or used is None else (values >> used - 8).astype(np.uint8)
+    if low < 0 or high > 255:
+        low, high = map(int, _without_outliers(_sample(values), low, high))
+    used, usual = max(high.bit_length(), 8), 15 if bits == 16 else 16
+    if low < 0 or (used > usual and used != bits):
+        return _scale(values, low, high)
+    return (np.clip(values, low, high) >> (used if used <= 12 else max(used, usual)) - 8).astype(np.uint8)
 
 
 @np.errstate(all="ignore")
-def _opacity(values: np.ndarray, bits: int | None) -> np.ndarray:
-    return _scale(values, 0, 1) if values.dtype.kind == "f" and values.max() < 2 else eight_bits(values, bits)
+def _opacity(values: np.ndarray, colours: np.ndarray, bits: int | None) -> np.ndarray:
+    if values.dtype.kind == "f" and values.max() < 2:
+        return _scale(values, 0, 1)
+    if values.dtype.kind == "u" and values.itemsize == 2:
+        # A faint alpha is taken for a narrow one only if the colours are as narrow.
+        narrow = _used_bits(colours, bits) or 16
+        bits = bits if int(values.max()) >> narrow else narrow
+    return _from_bits(values, bits)
 
 
 def is_linear(profile: bytes | None) -> bool:
@@ -105,7 +147,7 @@ def picture(
     image = Image.merge(mode, planes)
     if values.shape[2] == count:
         return image
-    alpha = Image.fromarray(_opacity(values[..., count], bits))
+    alpha = Image.fromarray(_opacity(values[..., count], values[..., :count], bits))
     return Image.merge("RGBa" if premultiplied else "RGBA", (*image.convert("RGB").split(), alpha)).convert(
         "RGBA"
     )

@@ -60,6 +60,7 @@ def _silent(capfd):
         b"\xff\xc0\0\4ab",
         b"\xff\xda\0\3\7",
         b"\xff\x55 more",
+        b"SEFH\xff\xda\0\x08\1\1\0\0\x3f\0abcSEFT",
     ],
     ids=lambda ending: ending[:6].hex(),
 )
@@ -165,6 +166,49 @@ def test_what_is_white_in_floats(values):
     for other_range in (255 * unit, 2 * unit - 1, 4000 * unit + 300, 8 * unit):
         assert error(tiff(other_range), values) < 1
     assert error(tiff(unit / 4), values / 4) < 1
+
+
+@pytest.mark.parametrize("values", [RGB, GREY], ids=["rgb", "grey"])
+def test_hot_pixels_and_marks_for_no_data_do_not_set_the_range(values):
+    marks = {"f4": (60_000, -3.4e38, -9999), "i2": (-32768, 32767), "i4": (2**31 - 1,)}
+    for dtype, gain in (("f4", 1), ("f4", 1e-5), ("f4", 1 / 255), ("i2", 4), ("i4", 4)):
+        for mark, where in itertools.product(marks[dtype], (np.s_[9, 9], np.s_[5:30, 25:45])):
+            stored, shown = values.astype(dtype) * gain, values.copy()
+            stored[where], shown[where] = mark, 255 * (mark > 0)
+            assert error(tiff(stored), shown) < 1, (dtype, gain, mark, where)
+
+
+@pytest.mark.parametrize("values", [RGB, GREY], ids=["rgb", "grey"])
+def test_samples_that_fill_little_of_their_range(values):
+    for spare in (0, 2, 4):
+        files = [tiff(values.astype(dtype) << spare) for dtype in ("u2", "i2", "i4")]
+        files.append(imagecodecs.png_encode(values.astype("u2") << spare))
+        for opaque in (65535, 255 << spare):
+            alpha = np.full_like(GREY, opaque, "u2")
+            files.append(imagecodecs.png_encode(np.dstack([values.astype("u2") << spare, alpha])))
+        assert [error(photo, values) for photo in files] == [0] * 6
+    assert error(tiff(values.astype("f4") * 1e-5), values) == 0
+    dark = values.astype("u2") * 17
+    assert error(tiff(dark), dark >> 8) == error(imagecodecs.png_encode(dark), dark >> 8) == 0
+
+
+def test_a_repair_keeps_an_orientation_from_anywhere():
+    xmp, exif, shown = '<x tiff:Orientation="6"/>', TURNED.tobytes(), np.rot90(RGB, -1)
+    assert error(saved(RGB, "JPEG", xmp=xmp.encode())[:-2] + b"\xff\xc0\0\4ab", shown) < 3
+    whole, huge = saved(RGB, "PNG"), zlib.compress(b"ab" * 700_000)
+    for text in (
+        f"tEXtRaw profile type exif\0\nexif\n9\n{exif.hex()}",
+        f"iTXtXML:com.adobe.xmp\0\0\0\0\0{xmp}",
+    ):
+        assert error(whole[:33] + chunk(text.encode()) + chunk(b"zTXta\0\0" + huge) + whole[33:], shown) == 0
+    assert error(whole[:33] + chunk(b"zTXtRaw profile type exif\0\0" + huge) + whole[33:], RGB) == 0
+
+
+def test_a_jpeg_may_start_untidily():
+    whole = saved(RGB, "JPEG")
+    for start in (b"\r\n\xff\xd8", b"\xff\xd8\0\0", b"\xff\xd8\xff\xd8"):
+        assert is_picture(io.BytesIO(start + whole[2:]))
+        assert error(start + whole[2:], decode(whole)) == 0
 
 
 def test_linear_light_gets_its_curve():

@@ -73,7 +73,9 @@ class Embedder:
     def __call__(self, features: Features) -> Float[np.ndarray, "images dim"]:
         count = len(features.lengths)
         if count == 1:
-            return np.array(self._embed_one(self._first_device_variables, *features))
+            return self.model.check_vectors(
+                np.array(self._embed_one(self._first_device_variables, *features))
+            )
         embeddings = np.empty((count, self.dim), np.float32)
         # The devices work on one batch while the next is copied in; a longer queue would only hold memory.
         running: list[tuple[slice, jax.Array]] = []
@@ -84,7 +86,7 @@ class Embedder:
                 _collect(*running.pop(0), embeddings)
         for rows, result in running:
             _collect(rows, result, embeddings)
-        return embeddings
+        return self.model.check_vectors(embeddings)
 
     def embed_rows(self, store: FeatureStore, rows: np.ndarray) -> Float[np.ndarray, "rows dim"]:
         """The embeddings of some rows of a store."""

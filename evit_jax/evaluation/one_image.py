@@ -27,7 +27,7 @@ class OneImageEmbedder:
         if len(features.lengths) != 1 or not self._program:
             return self._embedder(features)
         weights = {name: np.asarray(array) for name, array in flattened(self.model.variables).items()}
-        return replay(self._program, weights | features._asdict())
+        return self.model.check_vectors(replay(self._program, weights | features._asdict()))
 
     @cached_property
     def _embedder(self) -> Embedder:

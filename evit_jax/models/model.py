@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from evit_jax.features.images import Picture
     from evit_jax.models.encoder import EncoderConfig
+    from evit_jax.models.storage import Origin
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,26 @@ class Model:
         config = self.config
         built_in = ENCODERS.built_in.get(config.kind) == type(config).__module__
         return Outline(config.kind, built_in, config.dims, config.uses_positions, repr(vars(config)))
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """Set by `load_model`. A model that was made or changed in memory has none."""
+        return None
+
+    def check_vectors(self, vectors: np.ndarray) -> np.ndarray:
+        """Returns what this model gave. Finite weights that overflow are damage that no checksum caught."""
+        if self.origin and not np.isfinite(vectors).all():
+            from evit_jax.models.storage import damaged
+
+            raise damaged(self.origin.folder, "its vectors are not finite", self.origin.cure)
+        return vectors
+
+    def try_out(self) -> None:
+        """Embeds one image with a model that has no checksums, before anything is built on it."""
+        if self.origin and not self.origin.vouched:
+            from evit_jax.models.tracing import made_up_images
+
+            self.check_vectors(np.asarray(self._compiled(*made_up_images(1), dim=self.dims[-1])))
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -150,7 +171,7 @@ class Model:
         quality, dim = self.tags.quality or DEFAULT_QUALITY, self.check_dim(dim)
         self.check_features(Tags("paper", quality))
         vectors = [self._compiled(*picture_features(picture, quality), dim=dim)[0] for picture in pictures]
-        return np.array(vectors, np.float32).reshape((-1, dim) if several else dim)
+        return self.check_vectors(np.array(vectors, np.float32)).reshape((-1, dim) if several else dim)
 
     @cached_property
     def _compiled(self) -> Callable[..., Array]:

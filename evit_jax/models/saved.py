@@ -55,7 +55,10 @@ def load_model(source: str | Path | epath.Path | None = None) -> Model:
         folder /= "model"
     if not (folder / "model.json").exists():
         raise EvitError(f"{name} holds no model: give a trained workdir, a saved model, default or histogram")
-    return _decode(folder, *read_files(folder))
+    description, weights, origin = read_files(folder)
+    model = _decode(folder, description, weights)
+    vars(model)["origin"] = origin
+    return model
 
 
 def model_files(model: str | Path | None) -> list[Path]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -13,6 +13,7 @@ from evit_jax.errors import EvitError
 FORMAT = "evit-model"
 VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
+CURE = "copy the model again, or run the evit train that made it again"
 _ARRIVING, _CHECKSUMS = "arriving", "sha256"
 
 Description = dict[str, Any]
@@ -22,10 +23,16 @@ class DamagedModelError(EvitError):
     """A saved model is not as it was written."""
 
 
-def damaged(file: epath.Path, cause: object) -> DamagedModelError:
-    return DamagedModelError(
-        f"{file} is damaged ({cause}): copy the model again, or run the evit train that made it again"
-    )
+class Origin(NamedTuple):
+    """Where a model was read, whether checksums vouched for it, and what to do should it prove damaged."""
+
+    folder: epath.Path
+    vouched: bool
+    cure: str = CURE
+
+
+def damaged(file: epath.Path, cause: object, cure: str = CURE) -> DamagedModelError:
+    return DamagedModelError(f"{file} is damaged ({cause}): {cure}")
 
 
 def checksummed(description: Description, weights: bytes) -> Description:
@@ -45,13 +52,18 @@ def write_files(folder: epath.Path, description: Description, weights: bytes) ->
     _write_description(folder, description)
 
 
-def read_files(folder: epath.Path) -> tuple[Description, bytes]:
+def read_files(folder: epath.Path) -> tuple[Description, bytes, Origin]:
     """The description and the weights, checked against their checksums. If they had none, they get them."""
     text = (folder / DESCRIPTION).read_bytes()
     while True:
         try:
             description, weights = _checked(folder, _parse(folder, text))
-            return description if _CHECKSUMS in description else checksummed(description, weights), weights
+            vouched = _CHECKSUMS in description
+            return (
+                description if vouched else checksummed(description, weights),
+                weights,
+                Origin(folder, vouched),
+            )
         except DamagedModelError:
             # A run that is training may have replaced the model between the two readings.
             if text == (text := (folder / DESCRIPTION).read_bytes()):

@@ -9,9 +9,11 @@ from filelock import FileLock
 
 from evit_base.atomic import PARTIAL_PREFIX, replace_file
 from evit_base.guard import check_writable
+from evit_base.locations import locate
 from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model, save_model
+from evit_jax.models.storage import CURE, DESCRIPTION, DamagedModelError, damaged
 from evit_jax.search.collection import DATABASE
 from evit_jax.search.database import Database
 
@@ -61,7 +63,15 @@ def own_model(path: Path, fingerprint: str) -> Model:
         with suppress(EvitError, OSError):
             if (model := load_model(staged)).fingerprint == fingerprint:
                 return model
-    if (model := load_model(path / MODEL)).fingerprint != fingerprint:
+    cure = f"mend the index with evit index {path} {path} --model MODEL, from a sound model"
+    if not (path / MODEL / DESCRIPTION).exists():
+        raise damaged(locate(path / MODEL), f"its {DESCRIPTION} is missing", cure)
+    try:
+        model = load_model(path / MODEL)
+    except DamagedModelError as error:
+        raise DamagedModelError(str(error).removesuffix(CURE) + cure) from error
+    vars(model)["origin"] = model.origin and model.origin._replace(cure=cure)
+    if model.fingerprint != fingerprint:
         raise EvitError(
             f"{path / MODEL} is not the model that made this index: put that one back, "
             f"or choose another with evit index {path} {path} --model MODEL"

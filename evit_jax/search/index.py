@@ -60,6 +60,7 @@ class Index(Collection):
         path = Path(path)
         if create and not cls.exists(path):
             model = resolve_model(model)
+            model.try_out()
             create_index(path, model, model.check_dim(dim))
         index = cls(path)
         if model is not None and resolve_model(model).fingerprint != index.fingerprint:

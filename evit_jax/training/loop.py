@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from evit_base.errors import NO_ROOM
+from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import ENCODERS
 from evit_jax.objectives.step import TrainState
@@ -79,7 +80,7 @@ def train(
         logger.info("stopped and saved at step %d: run the same command to resume", outcome.step)
     elif is_leader():
         best = f" (the best on validation, from step {folder.best['step']})" if folder.best else ""
-        logger.info("the model is in %s%s", folder.model, best)
+        logger.info("the model is in %s%s", printable_name(str(folder.model)), best)
     return outcome
 
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from evit_base.locations import locate
+from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import workdir_of, write_provenance
 from evit_jax.models.checkpoint import saved_steps
@@ -161,6 +162,7 @@ def _starting_model(init: Init, store: FeatureStore) -> Model | None:
         return None
     model = init if isinstance(init, Model) else load_model(os.fspath(init))
     model.check_features(store.tags)
+    model.try_out()
     return model
 
 
@@ -174,7 +176,8 @@ def start_cautions(init: Init) -> list[str]:
     done = saved_steps(run.checkpoints) or [int(line["step"]) for line in logged_lines(run)]
     if not done or (left := run.steps - max(done)) <= 0:
         return []
-    return [f"the run in {folder} has {left:,} steps left, so --init starts from an unfinished model"]
+    name = printable_name(str(folder))
+    return [f"the run in {name} has {left:,} steps left, so --init starts from an unfinished model"]
 
 
 def _check_hosts_agree(identity: Identity) -> None:

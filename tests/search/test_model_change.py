@@ -1,8 +1,11 @@
 """An index moves to another model in place, even while it is served."""
 
+import dataclasses
+import json
 from functools import cache
 
 import httpx
+import jax
 import numpy as np
 import pytest
 from filelock import FileLock
@@ -10,7 +13,7 @@ from filelock import FileLock
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
-from evit_jax.models.saved import load_model
+from evit_jax.models.saved import load_model, save_model
 from evit_jax.search import index as index_module
 from evit_jax.search import model_change, neighbours
 from evit_jax.search.collection import Collection
@@ -181,3 +184,28 @@ def test_serve_changes_the_model_when_asked(serve, small, other):
     assert [httpx.get(f"{url}/info").json()[name] for name in ("dim", "images")] == [12, 4]
     process.terminate()
     assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.safetensors"])
+def test_the_cure_for_an_indexs_damaged_model_works(evit, small, archive, model, name):
+    (small.path / "model" / name).unlink()
+    cure = f"evit index {small.path} {small.path} --model MODEL"
+    assert cure in evit("index", archive.cipher, small.path, "--model", model).err
+    assert evit("index", small.path, small.path, "--model", model).status == 0
+    check_vectors(small.path, model, 4)
+
+
+def test_an_old_model_that_overflows_is_named(evit, archive, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(index_module, "Embedder", Embedder)
+    sound = load_model(model)
+    huge = jax.tree.map(lambda array: array * 0 + 3e38, sound.variables)
+    save_model(broken := dataclasses.replace(sound, variables=huge), old := tmp_path / "old")
+    description = json.loads((old / "model.json").read_text())
+    del description["sha256"]
+    (old / "model.json").write_text(json.dumps(description))
+    assert f"{old} is damaged" in evit("index", archive.cipher, tmp_path / "new", "--model", old).err
+    assert not (tmp_path / "new").exists()
+
+    Index.open(bound := tmp_path / "bound", broken, create=True).close()
+    for command in (("index", archive.cipher, bound), ("search", bound, archive.cipher / A)):
+        assert f"not finite): mend the index with evit index {bound} {bound}" in evit(*command).err

@@ -1,11 +1,14 @@
 """`train` again makes a damaged model anew from the checkpoints."""
 
+import dataclasses
 import json
 import shutil
 
+import jax
 import pytest
 
-from evit_jax.models.saved import load_model
+from evit_jax.models.saved import load_model, save_model
+from evit_jax.models.storage import DamagedModelError
 from evit_jax.training.loop import train
 
 
@@ -51,11 +54,25 @@ def test_the_same_model_comes_back(tiny, store, finished, unbroken, caplog, spoi
     assert (finished / "model-replaced").exists() == (spoil is change_an_old_one)
 
 
-def test_a_sound_model_without_checksums_is_left_alone(tiny, store, finished, caplog):
+@pytest.mark.parametrize("comparable", [True, False])
+def test_a_sound_model_gets_checksums_if_its_checkpoint_is_kept(tiny, store, finished, caplog, comparable):
+    whole = files_of(finished)
     drop_checksums(finished / "model")
-    before = files_of(finished)
+    if not comparable:
+        (finished / "best.json").write_text(json.dumps(best_of(finished) | {"step": 2}))
+    expected = whole if comparable else files_of(finished)
     train(tiny(), store, finished)
-    assert (files_of(finished), "made again" in caplog.text) == (before, False)
+    assert (files_of(finished), "made again" in caplog.text) == (expected, False)
+
+
+def test_an_old_model_that_overflows_is_named_and_starts_no_run(tiny, store, finished, tmp_path):
+    model = load_model(finished)
+    huge = jax.tree.map(lambda array: array * 0 + 3e38, model.variables)
+    save_model(dataclasses.replace(model, variables=huge), tmp_path / "old")
+    drop_checksums(tmp_path / "old")
+    with pytest.raises(DamagedModelError, match=r"old is damaged \(its vectors are not finite"):
+        train(tiny(), store, tmp_path / "next", tmp_path / "old")
+    assert not (tmp_path / "next").exists()
 
 
 def test_another_step_stands_in_for_a_best_one_that_is_gone(tiny, store, finished, caplog):

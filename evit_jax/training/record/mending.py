@@ -1,6 +1,5 @@
 """Makes a workdir's model again from its checkpoints, if it is missing or damaged."""
 
-import json
 import logging
 import math
 from collections.abc import Callable
@@ -11,10 +10,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from evit_base.atomic import replace_file
+from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model
+from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.storage import DESCRIPTION, WEIGHTS, DamagedModelError
 from evit_jax.objectives.step import TrainState
 from evit_jax.training.config import Config
@@ -55,7 +55,8 @@ def mend_model(
         step = max([*scores, int(newest.step)], key=rank)
         workdir.note_best(step, scores.get(step, {}))
         logger.warning(
-            "warning: best.json in %s was damaged, so it was made again from the log", workdir.path
+            "warning: best.json in %s was damaged, so it was made again from the log",
+            printable_name(str(workdir.path)),
         )
         own = dict(workdir.best)
     best = own.pop("step", None) or max([*scores, int(newest.step)], key=rank)
@@ -63,11 +64,14 @@ def mend_model(
 
     try:
         found = load_model(workdir.model)
-        if "sha256" in json.loads((workdir.model / DESCRIPTION).read_bytes()):
+        if found.origin and found.origin.vouched:
             return
         same_step = state_at(best) if best in checkpoints.steps else None
         state = same_step or newest
         if _agrees(found, state_model(config, state, tags), state, whole=same_step is not None):
+            # Only a model that was compared in full has earned its checksums.
+            if same_step is not None:
+                save_model(found, workdir.model)
             return
         fault = f"did not match the checkpoints, and is now in {_set_aside(workdir)}"
     except DamagedModelError:
@@ -80,7 +84,12 @@ def mend_model(
     workdir.keep(state_model(config, state, tags, vote()), step, scores.get(step, {}))
     logger.warning(
         "warning: the model in %s %s: it was made again from the checkpoint of step %d%s",
-        *(workdir.model, fault, step, f", since that of step {best} is gone" * (step != best)),
+        *(
+            printable_name(str(workdir.model)),
+            fault,
+            step,
+            f", since that of step {best} is gone" * (step != best),
+        ),
     )
 
 

@@ -7,6 +7,7 @@ import jax
 from etils import epath
 
 from evit_base.copies import staged_folder
+from evit_base.text import printable_name
 from evit_jax.models.checkpoint_files import first_words, plain_path
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,10 @@ class Profiler:
                     jax.profiler.stop_trace()
             except RuntimeError as error:
                 # The run matters more than its trace.
-                logger.warning("warning: cannot write a trace in %s: %s", self._folder, first_words(error))
+                logger.warning(
+                    "warning: cannot write a trace in %s: %s",
+                    printable_name(str(self._folder)),
+                    first_words(error),
+                )
                 return
-            logger.info("wrote a trace under %s", self._folder / "plugins" / "profile")
+            logger.info("wrote a trace under %s", printable_name(str(self._folder / "plugins" / "profile")))

@@ -17,7 +17,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 
 from evit_base.atomic import PARTIAL_PREFIX, published
-from evit_base.errors import DataError
+from evit_base.errors import NO_ROOM, DataError
 from evit_base.guard import check_writable
 from evit_base.locations import Location, is_remote, locate, names_in
 from evit_base.turns import turn_in
@@ -111,7 +111,10 @@ def write_records(
             finally:
                 writer.close()
         except RuntimeError as error:
-            raise DataError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
+            # ArrayRecord gives the system's error only in words, among its own.
+            full = next((words for words in map(os.strerror, NO_ROOM) if words in str(error)), None)
+            cause = f"{full}: make room, and run again" if full else str(error).splitlines()[0]
+            raise DataError(f"cannot write {out}: {cause}") from error
     catalogue, tags = catalogues.join(out, described)
     texts = {
         name: column if is_unpadded(column) else np.strings.encode(column, *_ENCODING)

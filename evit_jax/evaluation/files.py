@@ -1,6 +1,5 @@
 """Embedding files: `.npz`, Parquet, or `.npy` with a text file of ids beside it."""
 
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -96,7 +95,14 @@ def write_batches(
     if first is None:
         raise EvitError(f"no image was embedded, so {place} is not written: give a file that can be read")
     note = json.dumps({**(metadata or {}), "version": FORMAT_VERSION})
-    rows = itertools.chain([first], remaining)
+
+    def all_rows() -> Iterator[Rows]:
+        yield first
+        yield from remaining
+        if form is npy:
+            npy.keep_unmarked(bucket_path(str(place)) or path)  # type: ignore[arg-type]
+
+    rows = all_rows()
     with staged_folder(place.parent) as folder:
         return form.write(
             folder / path.name, _row_groups(rows) if form is parquet else rows, first[1].shape[1], note
@@ -133,7 +139,18 @@ def read_embeddings(path: str | Path) -> Embeddings:
             f"{path} has ids of shape {ids.shape} and {embeddings.dtype} embeddings of shape "
             f"{embeddings.shape}: it needs one row of numbers for each id"
         )
-    return Embeddings(ids, embeddings.astype(np.float32, copy=False), metadata)
+    return Embeddings(ids, _single(embeddings), metadata)
+
+
+def _single(embeddings: np.ndarray) -> np.ndarray:
+    """To float32. A row that is too large or too small for that is scaled, and so keeps its direction."""
+    if embeddings.dtype.kind == "f" and embeddings.itemsize > 4:
+        peaks = np.maximum(embeddings.max(1, initial=0), -embeddings.min(1, initial=0))
+        limits = np.finfo(np.float32)
+        beyond = (peaks > limits.max) | (peaks < limits.tiny / limits.eps)
+        if (beyond := beyond & np.isfinite(peaks) & (peaks > 0)).any():
+            embeddings = embeddings / np.where(beyond, peaks, 1)[:, None]
+    return embeddings.astype(np.float32, copy=False)
 
 
 def _plain_batch(batch: Batch) -> Rows:

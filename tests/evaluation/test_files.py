@@ -118,3 +118,26 @@ def test_an_id_that_a_format_cannot_hold_is_refused_and_fits_npz(name, image, tm
     assert not list(tmp_path.iterdir())
     files.write_embeddings(tmp_path / "e.npz", [image], VECTORS[:1])
     assert files.read_embeddings(tmp_path / "e.npz").ids.tolist() == [image]
+
+
+def test_an_unmarked_pair_is_kept_when_it_is_replaced(tmp_path, caplog):
+    for kept in ("clip.old.npy", "clip.old1.npy"):
+        np.save(tmp_path / "clip.npy", VECTORS[:1])
+        (tmp_path / "clip.ids.txt").write_text(kept)
+        for _ in range(2):
+            files.write_embeddings(tmp_path / "clip.npy", IDS, VECTORS)
+        assert caplog.text.count(f"kept as {kept}") == 1
+    for name, ids in (("clip.npy", IDS), *((kept, [kept]) for kept in ("clip.old.npy", "clip.old1.npy"))):
+        found = files.read_embeddings(tmp_path / name)
+        assert (found.ids.tolist(), found.embeddings.tolist()) == (ids, VECTORS[: len(ids)].tolist())
+    assert len(list(tmp_path.iterdir())) == 6
+
+
+def test_rows_that_float32_cannot_hold_keep_their_direction(tmp_path):
+    np.save(tmp_path / "e.npy", np.array([[1e-60], [1e60], [4], [0]]) * [0.5, -1])
+    assert files.read_embeddings(tmp_path / "e.npy").embeddings.tolist() == [
+        [0.5, -1],
+        [0.5, -1],
+        [2, -4],
+        [0, 0],
+    ]

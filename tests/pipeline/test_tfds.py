@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline import tfds_format
+from input_pipeline import tfds_format, tfds_writer
 from input_pipeline.store import open_features
 from input_pipeline.tf_data import import_tensorflow
 
@@ -109,3 +109,10 @@ print(next(stream).lengths.shape)
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, env=environment, timeout=300
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "(2, 384, 128)\n", "")
+
+
+def test_a_full_disk_has_its_cure(tmp_path, write, monkeypatch):
+    writer = tfds_writer.ArrayRecordWriter
+    monkeypatch.setattr(tfds_writer, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
+    with pytest.raises(DataError, match=r"out: No space left on device: make room, and run again$"):
+        write(tmp_path / "out", 3)

@@ -5,8 +5,11 @@ it, and `np.save` drops it, so a file that someone rewrites on purpose carries n
 """
 
 import io
+import itertools
 import json
+import logging
 import os
+import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,13 +18,16 @@ from typing import IO
 
 import numpy as np
 
-from evit_base.atomic import atomic_file
+from evit_base.atomic import atomic_file, published
 from evit_base.copies import local_copy
 from evit_base.guard import end_of
+from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows
 from input_pipeline.archives import HEADER_ERRORS, read_array, read_header
 from input_pipeline.text_columns import id_column
+
+logger = logging.getLogger(__name__)
 
 # The first field holds the format's version.
 _CHECKSUMS = np.dtype([(METADATA_KEY, "<u4"), ("embeddings", "<u4"), ("ids", "<u4")])
@@ -83,7 +89,7 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray, str]:
 
 def is_ours(path: Path) -> bool:
     """A file of an earlier release has no mark. It is known by its unit vectors, and its ids beside it."""
-    if METADATA_KEY.encode() in end_of(path):
+    if _is_marked(path):
         return True
     with suppress(EOFError, *HEADER_ERRORS), path.open("rb") as file:
         # A cut file is still ours.
@@ -92,6 +98,25 @@ def is_ours(path: Path) -> bool:
         is_unit = dtype == "<f4" and not fortran and abs(first @ first - 1) < 0.05
         return is_unit and ids_path(path).exists() and len(_read_ids(ids_path(path))) == rows
     return False
+
+
+def keep_unmarked(path: Path) -> None:
+    """Copies a pair without our mark to a free name, since another program's may look just the same."""
+    if not path.exists() or _is_marked(path):
+        return
+    names = (path.with_suffix(f".old{number or ''}.npy") for number in itertools.count())
+    kept = next(name for name in names if not name.exists() and not ids_path(name).exists())
+    for old, new in ((ids_path(path), ids_path(kept)), (path, kept)):
+        with published(new) as local:
+            shutil.copyfile(local_copy(old), local)
+    logger.warning(
+        "warning: %s may be another program's, so it is kept as %s with its ids: delete both if not needed",
+        *map(printable_name, (str(path), kept.name)),
+    )
+
+
+def _is_marked(path: Path) -> bool:
+    return METADATA_KEY.encode() in end_of(path)
 
 
 def _checksums(file: IO[bytes], left: int) -> tuple[int, int, int] | None:

@@ -26,6 +26,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "evit_jax.models.summary": "evit_jax.models.compact.summary",
     "evit_jax.models.vote": "evit_jax.models.compact.vote",
     "evit_jax.search.ids": "evit_base.text",
+    "evit_jax.search.routes": "evit_jax.search.file_routes",
     "evit_jax.training.augment": "evit_jax.objectives.augment",
     "evit_jax.training.checkpoints": "evit_jax.training.record.checkpoints",
     "evit_jax.training.config_reader": "evit_jax.training.config.reader",

@@ -30,7 +30,7 @@ def test_a_new_or_an_ambiguous_flag_must_be_whole(evit, word, cure):
     assert (done.status, f"write {cure} in full" in done.err) == (2, True)
 
 
-def test_released_flags_can_still_be_cut_to_three_letters_or_more():
+def test_released_flags_can_still_be_cut_to_any_start_that_was_theirs_alone():
     root = build_parser()
     for command, then in RELEASED.items():
         parser = root
@@ -39,6 +39,6 @@ def test_released_flags_can_still_be_cut_to_three_letters_or_more():
             parser = children.choices[name]
         flags = {flag for flag in then["flags"] if flag.startswith("--") and "=" not in flag}
         for flag in flags:
-            for start in {flag[:end] for end in range(5, len(flag))} - {*parser._option_string_actions}:
+            for start in {flag[:end] for end in range(3, len(flag))} - {*parser._option_string_actions}:
                 if sum(other.startswith(start) for other in flags) == 1:
                     assert parser._in_full(start) == flag

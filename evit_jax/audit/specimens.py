@@ -25,17 +25,21 @@ class Encrypted(NamedTuple):
     figures: dict[str, float]
 
 
-class Specimen(NamedTuple):
-    """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
-
-    `order`, the secret of the shuffle, and `digest`, the original's SHA-256, are kept only to score attacks.
-    """
-
+class _Specimen(NamedTuple):
     name: str
     picture: Image.Image
     plain: Rendition
     order: np.ndarray
     schemes: dict[str, Encrypted]
+
+
+class Specimen(_Specimen):
+    """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
+
+    `order`, the secret of the shuffle, and `digest`, the original's SHA-256, are kept only to score attacks.
+    It unpacks as its first five fields.
+    """
+
     sealed_bytes: int = 0
     digest: bytes = b""
     flat: bool = False
@@ -82,4 +86,6 @@ def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
         schemes[scheme] = Encrypted(jpeg, lengths, huffman, figures)
     order = mcu_order(key.image_key(read_header(schemes["shuffled"].jpeg)))
     sealed = sum(map(len, seal_original(key, record, b""))) + padded
-    return Specimen(name, picture, plain, order, schemes, sealed, record.digest, is_flat(truth))
+    specimen = Specimen(name, picture, plain, order, schemes)
+    specimen.sealed_bytes, specimen.digest, specimen.flat = sealed, record.digest, is_flat(truth)
+    return specimen

@@ -25,16 +25,19 @@ _MIN_TRAINING = 400
 _FLAT_PUZZLES = 6
 
 
-class Unshuffled(NamedTuple):
-    """The result of `unshuffle`.
+class _Unshuffled(NamedTuple):
+    figures: dict[str, Any]
+    outlines: list[np.ndarray]
+
+
+class Unshuffled(_Unshuffled):
+    """The result of `unshuffle`. It unpacks as `figures` and `outlines`.
 
     Attributes:
         outlines: What it drew of the first targets.
         likest: Every photo that it laid out, with what it drew, the likest first.
     """
 
-    figures: dict[str, Any]
-    outlines: list[np.ndarray]
     likest: Sequence[tuple[Specimen, np.ndarray]] = ()
 
 
@@ -119,5 +122,6 @@ def unshuffle(
         "best_likeness_tried": solved[best_first[0]].likeness,
         "restored": [targets[number].name for number in best_first if solved[number].likeness >= RESTORED],
     }
-    likest = [(targets[number], solved[number].outline) for number in best_first]
-    return Unshuffled(figures, [solved[number].outline for number in sample], likest)
+    result = Unshuffled(figures, [solved[number].outline for number in sample])
+    result.likest = [(targets[number], solved[number].outline) for number in best_first]
+    return result

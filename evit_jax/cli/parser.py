@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-# Version 0.1.0 let these be shortened. No later flag may be, so none can change what a script's words mean.
+# Version 0.1.0 let these be shortened. No new name may be, so none can change what a script's words mean.
 _SHORTENED = """
 accelerator-type accelerators account allow-paper attributes batch-size best ca-file coefficient-range
 coordinator copy cpus data dim dry-run dtype encrypted-queries epsilon fit from heads help host html
@@ -17,6 +17,8 @@ puzzles quality replace report restarts retries rows runtime save scheme search-
 shard shield shield-public size source split split-column steps tables tasks-per-node time tls-cert tls-key
 token-file views volume window workdir zone
 """.split()  # noqa: SIM905
+# Steps of `shield` gained these later, so there they give way to any other flag that begins the same.
+_LATER_IN_SHIELD = ("--ca-file", "--html", "--key", "--prune")
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,7 +43,10 @@ class Parser(argparse.ArgumentParser):
         flags = [flag for flag in self._option_string_actions if flag.startswith(start)]
         if not start.startswith("--") or start == "--" or start in flags or not flags:
             return word
-        if len(meant := [flag for flag in flags if flag[2:] in _SHORTENED]) != 1:
+        meant = [flag for flag in flags if flag[2:] in _SHORTENED]
+        if "shield" in self.prog.split():
+            meant = [flag for flag in meant if flag not in _LATER_IN_SHIELD] or meant
+        if len(meant) != 1:
             self.error(f"there is no flag {start}: write {' or '.join(flags)} in full")
         print(f"warning: {self.prog} has no flag {start}, and takes it for {meant[0]}", file=sys.stderr)
         return meant[0] + equals + value

@@ -79,3 +79,13 @@ def test_a_sweep_finds_the_runs_that_it_finished():
     decisive = {name: fields[name] for name in fields if name not in free}
     digest = hashlib.sha256(json.dumps([decisive, "data", None], sort_keys=True).encode()).hexdigest()
     assert Run(read_config("paper-moco"), Dataset("", "data", None)).name == f"vit-moco-{digest[:10]}"
+
+
+def test_released_tuples_and_aliases_keep_their_shape():
+    from evit_jax.audit.specimens import Specimen
+    from evit_jax.audit.unshuffling import Unshuffled
+    from evit_jax.search import file_routes
+    from evit_jax.search.routes import ImageId
+
+    assert (len(Specimen(*"abcde")), len(Unshuffled({}, []))) == (5, 2)
+    assert ImageId is file_routes.ImageId

@@ -21,7 +21,7 @@ from evit_jax.cipher.labelling import match_labels, own_rows, rows_of
 from evit_jax.cipher.leaks import warn_of_leaks, warn_of_unsealed
 from evit_jax.cipher.links import warn_of_link
 from evit_jax.cipher.lockstep import in_lockstep
-from evit_jax.cipher.losses import name_loss
+from evit_jax.cipher.losses import announce, name_loss
 from evit_jax.cipher.pruning import check_prunable, prune_source
 from evit_jax.cipher.report import DONE, Outcome, Report, counted, progress
 from evit_jax.cipher.sightings import Sightings
@@ -188,5 +188,5 @@ def encrypt_tree(
         warn_of_idle(source.exclusions, report.skipped)
     report.log("".join(f"; {remark}" for remark in _remarks(job, dataset, report)))
     if losses:
-        job.trash.announce(losses)
+        announce(job.trash, losses)
     return report

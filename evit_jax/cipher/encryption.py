@@ -16,7 +16,7 @@ from evit_jax.cipher.codec import Record, seal, seal_original
 from evit_jax.cipher.kept_names import id_keeping_name
 from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.cipher.lockstep import Steps, finish
-from evit_jax.cipher.losses import Loss, RunsTrash
+from evit_jax.cipher.losses import Loss
 from evit_jax.cipher.options import MAX_VIEWS, Options
 from evit_jax.cipher.replacement import State, is_view, state_of
 from evit_jax.cipher.report import DONE, Outcome, attempt
@@ -28,6 +28,7 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import VIEWS, view_id
 from evit_jax.jpeg.header import SEALED
 from evit_jax.jpeg.rendition import decode, render
+from evit_jax.jpeg.trash import Trash
 
 __all__ = ["MAX_VIEWS", "Encryption", "Options", "Stored"]
 
@@ -75,10 +76,10 @@ class Encryption:
     out: str
     key: OwnerKey
     options: Options
-    trash: RunsTrash = field(init=False, compare=False, repr=False)
+    trash: Trash = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "trash", RunsTrash(self.out))
+        object.__setattr__(self, "trash", Trash(self.out))
 
     def id_of(self, name: str) -> str:
         if self.options.keep_names:

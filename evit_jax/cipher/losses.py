@@ -1,11 +1,8 @@
 """What `--overwrite` gives up: it goes to the trash, and the owner is told."""
 
 import logging
-import os
-import shutil
 from typing import NamedTuple
 
-from evit_base.atomic import published, sync_folder
 from evit_base.text import printable_name
 from evit_jax.cipher.report import counted
 from evit_jax.jpeg.trash import Trash
@@ -38,32 +35,14 @@ def cures_of_a_clash(*, stored_is_newer: bool) -> str:
     )
 
 
-class RunsTrash(Trash):
-    """The trash of one run, which takes a file while that is still in its place."""
-
-    def keep(self, image_id: str) -> None:
-        """Gives the trash the file too, on disk. So however a run ends, the id is never left empty."""
-        file, target = os.path.realpath(self._folder / image_id), self.path / self._stamp / image_id
-        if target.exists():
-            RunsTrash(self._folder).keep(image_id)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(file, target)
-        except OSError:
-            # The file system has no hard links, as on memory cards.
-            with published(target) as partial:
-                shutil.copyfile(file, partial)
-        sync_folder(target.parent)
-
-    def announce(self, count: int) -> None:
-        """The closing line of a run that gave up `count` files."""
-        logger.info(
-            "%s went to the trash: evit decrypt %s OUT gets photos back, "
-            "and evit trash %s --empty --yes deletes them for good",
-            counted(count, "replaced file"),
-            *(printable_name(str(folder)) for folder in (self.path / self._stamp, self._folder)),
-        )
+def announce(trash: Trash, count: int) -> None:
+    """The closing line of a run that gave up `count` files."""
+    logger.info(
+        "%s went to the trash: evit decrypt %s OUT gets photos back, "
+        "and evit trash %s --empty --yes deletes them for good",
+        counted(count, "replaced file"),
+        *(printable_name(str(folder)) for folder in (trash.batch, trash.folder)),
+    )
 
 
 def name_loss(name: str, loss: Loss) -> None:

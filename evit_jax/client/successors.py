@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from evit_jax.client.reconcile import sha256_of
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.trash import Trash
+from evit_jax.search.protocol import peek, version_of
 from evit_jax.search.record import PUSHED, read_record, write_record
 
 _REKEYED = "rekeyed.json"
@@ -46,7 +48,11 @@ def carry_records(
     fresh = {first[0]: Successor(first[1], *last, digests[last[0]]) for first, last in heirs.items()}
     write_record(new / PUSHED / _REKEYED, successors(new) | fresh)
     # A file that stayed behind, or was lost, is not the new folder's to delete. One that was pruned is.
-    carried = fresh.keys() | {item.id for item in Trash(old).items() if not os.path.lexists(old / item.id)}
+    pruned = set()
+    for item in Trash(old).items():
+        with suppress(EvitError, OSError):
+            if not os.path.lexists(old / item.id):
+                pruned.add((item.id, version_of(peek(item.path))))
     for path in set((old / PUSHED).glob("*.json")) - {old / PUSHED / _REKEYED}:
-        ours = {image: version for image, version in read_record(path).items() if image in carried}
+        ours = dict(pair for pair in read_record(path).items() if pair[0] in fresh or pair in pruned)
         write_record(new / PUSHED / path.name, ours | read_record(new / PUSHED / path.name))

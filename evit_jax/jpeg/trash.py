@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from evit_base.atomic import published, sync_folder
+
 TRASH = ".evit-trash"
 
 
@@ -26,22 +28,37 @@ class Item(NamedTuple):
 
 
 class Trash:
-    """All that one of these is given lies together, as a cipher folder named for the time."""
+    """All that one of these is given lies together, in `batch`, a cipher folder named for the time."""
 
     def __init__(self, folder: str | Path) -> None:
-        self._folder, self.path = Path(folder), Path(folder, TRASH)
-        self._stamp = f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}-{secrets.token_hex(3)}"
+        self.folder, self.path = Path(folder), Path(folder, TRASH)
+        self.batch = self.path / f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}-{secrets.token_hex(3)}"
 
     def put(self, image_id: str) -> None:
         """Moves a file of the folder here, and removes the sub-folders that it leaves empty."""
-        target = self.path / self._stamp / image_id
+        target = self.batch / image_id
         target.parent.mkdir(parents=True, exist_ok=True)
-        (self._folder / image_id).rename(target)
+        (self.folder / image_id).rename(target)
         for parent in Path(image_id).parents[:-1]:
             try:
-                (self._folder / parent).rmdir()
+                (self.folder / parent).rmdir()
             except OSError:
                 break
+
+    def keep(self, image_id: str) -> None:
+        """`put` for a file that is about to be replaced: it also stays, so its id is never left empty."""
+        file, target = os.path.realpath(self.folder / image_id), self.batch / image_id
+        if target.exists():
+            Trash(self.folder).keep(image_id)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(file, target)
+        except OSError:
+            # The file system has no hard links, as on memory cards.
+            with published(target) as partial:
+                shutil.copyfile(file, partial)
+        sync_folder(target.parent)
 
     def items(self) -> Iterator[Item]:
         """Oldest first."""

@@ -16,6 +16,7 @@ Steps = Generator[int, None, Outcome]
 
 _GROUP = 16
 _MOST_BYTES = 2 << 20
+_GROUP_BYTES = 16 << 20
 _WAITING = "waiting"
 
 
@@ -44,6 +45,8 @@ def in_lockstep(
             return file
         return attempt(partial(_advance, job(file)), file if isinstance(file, str) else file.name)
 
+    # Once it has freed so large a block, glibc keeps a group's memory for the next, and is not given it anew.
+    bytes(_GROUP_BYTES)
     started = map(start, files)
     while group := list(itertools.islice(started, _GROUP)):
         while waiting := [(at, each) for at, each in enumerate(group) if each.state == _WAITING]:

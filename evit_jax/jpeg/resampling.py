@@ -61,7 +61,7 @@ load_lightly(sys.modules[__name__])
 
 
 def resize(image: Image.Image) -> Image.Image:
-    """The same pixels as `rendition.resize` gives an RGB picture."""
+    """The same pixels as `rendition.resize` gives an RGB picture, though perhaps padded, as RGBX."""
     size = rendition.rendition_size(image)
     # Where the height shrinks most, which side comes first depends on Pillow's version.
     shrinks_in_height = image.height - size[1] > max(image.width - size[0], 0)
@@ -70,4 +70,4 @@ def resize(image: Image.Image) -> Image.Image:
     pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint32).reshape(image.height, -1)
     for length, new_length in zip(image.size, size, strict=True):
         pixels = _turned_and_resampled(pixels, *_taps(length, new_length))
-    return Image.frombytes("RGB", size, pixels, "raw", "RGBX")
+    return Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1)

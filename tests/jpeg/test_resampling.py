@@ -26,4 +26,6 @@ def test_the_pixels_are_pillows(count):
         image = Image.fromarray(
             draws.integers(-128, 384, (height, width, 3), np.int16).clip(0, 255).astype(np.uint8)
         )
-        assert resampling.resize(image).tobytes() == rendition.resize(image).tobytes(), image.size
+        assert resampling.resize(image).convert("RGB").tobytes() == rendition.resize(image).tobytes(), (
+            image.size
+        )

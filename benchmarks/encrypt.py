@@ -11,6 +11,7 @@ import argparse
 import io
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -74,9 +75,10 @@ def speed(photos: Path, paths: list[Path], scratch: Path) -> None:
             image = Image.open(io.BytesIO(content)).convert("RGB")
             image.resize(rendition_size(image), FILTER).save(io.BytesIO(), "JPEG", quality=100, subsampling=0)
 
-    before, one, after = seconds(pillow), run_encrypt(photos, scratch, 1)[0], seconds(pillow)
-    peer, two = min(before, after), run_encrypt(photos, scratch, 2)[0]
-    print(f"{len(paths):,} files; Pillow in memory, the quicker of two runs: {peer:.1f} s")
+    rounds = [(seconds(pillow), *(run_encrypt(photos, scratch, n)[0] for n in (1, 2))) for _ in range(5)]
+    peer, one, two = map(statistics.median, zip(*rounds, strict=True))
+    print("each round's ratio on one core:", *(f"{ours / theirs:.2f}" for theirs, ours, _ in rounds))
+    print(f"{len(paths):,} files, the median of five rounds; Pillow in memory: {peer:.1f} s")
     print(f"evit encrypt, one core: {one:.1f} s, {one / peer:.2f}x Pillow")
     print(f"evit encrypt, two cores: {two:.1f} s, {one / two:.2f}x as fast as one")
 

@@ -1,6 +1,7 @@
 """From a photo in any format to the small baseline JPEG that is scrambled."""
 
 import io
+import re
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from evit_jax.jpeg.tables import frame_segments
 
 MAX_PIXELS = loading.MAX_PIXELS
 FILTER = Image.Resampling.BICUBIC
+# The orientation's tag, in either byte order, unless it is followed by one short whose value is 1.
+_MAY_TURN = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -76,6 +79,13 @@ def _flatten(image: Image.Image) -> Image.Image:
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
+    # Parsing a small photo's EXIF takes half as long as decoding it.
+    if (
+        image.format == "JPEG"
+        and "xmp" not in image.info
+        and not _MAY_TURN.search(image.info.get("exif", b""))
+    ):
+        return None
     try:
         return _UPRIGHT.get(image.getexif().get(ORIENTATION, 1))
     except Exception:

@@ -14,9 +14,8 @@ from evit_jax.cipher.batch import encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
 from evit_jax.cipher.encryption import Options
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
-from evit_jax.cipher.label_file import opaque_label
+from evit_jax.cipher.label_file import opaque_label, read_label_rows
 from evit_jax.cipher.origins import read_origins, short_id
-from evit_jax.cipher.label_file import read_label_rows
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.opening import open_sealed

@@ -121,7 +121,8 @@ def run_all(
             unfinished = {*left, *(run.name for run in running.values())}
             ready = [name for name, run in left.items() if not run.init or run.init.name not in unfinished]
             for name in ready[: jobs - len(running)]:
-                running[pool.submit(run_task, left[name], os.fspath(workdir))] = left.pop(name)
+                run = left.pop(name)
+                running[pool.submit(run_task, run, os.fspath(workdir))] = run
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
 

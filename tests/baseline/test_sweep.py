@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,25 @@ def test_a_sweep_goes_on_after_a_failure_and_resumes(evit, make_features, monkey
     assert "| L = 3 | 0.300 / 0.000 |" in second.out
     evit(*command, "--set", "seed=1")
     assert len(started) == 9
+
+
+def test_two_jobs_run_side_by_side_and_each_run_waits_for_its_start(make_features, monkeypatch, tmp_path):
+    both, ended = threading.Barrier(2, timeout=30), set()
+
+    def stand_in(run, workdir):
+        assert not run.init or run.init.name in ended
+        both.wait()
+        ended.add(run.name)
+        return run.name
+
+    monkeypatch.setattr(runs, "process_pool", lambda jobs, task: ThreadPoolExecutor(jobs))
+    monkeypatch.setattr(runs, "run_task", stand_in)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    cells = plan({"b": make_features()}, size="paper", tables=[7])
+    later = [cell.run for cell in cells if cell.run and cell.run.init]
+    results = {run.name: result for run, result in runs.run_all(later, tmp_path, jobs=2)}
+    assert len(results) == 4
+    assert results == {name: name for name in ended}
 
 
 def test_a_run_is_trained_and_scored_on_test_rows(make_features, tmp_path):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from evit_base.grown import grown
 from evit_jax.audit import measures
 from evit_jax.audit.outlines import detail, is_flat, likeness, outline
 from evit_jax.cipher.codec import Record, padme, seal, seal_original
@@ -25,21 +26,18 @@ class Encrypted(NamedTuple):
     figures: dict[str, float]
 
 
-class _Specimen(NamedTuple):
+@grown(5)
+class Specimen(NamedTuple):
+    """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
+
+    `order`, the secret of the shuffle, and `digest`, the original's SHA-256, are kept only to score attacks.
+    """
+
     name: str
     picture: Image.Image
     plain: Rendition
     order: np.ndarray
     schemes: dict[str, Encrypted]
-
-
-class Specimen(_Specimen):
-    """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
-
-    `order`, the secret of the shuffle, and `digest`, the original's SHA-256, are kept only to score attacks.
-    It unpacks as its first five fields.
-    """
-
     sealed_bytes: int = 0
     digest: bytes = b""
     flat: bool = False
@@ -86,6 +84,4 @@ def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
         schemes[scheme] = Encrypted(jpeg, lengths, huffman, figures)
     order = mcu_order(key.image_key(read_header(schemes["shuffled"].jpeg)))
     sealed = sum(map(len, seal_original(key, record, b""))) + padded
-    specimen = Specimen(name, picture, plain, order, schemes)
-    specimen.sealed_bytes, specimen.digest, specimen.flat = sealed, record.digest, is_flat(truth)
-    return specimen
+    return Specimen(name, picture, plain, order, schemes, sealed, record.digest, is_flat(truth))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from evit_base.grown import grown
 from evit_base.workers import Workers
 from evit_jax.audit.collection import own_features
 from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
@@ -25,19 +26,17 @@ _MIN_TRAINING = 400
 _FLAT_PUZZLES = 6
 
 
-class _Unshuffled(NamedTuple):
-    figures: dict[str, Any]
-    outlines: list[np.ndarray]
-
-
-class Unshuffled(_Unshuffled):
-    """The result of `unshuffle`. It unpacks as `figures` and `outlines`.
+@grown(2)
+class Unshuffled(NamedTuple):
+    """The result of `unshuffle`.
 
     Attributes:
         outlines: What it drew of the first targets.
         likest: Every photo that it laid out, with what it drew, the likest first.
     """
 
+    figures: dict[str, Any]
+    outlines: list[np.ndarray]
     likest: Sequence[tuple[Specimen, np.ndarray]] = ()
 
 
@@ -122,6 +121,5 @@ def unshuffle(
         "best_likeness_tried": solved[best_first[0]].likeness,
         "restored": [targets[number].name for number in best_first if solved[number].likeness >= RESTORED],
     }
-    result = Unshuffled(figures, [solved[number].outline for number in sample])
-    result.likest = [(targets[number], solved[number].outline) for number in best_first]
-    return result
+    likest = [(targets[number], solved[number].outline) for number in best_first]
+    return Unshuffled(figures, [solved[number].outline for number in sample], likest)

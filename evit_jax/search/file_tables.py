@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from evit_base.grown import grown
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import Trashed, version_of
 from evit_jax.search.schema import FACTS, FORMAT_VERSION, KEYLESS_VERSION, SEALED_VERSION
 from evit_jax.search.transactions import Transactions
 
 
+@grown(4)
 class Entry(NamedTuple):
     """One image. An entry that an older format recorded has none of the last four.
 
@@ -45,19 +47,21 @@ class Entry(NamedTuple):
 
     def row(self) -> tuple[Any, ...]:
         """Its values for `COLUMNS`."""
-        return self.id, self.version, os.fsencode(self.folder) if self.folder else None, *self[3:]
+        folder = os.fsencode(self.folder) if self.folder else None
+        return self.id, self.version, folder, self.stored, *(getattr(self, name) for name in FACTS)
 
     @classmethod
     def from_row(cls, row: Sequence[Any]) -> Self:
-        entry = cls(*row)
-        return entry._replace(
-            folder=Path(os.fsdecode(entry.folder)) if entry.folder else None,
-            search_only=None if entry.search_only is None else bool(entry.search_only),
-        )
+        fields = dict(zip(_NAMES, row, strict=False))
+        if fields["folder"]:
+            fields["folder"] = Path(os.fsdecode(fields["folder"]))
+        if fields.get("search_only") is not None:
+            fields["search_only"] = bool(fields["search_only"])
+        return cls(**fields)
 
 
-COLUMNS, MARKS = ", ".join(Entry._fields), ", ".join("?" * len(Entry._fields))
-_OLD_COLUMNS = ", ".join(name for name in Entry._fields if name not in FACTS)
+_NAMES = (*Entry._fields, *FACTS)
+COLUMNS, MARKS, _OLD_COLUMNS = ", ".join(_NAMES), ", ".join("?" * len(_NAMES)), ", ".join(Entry._fields)
 
 
 class FileTables(Transactions):
@@ -102,7 +106,8 @@ class FileTables(Transactions):
 
     def complete(self, entries: Iterable[Entry]) -> None:
         """Records the digests and other facts of entries that have no digest, unless they have changed."""
-        facts, rows = ", ".join(f"{name} = :{name}" for name in FACTS), [e._asdict() for e in entries]
+        facts = ", ".join(f"{name} = :{name}" for name in FACTS)
+        rows = [dict(zip(_NAMES, entry.row(), strict=True)) for entry in entries]
         same = "id = :id AND version = :version AND stored IS :stored AND sha256 IS NULL"
         for table in self._tables():
             self._execute_many(f"UPDATE {table} SET {facts} WHERE {same}", rows)

@@ -42,10 +42,12 @@ def test_the_rule_for_parameters(now, verdict):
 def test_every_name_is_there_with_its_parameters(module):
     if ".twin" in module and not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    importlib.import_module(module)
+    imported = importlib.import_module(module)
     for name, then in API[module].items():
         now = surface.describe(module, name)
         assert then is None or accepts(now, then), f"{name} took ({then}) and takes ({now})"
+        if then and (fields := getattr(getattr(imported, name, None), "_fields", None)):
+            assert list(fields) == then.replace("=", "").split(), f"{name} unpacks anew: see evit_base.grown"
 
 
 def test_every_command_keeps_its_arguments():
@@ -81,11 +83,8 @@ def test_a_sweep_finds_the_runs_that_it_finished():
     assert Run(read_config("paper-moco"), Dataset("", "data", None)).name == f"vit-moco-{digest[:10]}"
 
 
-def test_released_tuples_and_aliases_keep_their_shape():
-    from evit_jax.audit.specimens import Specimen
-    from evit_jax.audit.unshuffling import Unshuffled
+def test_an_alias_is_kept():
     from evit_jax.search import file_routes
     from evit_jax.search.routes import ImageId
 
-    assert (len(Specimen(*"abcde")), len(Unshuffled({}, []))) == (5, 2)
     assert ImageId is file_routes.ImageId

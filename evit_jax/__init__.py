@@ -3,9 +3,7 @@
 import importlib
 from typing import Any
 
-import evit_base.moved  # noqa: F401
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "encrypt_tree": "cipher.batch",

@@ -18,7 +18,6 @@ from etils import epath
 
 from evit_base.atomic import PARTIAL_PREFIX, published
 from evit_base.errors import NO_ROOM, DataError
-from evit_base.grown import grown
 from evit_base.guard import check_writable
 from evit_base.locations import Location, is_remote, locate, names_in
 from evit_base.turns import turn_in
@@ -38,7 +37,6 @@ _COMPRESSED, _UNCOMPRESSED = "group_size:1,zstd:1", "group_size:1,uncompressed"
 _ENCODING = "utf-8", "surrogateescape"
 
 
-@grown(4)
 class Written(NamedTuple):
     """What one file of records holds. `texts` has its ids and splits, in UTF-8 if padded."""
 

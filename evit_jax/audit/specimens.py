@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from evit_base.grown import grown
 from evit_jax.audit import measures
 from evit_jax.audit.outlines import detail, is_flat, likeness, outline
 from evit_jax.cipher.codec import Record, padme, seal, seal_original
@@ -26,7 +25,6 @@ class Encrypted(NamedTuple):
     figures: dict[str, float]
 
 
-@grown(5)
 class Specimen(NamedTuple):
     """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from evit_base.grown import grown
 from evit_base.workers import Workers
 from evit_jax.audit.collection import own_features
 from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
@@ -26,7 +25,6 @@ _MIN_TRAINING = 400
 _FLAT_PUZZLES = 6
 
 
-@grown(2)
 class Unshuffled(NamedTuple):
     """The result of `unshuffle`.
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from evit_jax.baseline.ablations import TITLES, Size, ablations, row_of, table_of
 from evit_jax.errors import EvitError
 from evit_jax.experiments.results import markdown
-from evit_jax.experiments.runs import Dataset, Run, Scores, run_all, summary
+from evit_jax.experiments.runs import Dataset, Run, Scores, run_all
+from evit_jax.experiments.scoring import summary
 from evit_jax.experiments.trials import expand
 
 logger = logging.getLogger(__name__)

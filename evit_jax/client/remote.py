@@ -9,8 +9,8 @@ from urllib.parse import quote
 from evit_jax.client.connection import Connection
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
+from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
 from evit_jax.search.hits import Hit
-from evit_jax.search.ids import MAX_ID_BYTES, check_id
 from evit_jax.search.protocol import API_VERSION, MAX_BATCH, MAX_K
 from input_pipeline.records import Tags
 

@@ -11,7 +11,7 @@ from evit_jax.client.connection import Connection, ServerError
 from evit_jax.client.remote import BYTES_AN_ID, RemoteIndex, image_route
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.search.ids import check_id
+from evit_jax.jpeg.ids import check_id
 from evit_jax.search.protocol import MAX_BATCH, FileState, Trashed
 
 _Row = TypeVar("_Row", FileState, Trashed)

@@ -9,7 +9,8 @@ from evit_base.locations import Location
 from evit_base.text import printable
 from evit_jax.experiments.design import Experiment, read_experiment
 from evit_jax.experiments.results import Row, check_results, result_rows, write_results
-from evit_jax.experiments.runs import Dataset, recorded, run_all, summary
+from evit_jax.experiments.runs import Dataset, recorded, run_all
+from evit_jax.experiments.scoring import summary
 from evit_jax.experiments.trials import distinct_runs, expand, part
 from evit_jax.training.hosts import is_leader, together
 from input_pipeline.shards import Shard

@@ -23,7 +23,6 @@ from evit_base.workers import process_pool, run_task
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import write_provenance
 from evit_jax.experiments.scoring import VERSION, Scores, read_scores, score_run, scored_rows
-from evit_jax.experiments.scoring import summary as summary
 from evit_jax.models.saved import load_model
 from evit_jax.training.config import FREE_FIELDS, Config, flat_fields
 from evit_jax.training.hosts import from_leader, is_leader, together

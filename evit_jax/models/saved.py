@@ -14,8 +14,6 @@ from evit_jax.models.memo import remembered
 from evit_jax.models.model import Model, Outline
 from evit_jax.models.pretrained import is_pretrained
 from evit_jax.models.storage import DESCRIPTION, WEIGHTS, Description, damaged, read_files, write_files
-from evit_jax.models.storage import FORMAT as FORMAT
-from evit_jax.models.storage import VERSION as VERSION
 from evit_jax.models.trees import Variables, flattened, nested
 from input_pipeline.records import Tags
 

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from evit_base.grown import grown
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import Trashed, version_of
 from evit_jax.search.schema import FACTS, FORMAT_VERSION, KEYLESS_VERSION, SEALED_VERSION
 from evit_jax.search.transactions import Transactions
 
 
-@grown(4)
 class Entry(NamedTuple):
     """One image. An entry that an older format recorded has none of the last four.
 

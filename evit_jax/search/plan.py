@@ -11,11 +11,11 @@ from evit_base.text import printable
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import CipherFiles
 from evit_jax.jpeg.header import Header
+from evit_jax.jpeg.ids import check_id
 from evit_jax.models.model import Model
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.collection import Collection, check_quality
 from evit_jax.search.database import Entry
-from evit_jax.search.ids import check_id
 from evit_jax.search.protocol import ConflictError, is_garbled, peek, refuse_view, version_of
 from evit_jax.search.soundness import sha256_of, state_of
 from input_pipeline.records import Tags

@@ -9,7 +9,6 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from evit_base.moved import forward
 from evit_base.workers import usable_cores
 from evit_jax.jpeg.header import HEADER_BYTES, read_header
 from evit_jax.search.access import can_read
@@ -21,7 +20,6 @@ from evit_jax.search.protocol import API_VERSION, MAX_K
 if TYPE_CHECKING:
     from evit_jax.search.index import Index
 
-__getattr__ = forward(__name__)
 _READ = [Depends(can_read)]
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from evit_base.atomic import atomic_file
-from evit_base.grown import grown
 from evit_jax.errors import EvitError
 from evit_jax.shield.envelope import Reader, Writer, open_envelope
 from evit_jax.shield.geometry import MAX_DIM
@@ -51,7 +50,6 @@ class Block(NamedTuple):
     items: int
 
 
-@grown(3)
 class Manifest(NamedTuple):
     """`legend` names the file, if there is one, that tells the owner how to search."""
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from evit_base.grown import grown
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.shield.geometry import MAX_DIM
@@ -36,7 +35,6 @@ class Photos(NamedTuple):
     files: dict[str, list[str]]
 
 
-@grown(4)
 class Vectors(NamedTuple):
     """`metadata` is what the file's writer noted, and `name` is what messages call the embeddings.
 

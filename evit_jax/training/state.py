@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from evit_base.moved import forward
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import ONE_IMAGE, EncoderConfig, Variables
 from evit_jax.models.model import Model
@@ -17,7 +16,6 @@ from evit_jax.training.config import Config
 from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
-__getattr__ = forward(__name__)
 
 
 def initial_state(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.ids import check_id
 from evit_jax.search import neighbours
 from evit_jax.search.collection import Collection
 from evit_jax.search.database import Entry
-from evit_jax.search.ids import check_id
 from input_pipeline.records import Tags
 
 TAGS = Tags("shuffled", 100)

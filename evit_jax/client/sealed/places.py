@@ -14,7 +14,7 @@ from evit_jax.client.remote import RemoteIndex
 from evit_jax.client.sealed.memory import place_name
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.search.ids import check_id
+from evit_jax.jpeg.ids import check_id
 from evit_jax.search.parts import (
     MANIFEST,
     MAX_MANIFEST_BYTES,

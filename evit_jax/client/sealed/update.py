@@ -25,8 +25,8 @@ from evit_jax.client.sealed.reading import Photo, check_file, read_photo
 from evit_jax.client.sealed.writer import PACK_ROWS, Writer
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_complete, photo_of
+from evit_jax.jpeg.ids import check_id
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.ids import check_id
 from evit_jax.search.parts import PartStore, digest_of, is_sealed_index
 from evit_jax.search.protocol import peek, version_of
 

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks
-from evit_jax.models.nearest import GROUP as GROUP
 from evit_jax.models.nearest import nearest
 from evit_jax.training.config import Config
 from evit_jax.training.data.examples import STATISTICS_SAMPLE, Examples, fit_statistics, sample_rows

@@ -58,8 +58,8 @@ class Entry(NamedTuple):
         return cls(**fields)
 
 
-_NAMES = (*Entry._fields, *FACTS)
-COLUMNS, MARKS, _OLD_COLUMNS = ", ".join(_NAMES), ", ".join("?" * len(_NAMES)), ", ".join(Entry._fields)
+_NAMES = Entry._fields
+COLUMNS, MARKS, _OLD_COLUMNS = ", ".join(_NAMES), ", ".join("?" * len(_NAMES)), ", ".join(_NAMES[:4])
 
 
 class FileTables(Transactions):

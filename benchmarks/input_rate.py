@@ -1,14 +1,13 @@
-"""How fast tf.data delivers batches, and in how much memory, from a store and from ten times its rows.
+"""How fast tf.data delivers batches, and in how much memory, from each kind of store in the page cache.
 
-python -m benchmarks.input_rate FEATURES
+python -m benchmarks.input_rate FEATURES.npz SCRATCH
 
-The peer is TFDS's own data source, reading the same rows of the same dataset.
+The peer is TFDS's own data source, reading random rows of the same dataset.
 """
 
 import argparse
 import multiprocessing
 import resource
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -16,70 +15,47 @@ from pathlib import Path
 
 import numpy as np
 
+import input_pipeline
 from input_pipeline import tfds_writer
 from input_pipeline.parts import Chunk
-from input_pipeline.records import INPUT_MEMORY, ROW_BYTES, Catalogue
+from input_pipeline.records import Catalogue
 from input_pipeline.sampler import batch_positions
 from input_pipeline.shards import Shard
 from input_pipeline.store import open_features
-from input_pipeline.tf_data import import_tensorflow
 
 BATCH = 128
+FILES = 8
 
 
 def write_copies(features: str, out: Path, copies: int, compress: bool) -> None:
+    """`copies` of each row, in as many files as `evit extract` makes of Corel10K."""
     store = open_features(features)
     size = len(store.catalogue.ids)
 
-    def chunks() -> Iterator[Chunk]:
-        for start in range(0, copies * size, BATCH):
-            numbers = np.arange(start, min(start + BATCH, copies * size))
+    def chunks(rows: np.ndarray) -> Iterator[Chunk]:
+        for numbers in np.array_split(rows, len(rows) // BATCH):
             ids = np.array([f"{number:032d}.jpg" for number in numbers])
-            yield Chunk(
-                Catalogue(ids, (numbers % 2).astype(str), None, numbers - start),
-                store.read(numbers % size),
-                store.tags,
-            )
+            catalogue = Catalogue(ids, (numbers % 2).astype(str), None, numbers - numbers[0])
+            yield Chunk(catalogue, store.read(numbers % size), store.tags)
 
-    tfds_writer.write(out, chunks(), "0" * 12, Shard(), compress)
+    for index, rows in enumerate(np.array_split(np.arange(copies * size), FILES)):
+        tfds_writer.write(out, chunks(rows), "0" * 12, Shard(index, FILES), compress)
 
 
-def ours(folder: Path, steps: int, memory: int) -> tuple[int, float, float, float, float]:
-    """The store's rows; the images a second cold, warm, and thinned for a step; the peak megabytes."""
-    store = open_features(folder, memory)
-    size = len(store.catalogue.ids)
-    for path in Path(folder).iterdir():
-        with path.open("rb") as file:
-            while file.read(1 << 20):
-                pass
-
-    def rate(batches: Iterator) -> float:
-        next(batches)
-        start = time.perf_counter()
-        return sum(len(batch.huffman) for batch in batches) / (time.perf_counter() - start)
-
-    # By its end, the rows that the store keeps are all there.
-    first = min(size, (memory << 20) // ROW_BYTES) // BATCH
-    cold, warm = (
-        rate(store.stream(batch_positions(seed, step, size, BATCH) for step in range(count + 1)))
-        for seed, count in ((0, first), (1, steps))
-    )
+def ours(path: Path, steps: int) -> tuple[float, float, float]:
+    """After one epoch: rows a second, microseconds of CPU a row, and the peak megabytes."""
+    epoch = input_pipeline.dataset(path, None, BATCH, drop_remainder=True)
+    for _ in epoch:
+        pass
+    start, cpu = time.perf_counter(), time.process_time()
+    rows = sum(len(batch["row"]) for batch in epoch.repeat().take(steps).as_numpy_iterator())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    from evit_jax.training.config.reader import read_config
-    from evit_jax.training.data.examples import training_examples
-    from evit_jax.training.data.feed import thin_batches
-
-    config = read_config("vit-arcface-gpu", [f"batch_size={BATCH}", "seed=2"])
-    examples = training_examples(config, store, np.arange(size))
-    return size, cold, warm, rate(thin_batches(examples, store, range(steps + 1))), peak
+    return rows / (time.perf_counter() - start), 1e6 * (time.process_time() - cpu) / rows, peak
 
 
 def peer(folder: Path, steps: int) -> float:
-    import_tensorflow()
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.utils import gcs_utils
 
-    gcs_utils._is_gcs_disabled = True
     source = tfds.builder_from_directory(folder).as_data_source(split="train")
     source[0]
     start = time.perf_counter()
@@ -91,24 +67,29 @@ def peer(folder: Path, steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("features", help="a TFDS folder, with labels")
-    parser.add_argument("--larger", type=Path, help="where to keep the larger store, to use it again")
-    parser.add_argument("--no-compress", action="store_true", help="if FEATURES was extracted so")
+    parser.add_argument("features")
+    parser.add_argument("scratch", type=Path, help="keeps the datasets, to be used again")
+    parser.add_argument("--copies", type=int, default=10, help="of each row, in the larger dataset")
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--memory", type=int, default=INPUT_MEMORY, help="as the config's input_memory")
     args = parser.parse_args()
+    datasets = {
+        "TFDS": (1, False),
+        f"TFDS x{args.copies}": (args.copies, False),
+        "TFDS compressed": (1, True),
+    }
     # A fresh process for each measurement, so that each has a peak of its own.
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with pool, tempfile.TemporaryDirectory() as scratch:
-        larger = args.larger or Path(scratch, "larger")
-        if not larger.exists():
-            pool.submit(write_copies, args.features, larger, 10, not args.no_compress).result()
-        theirs = pool.submit(peer, args.features, max(args.steps // 20, 1)).result()
-        print(f"TFDS data source: {theirs:,.0f} images a second")
-        for folder in (args.features, larger):
-            size, cold, warm, chosen, peak = pool.submit(ours, folder, args.steps, args.memory).result()
-            rates = f"{cold:,.0f} cold, {warm:,.0f} warm ({warm / theirs:.1f}x), {chosen:,.0f} thinned"
-            print(f"{size:,} rows: {rates}; peak {peak:.0f} MB", flush=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, settings in datasets.items():
+            if not (args.scratch / name).exists():
+                pool.submit(write_copies, args.features, args.scratch / name, *settings).result()
+        theirs = pool.submit(peer, args.scratch / "TFDS", max(args.steps // 10, 1)).result()
+        print(f"TFDS's data source: {theirs:,.0f} rows a second")
+        for name, path in {".npz": args.features, **{name: args.scratch / name for name in datasets}}.items():
+            rate, cpu, peak = pool.submit(ours, path, args.steps).result()
+            print(
+                f"{name}: {rate:,.0f} ({rate / theirs:.1f}x), {cpu:.0f} us of CPU a row, peak {peak:.0f} MB",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Features in memory, or in one `.npz` file. Needs only NumPy."""
 
 import zipfile
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -10,17 +8,14 @@ import numpy as np
 from evit_base.atomic import atomic_file
 from evit_base.errors import DataError
 from evit_base.locations import Location
-from evit_base.workers import read_ahead, usable_cores
 from input_pipeline import catalogues
 from input_pipeline.archives import drop_pages, read_arrays, write_arrays
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
 
 SMALL_MEMBERS = ("format_version", "ids", "labels", "long_labels", "splits", "photos", "scheme", "quality")
-# Copying from memory gains nothing from more.
-_MOST_THREADS = 4
 
 
-class ArrayStore:
+class ArrayStore(FeatureStore):
     """A `FeatureStore` over arrays, which may be mapped from a file."""
 
     def __init__(self, catalogue: Catalogue, features: Features, tags: Tags) -> None:
@@ -32,16 +27,16 @@ class ArrayStore:
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
-        return Features(self.features.lengths[rows], self.features.huffman[rows].astype(np.int32, copy=False))
+        features = Features(
+            self.features.lengths[rows], self.features.huffman[rows].astype(np.int32, copy=False)
+        )
+        self.release()
+        return features
 
     def release(self) -> None:
-        """Keeps the memory of one pass over a mapped file flat. The rows can still be read."""
+        """Keeps the memory of a pass over a mapped file flat. The rows can still be read."""
         for array in self.features:
             drop_pages(array)
-
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Features]:
-        threads = min(usable_cores(), _MOST_THREADS)
-        return read_ahead(self.read, batches, threads + 1, ThreadPoolExecutor(threads))
 
 
 def read_npz(path: Location) -> ArrayStore:

@@ -19,7 +19,7 @@ def is_feature_store(path: Location) -> bool:
 def open_features(path: Location, memory: int = INPUT_MEMORY) -> FeatureStore:
     """Opens an `.npz` file or a TFDS folder, locally or under `gs://`, unless a shard is missing.
 
-    Streaming a folder takes up to `memory` MiB. An `.npz` is mapped, and needs none of its own.
+    Batches that are read ahead take up to `memory` MiB.
     """
     location = locate(path)
     if location.is_dir():
@@ -36,4 +36,6 @@ def open_features(path: Location, memory: int = INPUT_MEMORY) -> FeatureStore:
             )
     if not location.exists():
         raise DataError(f"{path} does not exist: make features with evit extract")
-    return read_npz(path)
+    store = read_npz(path)
+    store.memory = memory
+    return store

@@ -1,19 +1,132 @@
-"""tf.data, which fetches several batches at once, and ahead, while the accelerator works."""
+"""Features as a `tf.data.Dataset`: for your own loop, and for the trainer's when the rows do not fit.
+
+tf.data shuffles and batches row numbers, and only then are the rows read, so a shuffle is exact and holds
+no features. TensorFlow has no operation that reads either kind of store by row: that one is the store's.
+"""
 
 import atexit
-import ctypes
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evit_base.workers import usable_cores
-from input_pipeline.records import ROW_BYTES, Features
+from evit_base.errors import DataError
+from evit_base.locations import Location
+from input_pipeline.records import BATCHES_AHEAD, BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore
+from input_pipeline.store import open_features
 
-_BATCHES_AHEAD = 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+if TYPE_CHECKING:
+    import tensorflow
+
+
+def dataset(
+    features: Location | FeatureStore,
+    split: str | None = "train",
+    batch_size: int = 128,
+    seed: int | None = 0,
+    *,
+    drop_remainder: bool = False,
+) -> "tensorflow.data.Dataset":
+    """One epoch of a split, in batches. Each pass over it, as under `repeat`, is shuffled anew.
+
+    Args:
+        features: What `evit extract` wrote, or an open store.
+        split: Such as `train` or `test`, or None for every row. Only `train` includes the photos' views.
+            Features that have no split are all `train`.
+        batch_size: The last batch may be smaller, unless `drop_remainder` leaves it out.
+        seed: Decides the order. With None, rows come in the store's order.
+
+    Returns:
+        Dicts of `lengths` uint8 [batch, 384, 128], `huffman` int32 [batch, 522], `row` int64 [batch], the
+        rows in the store, and `label` int32 [batch], a place in `catalogue.classes`, or -1 for no label.
+    """
+    store = features if isinstance(features, FeatureStore) else open_features(features)
+    if batch_size < 1:
+        raise DataError(f"batch_size is {batch_size}: it must be at least 1")
+    rows, tf = _rows_in(store.catalogue, split), import_tensorflow()
+    labels = tf.constant(store.catalogue.class_numbers, tf.int32)
+    order = tf.data.Dataset.from_tensor_slices(rows)
+    if seed is not None:
+        order = order.shuffle(len(rows), seed)
+    batches = _with_features(order.batch(batch_size, drop_remainder), store, batch_size, failures=[])
+    labelled = tf.autograph.experimental.do_not_convert(
+        lambda batch: batch | {"label": tf.gather(labels, batch["row"])}
+    )
+    return batches.map(labelled).prefetch(BATCHES_AHEAD)
+
+
+def _rows_in(catalogue: Catalogue, split: str | None) -> np.ndarray:
+    rows = np.arange(len(catalogue.ids)) if split in (None, "train") else catalogue.photo_rows
+    splits = np.full(len(catalogue.ids), "train") if catalogue.splits is None else catalogue.splits
+    rows = rows if split is None else rows[splits[rows] == split]
+    if not len(rows):
+        known = ", ".join(sorted(set(splits.tolist()) - {""})) or "none"
+        raise DataError(f"the features have no rows in a split {split!r}: their splits are {known}")
+    return rows
+
+
+def read_rows(store: FeatureStore, rows: Iterable[np.ndarray]) -> Generator[Features, None, None]:
+    """The features of each array of `rows`, in order. All have one shape. Another thread draws them."""
+    rows = iter(rows)
+    if (first := next(rows, None)) is None:
+        return
+    tf = import_tensorflow()
+    failures: list[Exception] = []
+
+    def numbers() -> Iterator[np.ndarray]:
+        try:
+            yield first
+            yield from rows
+        except Exception as error:
+            failures.append(error)
+
+    batches = tf.data.Dataset.from_generator(
+        numbers, output_signature=tf.TensorSpec(np.shape(first), tf.int64)
+    )
+    iterators = [
+        _with_features(batches, store, np.size(first), failures).prefetch(BATCHES_AHEAD).as_numpy_iterator()
+    ]
+    # A reading thread that is still running when the interpreter ends would abort the process.
+    atexit.register(stop := iterators.clear)
+    # By the time that an abandoned stream is closed, the interpreter may have emptied its modules.
+    unregister = atexit.unregister
+    try:
+        while batch := next(iterators[0], None):
+            yield Features(batch["lengths"], batch["huffman"])
+    except Exception:
+        # TensorFlow wraps an error in one of its own, with a traceback for its message.
+        if not failures:
+            raise
+    finally:
+        stop()
+        unregister(stop)
+    if failures:
+        raise failures[0]
+
+
+def _with_features(
+    batches: "tensorflow.data.Dataset", store: FeatureStore, size: int, failures: list[Exception]
+) -> "tensorflow.data.Dataset":
+    """Reads batches of about `size` row numbers, several at once. `failures` gets the store's own errors."""
+    tf = import_tensorflow()
+
+    def read(rows: np.ndarray) -> Features:
+        try:
+            return store.read(rows)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    @tf.autograph.experimental.do_not_convert
+    def fetch(rows: Any) -> dict[str, Any]:
+        lengths, huffman = tf.numpy_function(read, [rows], (tf.uint8, tf.int32), stateful=False)
+        lengths.set_shape([*rows.shape, BLOCKS, LENGTHS])
+        huffman.set_shape([*rows.shape, HUFFMAN])
+        return {"lengths": lengths, "huffman": huffman, "row": rows}
+
+    return batches.map(fetch, store.readers(size), deterministic=True)
 
 
 def import_tensorflow() -> ModuleType:
@@ -24,64 +137,3 @@ def import_tensorflow() -> ModuleType:
 
     tf.config.set_visible_devices([], "GPU")
     return tf
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each freed batch back to the kernel, and faulting it in again costs a third of the time."""
-    if sys.platform == "linux":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def fetched(
-    read: Callable[[np.ndarray], Features], batches: Iterable[np.ndarray], memory: int = 1 << 29
-) -> Iterator[Features]:
-    """`read` of each array of rows, in order. Both of those are used from other threads.
-
-    Each core fetches a batch, as far as `memory` bytes hold them.
-    `read` parses with NumPy, in one copy. TensorFlow's own parser makes three.
-    """
-    batches = iter(batches)
-    if (first := next(batches, None)) is None:
-        return
-    fitting = memory // (ROW_BYTES * max(len(first), 1)) - _BATCHES_AHEAD
-    at_once = max(1, min(usable_cores() + 1, fitting))
-    tf = import_tensorflow()
-    _keep_freed_memory()
-    # TensorFlow would wrap an error in one of its own, with a traceback for its message.
-    failures: list[Exception] = []
-
-    def rows() -> Iterator[np.ndarray]:
-        try:
-            yield first
-            yield from batches
-        except Exception as error:
-            failures.append(error)
-
-    def attempt(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-        try:
-            return *read(rows), True
-        except Exception as error:
-            failures.append(error)
-            return np.empty(0, np.uint8), np.empty(0, np.int32), False
-
-    @tf.autograph.experimental.do_not_convert
-    def fetch(rows: object) -> tuple[object, ...]:
-        return tuple(tf.numpy_function(attempt, [rows], (tf.uint8, tf.int32, tf.bool)))
-
-    dataset = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([None], tf.int64))
-    dataset = dataset.map(fetch, at_once, deterministic=True).prefetch(_BATCHES_AHEAD)
-    iterators = [dataset.as_numpy_iterator()]
-    # A fetching thread that is still running when the interpreter ends would abort the process.
-    atexit.register(stop := iterators.clear)
-    # By the time that an abandoned stream is closed, the interpreter may have emptied its modules.
-    unregister = atexit.unregister
-    try:
-        while (batch := next(iterators[0], None)) and batch[2]:
-            yield Features(*batch[:2])
-    finally:
-        stop()
-        unregister(stop)
-    if failures:
-        raise failures[0]

@@ -1,11 +1,13 @@
-"""Reads a TFDS dataset of features by row. Only `stream` needs TensorFlow."""
+"""Reads a TFDS dataset of features by row."""
 
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
+from google.protobuf.message import DecodeError
+from tensorflow_datasets.proto import tf_example_pb2
 
 from evit_base.copies import local_copy
 from evit_base.errors import DataError
@@ -14,13 +16,12 @@ from input_pipeline import catalogues, tfds_format
 from input_pipeline.archives import read_arrays
 from input_pipeline.npz_store import SMALL_MEMBERS
 from input_pipeline.parts import PartSet, find_parts, part_name, refuse_incomplete
-from input_pipeline.records import INPUT_MEMORY, Features
-from input_pipeline.row_cache import RowCache
+from input_pipeline.records import BLOCKS, HUFFMAN, INPUT_MEMORY, LENGTHS, Features, FeatureStore
 from input_pipeline.shards import Shard
 from input_pipeline.tfds_format import CATALOGUE, INFO, MAX_OPEN_FILES, records_name
 
 # Rows come in no order, so reading ahead would be wasted.
-_OPTIONS = "readahead_buffer_size:0"
+_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 1 << 12
 
 
@@ -40,7 +41,7 @@ def read_part(folder: Location, run: str, shard: Shard, names: Collection[str]) 
     return arrays
 
 
-class TfdsStore:
+class TfdsStore(FeatureStore):
     """A `FeatureStore` over a folder that `tfds_writer` wrote."""
 
     def __init__(self, folder: Location, memory: int = INPUT_MEMORY) -> None:
@@ -65,42 +66,35 @@ class TfdsStore:
         self._starts = np.cumsum([0, *file_rows])
         self._reader = lru_cache(MAX_OPEN_FILES)(self._open)
         self._locks = [threading.Lock() for _ in self._files]
-        self._bytes_in_flight = (memory << 20) // 4
-        self._cache = RowCache(self.read, len(self._checksums), 3 * self._bytes_in_flight)
+        self.memory = memory
 
     @cached_property
     def fingerprint(self) -> str:
         return catalogues.fingerprint(self.catalogue, self.tags, self._checksums)
 
     def read(self, rows: np.ndarray) -> Features:
-        return self._parse(self.records(rows))
-
-    def _parse(self, records: list[bytes]) -> Features:
-        try:
-            return tfds_format.parse(records)
-        except ValueError as error:
-            raise DataError(f"{self._folder} is damaged ({error}): extract it again") from None
-
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Features]:
-        from input_pipeline import tf_data
-
-        return tf_data.fetched(self._cache.read, batches, self._bytes_in_flight)
-
-    def records(self, rows: np.ndarray) -> list[bytes]:
-        """The serialised `tf.train.Example` of each row."""
-        wanted, places = np.unique(np.asarray(rows, np.int64), return_inverse=True)
-        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < self._starts[-1]:
+        rows = np.asarray(rows, np.int64)
+        if rows.size and not 0 <= rows.min() <= rows.max() < self._starts[-1]:
             raise IndexError(f"{self._folder} has rows 0 to {self._starts[-1] - 1}")
-        bounds = np.searchsorted(wanted, self._starts)
-        found: list[bytes] = []
-        for file in np.flatnonzero(np.diff(bounds)).tolist():
-            own = wanted[bounds[file] : bounds[file + 1]] - self._starts[file]
-            try:
-                with self._locks[file]:
-                    found += self._reader(file).read(own.tolist())
-            except RuntimeError as error:
-                raise self._damaged(file) from error
-        return [found[place] for place in places.tolist()]
+        features = Features.empty(rows.shape)
+        files = np.searchsorted(self._starts, rows, "right") - 1
+        # A record at a time is twice as fast as all at once: each is copied while it is in the core's cache.
+        for place, file in np.ndenumerate(files):
+            with self._locks[file]:
+                row = self._row(self._reader(file), file, rows[place] - self._starts[file])
+            features.lengths[place], features.huffman[place] = row
+        return features
+
+    def _row(self, reader: ArrayRecordReader, file: int, number: int) -> Features:
+        try:
+            fields = tf_example_pb2.Example.FromString(reader.read([number])[0]).features.feature
+            lengths, huffman = (fields[name].bytes_list.value[0] for name in Features._fields)
+            return Features(
+                np.frombuffer(lengths, np.uint8).reshape(BLOCKS, LENGTHS),
+                np.frombuffer(huffman, "<i4").reshape(HUFFMAN),
+            )
+        except (RuntimeError, DecodeError, IndexError, ValueError) as error:
+            raise self._damaged(file) from error
 
     def _open(self, file: int) -> ArrayRecordReader:
         path = local_copy(self._folder / self._files[file])
@@ -111,7 +105,7 @@ class TfdsStore:
             raise self._damaged(file)
         # ArrayRecord checks each record against its own hash, but cannot tell that a whole file is another's.
         if reader.num_records():
-            first = catalogues.row_checksums(self._parse(reader.read([0])))
+            first = catalogues.row_checksums(Features(*(part[None] for part in self._row(reader, file, 0))))
             if first[0] != self._checksums[self._starts[file]]:
                 raise self._damaged(file)
         return reader

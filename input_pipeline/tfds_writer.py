@@ -6,6 +6,7 @@ A shard is one or more files of records, which separate processes may write, and
 import logging
 import os
 import sys
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -62,7 +63,9 @@ def check_target(out: Location) -> None:
         raise DataError(f"{out} holds other files ({visible[0]}) and no features: give a new or empty folder")
 
 
-def write(out: Location, chunks: Iterable[Chunk], run: str, shard: Shard, compress: bool = True) -> list[int]:
+def write(
+    out: Location, chunks: Iterable[Chunk], run: str, shard: Shard, compress: bool = False
+) -> list[int]:
     """Writes `chunks` as a shard of one file. Returns the shards that are present."""
     with undone_on_error(out, run, shard, 1):
         return finish(out, run, shard, [write_records(out, run, shard, chunks, compress)])
@@ -94,7 +97,7 @@ def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterat
 
 
 def write_records(
-    out: Location, run: str, file: Shard, chunks: Iterable[Chunk], compress: bool = True
+    out: Location, run: str, file: Shard, chunks: Iterable[Chunk], compress: bool = False
 ) -> Written:
     """Writes one of the files into which `Shard.divide` cuts a shard."""
     described: list[tuple[Catalogue, Tags]] = []
@@ -169,8 +172,13 @@ def _records(chunk: Chunk) -> Iterator[bytes]:
         for column in (catalogue.labels, catalogue.splits)
     )
     for row, photo in enumerate(catalogue.photos.tolist()):
-        yield tfds_format.serialise(
-            (ids[row], labels[row], splits[row], ids[photo]), lengths[row], huffman[row]
+        texts = (
+            text.encode(errors="backslashreplace")
+            for text in (ids[row], labels[row], splits[row], ids[photo])
+        )
+        fields = dict(zip(tfds_format.TEXT_FIELDS, texts, strict=True))
+        yield tfds_format.schema().serialize_example(
+            {**fields, "lengths": lengths[row], "huffman": huffman[row]}
         )
 
 
@@ -181,10 +189,12 @@ def _commit(folder: epath.Path, parts: PartSet) -> None:
     )
     counts = [count for arrays in shards for count in arrays["file_rows"].tolist()]
     size = sum((folder / records_name(parts.run, file)).stat().length for file in Shard().divide(len(counts)))
-    texts = {FEATURES: tfds_format.features_json(), INFO: tfds_format.info_json(parts.run, counts, size)}
-    for name, text in texts.items():
-        with published(folder / name) as local:
-            local.write_text(text + "\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        tfds_format.describe(Path(scratch), parts.run, counts, size)
+        # Replacing the second switches to the new files at once.
+        for name in (FEATURES, INFO):
+            with published(folder / name) as local:
+                local.write_bytes(Path(scratch, name).read_bytes())
     for name in names_in(folder):
         match = OWN_FILE.search(name) if name.startswith(PARTIAL_PREFIX) else OWN_FILE.match(name)
         if match and match[1] != parts.run:

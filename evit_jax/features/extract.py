@@ -55,7 +55,7 @@ def extract(
     shard: Shard | None = None,
     *,
     fork: bool = False,
-    compress: bool = True,
+    compress: bool = False,
 ) -> Extracted:
     """Writes the features of a cipher file or folder.
 

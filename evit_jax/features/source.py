@@ -19,7 +19,6 @@ from evit_jax.jpeg.folder import (
     refuse_only_sealed,
 )
 from evit_jax.jpeg.served import IMAGES, refuse_address
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import FeatureStore
 from input_pipeline.shards import Shard
 from input_pipeline.store import is_feature_store, open_features
@@ -100,10 +99,7 @@ def open_source(src: Location | FeatureStore) -> Location | FeatureStore:
 
 def _from_store(store: FeatureStore, batch_size: int, shard: Shard) -> Iterator[Batch]:
     def read(rows: np.ndarray) -> Batch:
-        batch = Batch(store.catalogue.ids[rows].tolist(), store.read(rows), store.tags)
-        if isinstance(store, ArrayStore):
-            store.release()
-        return batch
+        return Batch(store.catalogue.ids[rows].tolist(), store.read(rows), store.tags)
 
     photos = store.catalogue.photo_rows
     photos = photos[shard.take(range(len(photos)))]

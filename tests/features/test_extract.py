@@ -87,8 +87,8 @@ def test_shards_equal_one_run(evit, pristine, out, tmp_path, count):
 
 def test_an_uncompressed_dataset_is_larger_and_holds_the_same(evit, pristine, tmp_path):
     small, large = tmp_path / "small", tmp_path / "large"
-    evit("extract", pristine, small, "--split-column", "one")
-    evit("extract", pristine, large, "--split-column", "one", "--no-compress")
+    evit("extract", pristine, small, "--split-column", "one", "--compress")
+    evit("extract", pristine, large, "--split-column", "one")
     sizes = [sum(path.stat().st_size for path in folder.iterdir()) for folder in (small, large)]
     assert sizes[1] > 2 * sizes[0]
     np.testing.assert_equal(*(open_features(folder).read(np.arange(72)) for folder in (small, large)))

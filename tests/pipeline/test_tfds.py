@@ -1,6 +1,5 @@
-"""The dataset is written without TFDS, so these tests ask TFDS itself what it finds."""
+"""Features as a TFDS dataset."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline import tfds_format, tfds_writer
+from input_pipeline import tfds_writer
 from input_pipeline.store import open_features
 from input_pipeline.tf_data import import_tensorflow
 
@@ -43,26 +42,6 @@ def test_tfds_opens_the_folder(tmp_path, write, chunk, tfds, count):
             "huffman": features.huffman[row],
         }
         np.testing.assert_equal(source[row], expected)
-
-
-def test_the_schema_is_what_tfds_would_save(tmp_path, tfds):
-    schema = {
-        **{name: tfds.features.Text() for name in tfds_format.TEXT_FIELDS},
-        "lengths": tfds.features.Tensor(shape=(384, 128), dtype=np.uint8, encoding="bytes"),
-        "huffman": tfds.features.Tensor(shape=(522,), dtype=np.int32, encoding="bytes"),
-    }
-    tfds.features.FeaturesDict(schema).save_config(str(tmp_path))
-    assert json.loads(tfds_format.features_json()) == json.loads((tmp_path / "features.json").read_text())
-
-
-@pytest.mark.parametrize("size", [0, 1, 120, 127, 128, 20_000])
-def test_a_record_is_an_example_whatever_the_length_of_its_text(chunk, size):
-    lengths, huffman = chunk([0]).features
-    record = tfds_format.serialise(["x" * size, "", "test", "y"], lengths[1], huffman[1])
-    fields = import_tensorflow().train.Example.FromString(record).features.feature
-    assert fields["id"].bytes_list.value == [b"x" * size]
-    assert fields["lengths"].bytes_list.value == [lengths[1].tobytes()]
-    np.testing.assert_equal(tfds_format.parse([record]), (lengths[1:], huffman[1:]))
 
 
 def test_a_lost_shard_is_named(tmp_path, write):
@@ -98,11 +77,14 @@ def test_an_endless_stream_starts_and_stops_in_silence(tmp_path, write):
     script = """
 import itertools, sys
 from input_pipeline.store import open_features
+from input_pipeline.tf_data import dataset, read_rows
 store = open_features(sys.argv[1])
 store.read([0])
 assert "tensorflow" not in sys.modules
-stream = store.stream(itertools.repeat([3, 0]))
+stream = read_rows(store, itertools.repeat([3, 0]))
 print(next(stream).lengths.shape)
+batches = iter(dataset(store, batch_size=1).repeat())
+next(batches)
 """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
     done = subprocess.run(

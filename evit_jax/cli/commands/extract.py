@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--shard", metavar="I/N", help="do part I of N, from 0; give every part the same OUT")
     parser.add_argument(
-        "--no-compress",
-        action="store_true",
-        help="a TFDS dataset that is faster to read, at three times the size",
+        "--compress",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="make a TFDS dataset a third of the size, and several times slower to read",
     )
 
 
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
     shard = None if args.shard is None else Shard.parse(args.shard)
     done = extract(
-        args.cipher, args.out, args.labels, args.split_column, shard, fork=True, compress=not args.no_compress
+        args.cipher, args.out, args.labels, args.split_column, shard, fork=True, compress=args.compress
     )
     logger.info(
         "extracted %d photos%s to %s%s%s",

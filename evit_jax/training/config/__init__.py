@@ -60,7 +60,7 @@ class Config(Section):
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     plugin: ObjectiveConfig | None = None
     input_memory: int = setting(
-        INPUT_MEMORY, "What a process may spend on decoded rows of a TFDS dataset.", unit="MiB", late=True
+        INPUT_MEMORY, "What a process may spend on batches read ahead.", unit="MiB", late=True
     )
 
     def __post_init__(self) -> None:

@@ -89,7 +89,7 @@ def main() -> None:
     ):
         key = generate_key(Path(scratch, "key"))
         for size in SIZES:
-            file = encrypt_bytes(photo.getvalue() + os.urandom(size), key)
+            file = encrypt_bytes(photo.getvalue() + os.urandom(size), key, scheme="shuffled")
             times: dict[tuple[str, bool], list[float]] = {}
             for digests in [True, False] * args.rounds:
                 with nullcontext() if digests else patch.object(arrival, "hashlib", NO_DIGEST):

@@ -25,7 +25,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import generate_key, load_owner_key
 from evit_jax.jpeg.rendition import FILTER, rendition_size
 
@@ -46,7 +46,19 @@ def _peak_kilobytes(pid: int) -> dict[int, int]:
 def run_encrypt(photos: Path, scratch: Path, cores: int, *options: str) -> tuple[float, float]:
     """The command's seconds from start to exit, and the sum of its processes' peak megabytes."""
     allowed, out = sorted(os.sched_getaffinity(0))[:cores], scratch / "cipher"
-    command = [sys.executable, "-m", "evit_jax", "encrypt", photos, out, "--key", scratch / "key", *options]
+    command = [
+        sys.executable,
+        "-m",
+        "evit_jax",
+        "encrypt",
+        photos,
+        out,
+        "--key",
+        scratch / "key",
+        "--scheme",
+        "shuffled",
+        *options,
+    ]
     os.sync()
     peaks: dict[int, int] = {}
     start = time.perf_counter()
@@ -127,7 +139,7 @@ def large(photos: Path, paths: list[Path], scratch: Path) -> None:
     )
     for corner in itertools.product(range(0, mosaic.width, 362), range(0, mosaic.height, 242)):
         mosaic.paste(Image.open(next(tiles)).convert("RGB").resize((362, 242)), corner)
-    encrypt_tree(paths[0], scratch / "warm", key)
+    encrypt_tree(paths[0], scratch / "warm", key, Options("shuffled"))
     kinds: dict[str, dict[str, int]] = {
         "baseline.jpg": {"quality": 95},
         "progressive.jpg": {"quality": 95, "progressive": True},
@@ -137,7 +149,10 @@ def large(photos: Path, paths: list[Path], scratch: Path) -> None:
         mosaic.save(path := scratch / name, None, **options)
         os.sync()
         peer = min(seconds(lambda: Image.open(path).load()) for _ in range(3))
-        ours = min(seconds(lambda: encrypt_tree(path, tempfile.mkdtemp(dir=scratch), key)) for _ in range(3))
+        ours = min(
+            seconds(lambda: encrypt_tree(path, tempfile.mkdtemp(dir=scratch), key, Options("shuffled")))
+            for _ in range(3)
+        )
         command = run_encrypt(path, scratch, 1)[0]
         print(
             f"{name}, {path.stat().st_size / 1e6:.0f} MB: Pillow's decode {peer:.2f} s; encrypt_tree "

@@ -12,6 +12,17 @@ from evit_base.errors import DataError
 from evit_base.locations import Location, bucket_path, locate
 from evit_base.partials import PARTIAL_PREFIX, claimed, sweep_beside
 
+#: The `mode` of a file that only its owner can read. The folders that are made for one are private too.
+PRIVATE = 0o600
+
+
+def make_folder(folder: Location, mode: int = 0o666) -> None:
+    """Makes a folder for files of this `mode`, and any that are missing above it."""
+    path = Path(folder)
+    if not path.parent.exists():
+        make_folder(path.parent, mode)
+    path.mkdir(0o700 if mode == PRIVATE else 0o777, exist_ok=True)
+
 
 def partial_path(path: Path) -> Path:
     """A fresh hidden name beside `path`. Folder scans pass over such names."""
@@ -41,7 +52,7 @@ def published(
     path = Path(target)
     if path.parts[:1] == ("gs:",):
         raise DataError(f"{path.name} cannot be written to a bucket by this command: give a local path")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent, mode)
     if sweep:
         sweep_beside(path)
     with claimed(path, mode) as partial:
@@ -63,9 +74,9 @@ def atomic_file(path: Location, *, durable: bool = True, mode: int = 0o666) -> I
         yield file
 
 
-def replace_file(path: Location, content: bytes) -> None:
+def replace_file(path: Location, content: bytes, mode: int = 0o666) -> None:
     """`published`, for bytes that are at hand."""
-    with atomic_file(path) as file:
+    with atomic_file(path, mode=mode) as file:
         file.write(content)
 
 

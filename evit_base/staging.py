@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from evit_base.atomic import PARTIAL_PREFIX, replace
+from evit_base.atomic import PARTIAL_PREFIX, make_folder, replace
 from evit_base.errors import EvitError
 from evit_base.guard import check_writable
 
@@ -32,7 +32,7 @@ def _wait_for_disk(folder: Path, descriptor: int) -> None:
 
 
 @contextmanager
-def writing_into(folder: Path) -> Iterator[None]:
+def writing_into(folder: Path, mode: int = 0o666) -> Iterator[None]:
     """Makes `folder` and holds it for a batch. When the block ends without error, all is on disk."""
     if re.match(r"(?i)(https?|gs|s3):/", str(folder)):
         raise EvitError(
@@ -42,7 +42,7 @@ def writing_into(folder: Path) -> Iterator[None]:
         raise EvitError(f"{folder} is a file, and the output must be a folder: choose another name")
     check_writable(folder)
     is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder, mode)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         _sweep(folder, descriptor)
@@ -60,11 +60,11 @@ def writing_into(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def stage(folder: str | Path, parts: Iterable[bytes], mtime_ns: int | None = None) -> str:
+def stage(folder: str | Path, parts: Iterable[bytes], mtime_ns: int | None = None, mode: int = 0o666) -> str:
     """Writes a hidden file in `folder`, and returns its path for `publish`."""
     partial = f"{folder}/{PARTIAL_PREFIX}{os.urandom(8).hex()}.part"
     try:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             for part in parts:
                 written = os.write(descriptor, part)
@@ -91,7 +91,7 @@ def publish(partial: str, target: str) -> bool:
         return False
     except OSError:
         # The folder is missing, or the file system has no hard links, as on memory cards.
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        make_folder(os.path.dirname(target), os.stat(partial).st_mode & 0o666)
         if os.path.lexists(target):
             return False
         os.rename(partial, target)

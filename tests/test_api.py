@@ -13,6 +13,7 @@ from PIL import Image
 import evit_jax
 from evit_base.text import printable_name
 from evit_base.workers import read_ahead
+from evit_jax.cipher.batch import Options
 from evit_jax.cli import commands
 from evit_jax.evaluation.files import read_embeddings
 
@@ -27,7 +28,8 @@ import evit_base, input_pipeline
 assert all(Path(each.__file__).is_relative_to(Path.cwd()) for each in (evit, evit_base, input_pipeline))
 
 key = evit.generate_key("key")
-assert evit.encrypt_tree(sys.argv[1], "cipher", key, labels="folders").ok
+from evit_jax.cipher.batch import Options
+assert evit.encrypt_tree(sys.argv[1], "cipher", key, Options("shuffled"), labels="folders").ok
 evit.extract("cipher", "features.npz")
 evit.train(evit.read_config("histogram", ["model.width=8"]), "features.npz", "run")
 assert evit.embed("features.npz", "vectors.npz", "run").embedded == 24
@@ -67,7 +69,9 @@ def test_the_help_lists_every_command_once_and_there_is_a_version(evit):
 
 def test_a_model_embeds_pictures_as_embed_does_their_cipher_files(photo_folder, tmp_path):
     path, model = photo_folder / "kind1" / "photo0.jpg", evit_jax.load_model()
-    evit_jax.encrypt_tree(path, tmp_path / "cipher", evit_jax.generate_key(tmp_path / "key"))
+    evit_jax.encrypt_tree(
+        path, tmp_path / "cipher", evit_jax.generate_key(tmp_path / "key"), Options("shuffled")
+    )
     evit_jax.embed(tmp_path / "cipher", tmp_path / "e.npz", model)
     (expected,), pixels = read_embeddings(tmp_path / "e.npz").embeddings, np.asarray(Image.open(path))
     np.testing.assert_allclose(model.embed_images(Image.open(path)), expected, atol=1e-4)

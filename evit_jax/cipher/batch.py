@@ -26,7 +26,7 @@ from evit_jax.cipher.pruning import check_prunable, prune_source
 from evit_jax.cipher.report import DONE, Outcome, Report, counted, progress
 from evit_jax.cipher.sightings import Sightings
 from evit_jax.cipher.sources import Source
-from evit_jax.cipher.stored import kept_id
+from evit_jax.cipher.stored import kept_id, sync_labels
 from evit_jax.cipher.survey import names_to_do, survey, survey_dataset
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
@@ -159,6 +159,7 @@ def encrypt_tree(
         check_prunable(job, is_recorded)
     elif yes:
         raise EvitError("--yes confirms --prune: give both, or neither")
+    sync_labels(out, key)
     rows = _label_rows(job, dataset, labels, own_labels)
     work = partial(in_lockstep, job.steps)
     if dataset is None:
@@ -183,6 +184,7 @@ def encrypt_tree(
     if prune:
         # Only now, with the new files on disk, may those that they were moved from go.
         prune_source(job, origin, seen, report, yes=yes)
+    sync_labels(out, key)
     warn_of_unsealed(job, whole=complete and report.ok and source.only is None)
     if shard.count == 1:
         warn_of_idle(source.exclusions, report.skipped)

@@ -161,11 +161,16 @@ def encrypt_bytes(
     path: str = "photo.jpg",
     *,
     mtime_ns: int = 0,
-    scheme: str = DEFAULT_SCHEME,
+    scheme: str | None = None,
     quality: int = DEFAULT_QUALITY,
     search_only: bool = False,
 ) -> bytes:
-    """The cipher file of a photo. `path` and `mtime_ns` are what decryption restores."""
+    """The cipher file of a photo. `path` and `mtime_ns` are what decryption restores.
+
+    It is sealed, unless `scheme` or `search_only` asks for a keyless file.
+    """
+    if scheme is None:
+        scheme = DEFAULT_SCHEME if search_only else SEALED
     check_settings(scheme, quality, search_only)
     if scheme == SEALED:
         return b"".join(seal_original(key, Record.of(photo, path, mtime_ns), photo))

@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from evit_base.atomic import PRIVATE
 from evit_base.staging import writing_into
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key
@@ -44,7 +45,10 @@ def decrypt_tree(
             f"plain photos would land inside the cipher folder {src}: choose another output folder"
         )
     work = partial(attempt, partial(_stage, archive, key, real))
-    with writing_into(Path(out)), closing((workers or Workers()).map(work, archive.ids(), total)) as outcomes:
+    with (
+        writing_into(Path(out), PRIVATE),
+        closing((workers or Workers()).map(work, archive.ids(), total)) as outcomes,
+    ):
         for outcome in progress(outcomes, total, "decrypting"):
             is_staged = outcome.state == DONE
             report.add(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from evit_base.staging import store
 from evit_base.text import printable_name
+from evit_base.trash import Trash
 from evit_jax.cipher.codec import Record, seal, seal_original
 from evit_jax.cipher.kept_names import id_keeping_name
 from evit_jax.cipher.keys import OwnerKey, canonical
@@ -21,14 +21,13 @@ from evit_jax.cipher.options import MAX_VIEWS, Options
 from evit_jax.cipher.replacement import State, is_view, state_of
 from evit_jax.cipher.report import DONE, Outcome, attempt
 from evit_jax.cipher.sources import Photo, Source
-from evit_jax.cipher.stored import opaque_id, read_record
+from evit_jax.cipher.stored import opaque_id, read_record, write_cipher_file
 from evit_jax.cipher.unrendered import Unrendered
 from evit_jax.cipher.views import make_view
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import VIEWS, view_id
+from evit_jax.jpeg.folder import VIEWS, Checksums, view_id
 from evit_jax.jpeg.header import SEALED
 from evit_jax.jpeg.rendition import decode, render
-from evit_jax.jpeg.trash import Trash
 
 __all__ = ["MAX_VIEWS", "Encryption", "Options", "Stored"]
 
@@ -77,9 +76,11 @@ class Encryption:
     key: OwnerKey
     options: Options
     trash: Trash = field(init=False, compare=False, repr=False)
+    checksums: Checksums = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trash", Trash(self.out))
+        object.__setattr__(self, "checksums", Checksums(self.out))
 
     def id_of(self, name: str) -> str:
         if self.options.keep_names:
@@ -168,7 +169,7 @@ class Encryption:
             for view in (f"{self.out}/{view}" for view in self.views_of(image_id)):
                 if not self._is_current_view(view, record):
                     os.unlink(view)
-        written = store(self.out, parts, f"{self.out}/{image_id}", replacing=replacing)
+        written = write_cipher_file(self.checksums, image_id, parts, replacing=replacing)
         if image and replacing:
             self.unrendered.discard(image_id)
         return written
@@ -188,7 +189,7 @@ class Encryption:
         parts = seal(self.key, view, record, None, self.options.scheme, is_view=True)
         if (replacing := os.path.lexists(target)) and not is_view(target):
             raise EvitError(f"{printable_name(target)} is in the way, and is no view: move it")
-        store(self.out, parts, target, replacing=replacing)
+        write_cipher_file(self.checksums, target.removeprefix(f"{self.out}/"), parts, replacing=replacing)
 
     def _is_current_view(self, target: str | Path, record: Record) -> bool:
         try:

@@ -11,11 +11,11 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from evit_base.atomic import atomic_file
+from evit_base.trash import Trash
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
-from evit_jax.jpeg.trash import Trash
 from input_pipeline.tables import open_table, write_rows
 
 #: A photo's path or id, and its cells by column.

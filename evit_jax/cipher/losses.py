@@ -4,8 +4,8 @@ import logging
 from typing import NamedTuple
 
 from evit_base.text import printable_name
+from evit_base.trash import Trash
 from evit_jax.cipher.report import counted
-from evit_jax.jpeg.trash import Trash
 
 logger = logging.getLogger(__name__)
 

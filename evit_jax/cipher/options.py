@@ -23,7 +23,7 @@ class Options:
             One that only gets other settings is gone; the others go to the folder's trash.
     """
 
-    scheme: str = DEFAULT_SCHEME
+    scheme: str = None  # type: ignore[assignment]
     quality: int = DEFAULT_QUALITY
     keep_names: bool = False
     search_only: bool = False
@@ -31,6 +31,8 @@ class Options:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
+        if self.scheme is None:
+            object.__setattr__(self, "scheme", DEFAULT_SCHEME if self.search_only or self.views else SEALED)
         check_settings(self.scheme, self.quality, self.search_only)
         if self.scheme == SEALED and self.views:
             raise EvitError("a view shows what a sealed file hides: drop --views, or choose another scheme")

@@ -8,6 +8,7 @@ from pathlib import Path
 from evit_base.guard import check_writable
 from evit_base.staging import writing_into
 from evit_base.text import printable_name
+from evit_base.trash import Trash
 from evit_jax.cipher.codec import Record
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import canonical
@@ -19,7 +20,6 @@ from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import Archive, read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import photo_of
-from evit_jax.jpeg.trash import Trash
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from evit_base.guard import check_writable
 from evit_base.text import printable_name
+from evit_base.trash import TRASH, Trash
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.rekey import Change
 from evit_jax.cipher.stored import Archive
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, LOST_AND_FOUND
 from evit_jax.jpeg.header import DamagedError, Header, read_file_header
-from evit_jax.jpeg.trash import TRASH, Trash
 
 _BOOKKEEPING = ".evit-"
 _DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from evit_base.atomic import PRIVATE, make_folder
 from evit_base.guard import check_writable, start_of
 from evit_base.staging import publish, replace, stage
 from evit_base.text import printable_name
@@ -50,7 +51,7 @@ def stage_photo(photo: Decrypted, out: str) -> Staged:
         return Staged(photo.path, None, photo.record.digest, False)
     if _holds(target, digest):
         return Staged(photo.path, None, digest, is_rendition)
-    return Staged(photo.path, stage(out, [photo.data], photo.record.mtime_ns), digest, is_rendition)
+    return Staged(photo.path, stage(out, [photo.data], photo.record.mtime_ns, PRIVATE), digest, is_rendition)
 
 
 @dataclass
@@ -111,7 +112,7 @@ class Restoration:
 def save_photo(photo: Decrypted, out: str | Path, *, overwrite: bool = False) -> Path:
     """Writes one photo under `out` as `decrypt` does, with its time, and returns where it is."""
     check_writable(out)
-    Path(out).mkdir(parents=True, exist_ok=True)
+    make_folder(out, PRIVATE)
     real = os.path.realpath(out)
     Restoration(real, overwrite).finish(stage_photo(photo, real))
     return Path(out, photo.path)

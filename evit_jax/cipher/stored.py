@@ -1,17 +1,31 @@
 """Cipher files on disk: their names, and reading no more of one than a job needs."""
 
+import gzip
+import hashlib
 import os
 import re
 import unicodedata
 from pathlib import Path
 
+from evit_base.atomic import replace_file
+from evit_base.staging import store
 from evit_base.text import printable_name
-from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record
-from evit_jax.cipher.keys import Key, OwnerKey, canonical
+from evit_base.trash import Trash
+from evit_base.versions import Copy, Verdict, decide
+from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record, seal_original
+from evit_jax.cipher.keys import Key, OwnerKey, WrongKeyError, canonical
 from evit_jax.cipher.report import FAILED, Outcome, Report
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import CipherFiles, check_complete
-from evit_jax.jpeg.header import Header, check_length, read_file_header
+from evit_jax.jpeg.folder import (
+    LABELS,
+    LABELS_AGREED,
+    SEALED_LABELS,
+    Checksums,
+    CipherFiles,
+    agreed_labels,
+    check_complete,
+)
+from evit_jax.jpeg.header import Header, check_length, read_file_header, read_header
 
 
 def opaque_id(key: OwnerKey, path: str) -> str:
@@ -48,6 +62,45 @@ def decrypt_file(path: str | Path, key: Key) -> Decrypted:
         check_length(header, os.fstat(file.fileno()).st_size)
         key.image_key(header)
         return decrypt_bytes(file.read(header.file_length), key)
+
+
+def write_cipher_file(checksums: Checksums, image_id: str, parts: list[bytes], *, replacing: bool) -> bool:
+    """Writes a file into the folder of `checksums`, and records it there.
+
+    Returns False if, unless `replacing`, another run took the id first.
+    """
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    checksums.add(image_id, read_header(parts[0]).nonce, digest.hexdigest())
+    return store(str(checksums.folder), parts, f"{checksums.folder}/{image_id}", replacing=replacing)
+
+
+def sync_labels(folder: str | Path, key: OwnerKey) -> None:
+    """Brings a folder's labels.csv and its sealed copy in step: one that is missing or behind is written."""
+    plain, sealed, agreed = Path(folder, LABELS), Path(folder, SEALED_LABELS), agreed_labels(folder)
+    ours = plain.read_bytes() if plain.is_file() else None
+    try:
+        theirs = gzip.decompress(decrypt_file(sealed, key).data) if sealed.exists() else None
+    except EvitError as error:
+        if ours is None or isinstance(error, WrongKeyError):
+            raise EvitError(f"{sealed}, the copy of {LABELS}, cannot be opened: {error}") from None
+        Trash(folder).keep(SEALED_LABELS)
+        theirs = None
+    copies = [None if data is None else Copy(hashlib.sha256(data).hexdigest()) for data in (ours, theirs)]
+    verdict = decide(copies[0], copies[1], agreed)
+    if verdict.is_conflict:
+        raise EvitError(
+            f"{plain} and its sealed copy {sealed} have both changed: move away the one that you do not want"
+        )
+    if ours is not None and verdict is Verdict.OURS:
+        packed = gzip.compress(ours, compresslevel=1, mtime=0)
+        parts = seal_original(key, Record.of(packed, f"{LABELS}.gz"), packed)
+        write_cipher_file(Checksums(folder), SEALED_LABELS, parts, replacing=True)
+    elif theirs is not None and verdict is Verdict.THEIRS:
+        replace_file(plain, theirs)
+    if (winner := copies[verdict is Verdict.THEIRS]) and [winner.version] != agreed:
+        replace_file(Path(folder, LABELS_AGREED), winner.version.encode())
 
 
 class Archive(CipherFiles):

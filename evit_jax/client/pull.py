@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from evit_base.staging import publish, stage, writing_into
 from evit_base.text import printable
+from evit_base.trash import TRASH, Trash
 from evit_base.workers import read_ahead
 from evit_jax.client.connection import Connection, ServerError, check_transfer
 from evit_jax.client.history import History
@@ -23,7 +24,6 @@ from evit_jax.client.successors import successors
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, PASSED_OVER, VIEWS
 from evit_jax.jpeg.served import server_folder
-from evit_jax.jpeg.trash import TRASH, Trash
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import ConflictError, FileState, peek, version_of

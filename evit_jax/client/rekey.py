@@ -9,6 +9,7 @@ from shlex import quote
 
 from evit_base.guard import check_writable
 from evit_base.text import printable_name
+from evit_base.trash import TRASH
 from evit_base.workers import Workers
 from evit_jax.cipher import rekey_folders as folders
 from evit_jax.cipher.keys import Key, OwnerKey
@@ -23,7 +24,6 @@ from evit_jax.client.successors import carry_records
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, photo_of
 from evit_jax.jpeg.served import server_folder
-from evit_jax.jpeg.trash import TRASH
 from evit_jax.search.protocol import version_of
 
 logger = logging.getLogger(__name__)

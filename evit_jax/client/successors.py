@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from evit_base.trash import Trash
 from evit_jax.client.reconcile import sha256_of
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.trash import Trash
 from evit_jax.search.protocol import peek, version_of
 from evit_jax.search.record import PUSHED, read_record, write_record
 

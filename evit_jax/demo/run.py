@@ -85,7 +85,7 @@ def _encrypt(run: Path, collection: Collection, key: OwnerKey) -> None:
         logger.info("to spare the disk, these cipher files are search-only, and decrypt to small copies")
     # So few photos would be learnt by heart, were it not for their views.
     views = min(MOST_VIEWS_A_PHOTO, VIEWS_IN_ALL // len(collection.names))
-    options = Options(search_only=heavy, views=views)
+    options = Options(search_only=heavy, views=views, scheme="shuffled")
     encrypt_tree(
         run / "photos", run / "cipher", key, options, labels="folders" if collection.labelled else None
     )

@@ -1,13 +1,20 @@
 """What is where in a folder of cipher files."""
 
+import hashlib
 import logging
 import os
 import re
+import secrets
+import unicodedata
+import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
@@ -22,11 +29,17 @@ Unreadable = list[tuple[str, OSError]]
 LABELS = "labels.csv"
 VIEWS = "evit-views"
 SHARDS = ".evit-shards"
+CHECKSUMS = ".evit-checksums"
+#: The id of the sealed copy of labels.csv. It is a cipher file, but no photo, so no listing has it.
+SEALED_LABELS = ".evit-labels"
+#: Holds the SHA-256 that labels.csv had when it last equalled that copy.
+LABELS_AGREED = ".evit-labels-agreed"
 LOST_AND_FOUND = "lost+found"
 # Our bookkeeping and partial files, and the resource forks that macOS leaves on other file systems.
 PASSED_OVER = (".evit-", "._")
 
 _VIEW_ID = re.compile(rf"{VIEWS}/[0-9]+/(.+)", re.DOTALL)
+_CHECKSUM = np.dtype([("id", "<u8"), ("nonce", "u1", 32), ("sha256", "V32"), ("crc", ">u4")])
 _MARKER = re.compile(r"([0-9]{1,5})-of-([1-9][0-9]{0,4})")
 
 
@@ -128,7 +141,9 @@ class CipherFiles:
         if self.only is not None:
             return iter([self.only])
         self.unreadable.clear()
-        return iter_cipher_ids(self.folder, self.unreadable) if self.served is None else iter(self.served)
+        if self.served is None:
+            return iter_cipher_ids(self.folder, self.unreadable)
+        return (image_id for image_id in self.served if image_id != SEALED_LABELS)
 
     def path(self, image_id: str) -> Path:
         """Where the file of one of `ids` is."""
@@ -178,6 +193,72 @@ def label_files(folder: str | Path) -> list[Path]:
     """The folder's labels file, if it has one. It lists photos only: a view inherits its photo's row."""
     path = Path(folder, LABELS)
     return [path] if path.is_file() else []
+
+
+def agreed_labels(folder: str | Path) -> list[str]:
+    """The SHA-256 that labels.csv had when it last equalled its sealed copy, if it ever did."""
+    with suppress(FileNotFoundError):
+        return Path(folder, LABELS_AGREED).read_text("ascii", "replace").split()
+    return []
+
+
+def has_unsealed_labels(folder: str | Path) -> bool:
+    """Whether labels.csv is new or edited since a key last sealed it, so that a push cannot back it up."""
+    return any(sha256_of(path) not in agreed_labels(folder) for path in label_files(folder))
+
+
+def sha256_of(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_id(image_id: str) -> int:
+    """The eight bytes that stand for an id in a folder's records."""
+    name = unicodedata.normalize("NFC", image_id).encode("utf-8", "surrogateescape")
+    return int.from_bytes(hashlib.sha256(name).digest()[:8])
+
+
+class Checksums:
+    """The SHA-256 that each version of a folder's files had when it was sound. It takes no key.
+
+    An entry stays true whatever becomes of its file, so none is ever changed. Each writer appends to a file
+    of its own, and needs no lock.
+    """
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = folder
+        self._own = Path(folder, CHECKSUMS, f"1-{secrets.token_hex(8)}")
+
+    @cached_property
+    def _entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As they were at the first question; then their ids, sorted, and the order that sorts them."""
+        packed = bytearray()
+        for path in self._own.parent.glob("1-*"):
+            data = path.read_bytes()
+            packed += data[: len(data) - len(data) % _CHECKSUM.itemsize]
+        entries = np.frombuffer(packed, _CHECKSUM)
+        ids = entries["id"].byteswap()
+        order = np.argsort(ids)
+        return entries, ids[order], order
+
+    def expected(self, image_id: str, nonce: bytes) -> str | None:
+        """The SHA-256, in hex, of the file with this id and this nonce in its header, if it is known."""
+        entries, ids, order = self._entries
+        short = np.uint64(short_id(image_id))
+        for entry in entries[order[ids.searchsorted(short) : ids.searchsorted(short, "right")]]:
+            # The nonce itself may have rotted. Those of two versions hardly ever share eight bytes.
+            is_version = np.count_nonzero(entry["nonce"] == np.frombuffer(nonce, np.uint8)) >= 8
+            if is_version and zlib.crc32(entry.tobytes()[:-4]) == entry["crc"]:
+                return entry["sha256"].tobytes().hex()
+        return None
+
+    def add(self, image_id: str, nonce: bytes, sha256: str) -> None:
+        """Records a sound file. Call it before the file gets its name, so that a kill leaves none out."""
+        entry = short_id(image_id).to_bytes(8) + nonce + bytes.fromhex(sha256)
+        if not self._own.exists():
+            self._own.parent.mkdir(exist_ok=True)
+        with self._own.open("ab", buffering=0) as file:
+            file.write(entry + zlib.crc32(entry).to_bytes(4))
 
 
 def shard_marker(folder: str | Path, index: int, count: int) -> Path:

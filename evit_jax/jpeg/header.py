@@ -18,6 +18,7 @@ SEALED_CAUSE = (
     "so there is nothing to search without a key: "
     "make a sealed index with evit index CIPHER INDEX --key KEY --model siglip"
 )
+# Of keyless files, where those are asked for with no scheme.
 DEFAULT_SCHEME = "shuffled"
 DEFAULT_QUALITY = 100
 LANDSCAPE, PORTRAIT = (192, 128), (128, 192)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from evit_base.trash import Trash
 from evit_jax.cipher import encryption
 from evit_jax.cipher.exclusions import Exclusion
 from evit_jax.cipher.sources import Source
@@ -15,7 +16,6 @@ from evit_jax.evaluation.photos import list_photos
 from evit_jax.jpeg.caches import in_cache
 from evit_jax.jpeg.folder import cipher_ids
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, read_header
-from evit_jax.jpeg.trash import Trash
 from input_pipeline.labels import read_table
 
 UNDECODABLE = {

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from evit_base.trash import Trash
 from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
-from evit_jax.jpeg.trash import Trash
 from input_pipeline.labels import read_table
 
 

@@ -5,10 +5,10 @@ import os
 
 import pytest
 
+from evit_base.trash import Trash
 from evit_jax.cipher import encryption
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.jpeg.trash import Trash
 
 SEALED = "--scheme", "sealed"
 

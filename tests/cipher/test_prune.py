@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from evit_base.trash import Trash
 from evit_jax.cipher.batch import encrypt_tree
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.origins import ORIGINS, carry_origins, read_origins, write_origin
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.cipher.unrendered import Unrendered
 from evit_jax.jpeg.folder import cipher_ids
-from evit_jax.jpeg.trash import Trash
 from input_pipeline.labels import read_table
 
 NAMES = ["a/1.jpg", "a/2.jpg", "b/3.jpg", "b/4.jpg"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import evit_jax
+from evit_jax.cipher.batch import Options
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import SUFFIXES, read_embeddings
 from evit_jax.jpeg import rendition
@@ -25,7 +26,9 @@ def expected(tiny_siglip, photo_folder):
 @pytest.fixture(scope="module")
 def cipher(tmp_path_factory, photo_folder):
     folder = tmp_path_factory.mktemp("cipher")
-    evit_jax.encrypt_tree(photo_folder / "kind0", folder / "files", evit_jax.generate_key(folder / "key"))
+    evit_jax.encrypt_tree(
+        photo_folder / "kind0", folder / "files", evit_jax.generate_key(folder / "key"), Options("shuffled")
+    )
     return folder / "files"
 
 

@@ -13,6 +13,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 
 import evit_jax
+from evit_jax.cipher.batch import Options
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings, write_embeddings
 from evit_jax.evaluation.metrics import measure
@@ -140,7 +141,11 @@ def trained(tmp_path_factory, photo_folder):
     """A histogram that is fitted to every photo of a folder of classes."""
     root = tmp_path_factory.mktemp("trained")
     evit_jax.encrypt_tree(
-        photo_folder, root / "cipher", evit_jax.generate_key(root / "key"), labels="folders"
+        photo_folder,
+        root / "cipher",
+        evit_jax.generate_key(root / "key"),
+        Options("shuffled"),
+        labels="folders",
     )
     evit_jax.extract(root / "cipher", root / "f.npz")
     evit_jax.train(evit_jax.read_config("histogram", ["model.width=4"]), root / "f.npz", root / "run")

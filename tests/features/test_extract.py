@@ -100,7 +100,7 @@ def test_shards_given_other_labels_make_no_set(pristine, out):
 
 
 def test_an_incomplete_cipher_folder_is_refused(evit, photo_folder, out, tmp_path):
-    encrypt_tree(photo_folder, tmp_path / "half", KEY, shard=Shard(0, 2))
+    encrypt_tree(photo_folder, tmp_path / "half", KEY, Options("shuffled"), shard=Shard(0, 2))
     assert_refused(evit("extract", tmp_path / "half", out), out, "shard 1/2")
 
 
@@ -208,7 +208,13 @@ def test_query_and_gallery_rows_reach_the_store_with_or_without_a_label(photo_fo
     rows = [("a", "train"), ("a", "query"), ("a", "gallery"), ("", "gallery")] * 6
     lines = [f"{name},{label},{split}\n" for name, (label, split) in zip(PHOTOS, rows, strict=True)]
     (tmp_path / "l.csv").write_text("file,label,split\n" + "".join(lines))
-    encrypt_tree(photo_folder, tmp_path / "cipher", KEY, Options(keep_names=True), labels=tmp_path / "l.csv")
+    encrypt_tree(
+        photo_folder,
+        tmp_path / "cipher",
+        KEY,
+        Options(keep_names=True, scheme="shuffled"),
+        labels=tmp_path / "l.csv",
+    )
     extract(tmp_path / "cipher", out)
     catalogue = open_features(out).catalogue
     assert catalogue.splits.tolist() == [split for _, split in rows]

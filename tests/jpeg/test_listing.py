@@ -23,7 +23,7 @@ def cipher(tmp_path, make_photo):
     for number, name in enumerate(("a/1.jpg", "a/2.jpg", "b/3.jpg")):
         (path := tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
         make_photo(seed=number, size=(48, 32)).save(path)
-    encrypt_tree(tmp_path / "photos", tmp_path / "cipher", KEY, Options(keep_names=True))
+    encrypt_tree(tmp_path / "photos", tmp_path / "cipher", KEY, Options(keep_names=True, scheme="shuffled"))
     save_key(KEY, tmp_path / "key")
     return tmp_path / "cipher"
 

@@ -55,7 +55,9 @@ def archive(tmp_path_factory, photo_folder):
     key, files = generate_key(root / "key"), {}
     for photo in sorted(photo_folder.rglob("*.jpg")):
         name = photo.relative_to(photo_folder).as_posix()
-        files[name] = encrypt_bytes(photo.read_bytes(), key, name, mtime_ns=photo.stat().st_mtime_ns)
+        files[name] = encrypt_bytes(
+            photo.read_bytes(), key, name, mtime_ns=photo.stat().st_mtime_ns, scheme="shuffled"
+        )
         (root / "cipher" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "cipher" / name).write_bytes(files[name])
     return Archive(photo_folder, root / "cipher", root / "key", key, files)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from fastapi import FastAPI, Response
 
+from evit_base.trash import Trash
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.stored import opaque_id
@@ -14,7 +15,6 @@ from evit_jax.client.pull import pull
 from evit_jax.client.push import PushReport, push
 from evit_jax.client.rekey import rekey
 from evit_jax.client.successors import Successor, successors
-from evit_jax.jpeg.trash import Trash
 from evit_jax.search.record import PUSHED, Record
 from evit_jax.search.server import create_app
 
@@ -172,7 +172,8 @@ def test_push_says_when_the_server_only_refers_to_the_folder(evit, url, index, f
 def test_a_change_of_key_takes_no_last_original(evit, archive, cipher, url, index, folder, photo, tmp_path):
     original = (archive.photos / "kind1/photo0.jpg").read_bytes()
     whole, reduced = (
-        encrypt_bytes(original, archive.key, "x.jpg", search_only=only) for only in (False, True)
+        encrypt_bytes(original, archive.key, "x.jpg", search_only=only, scheme="shuffled")
+        for only in (False, True)
     )
     for image in (A, B, C):
         (cipher / image).unlink()

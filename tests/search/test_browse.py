@@ -116,7 +116,10 @@ def test_a_swapped_damaged_or_foreign_file_is_not_shown(page, index, archive):
     sound = archive.files[FIRST]
     index.put(ids["swapped"], [sound])
     index.put(ids["damaged"], [sound[:-1], bytes([sound[-1] ^ 1])])
-    index.put(ids["foreign"], [encrypt_bytes((archive.photos / FIRST).read_bytes(), OwnerKey.generate())])
+    index.put(
+        ids["foreign"],
+        [encrypt_bytes((archive.photos / FIRST).read_bytes(), OwnerKey.generate(), scheme="shuffled")],
+    )
     client = page(index, archive.key)
     for name, words in (
         ("swapped", f"it holds {FIRST}"),
@@ -136,7 +139,9 @@ def test_a_share_file_shows_only_what_it_covers(page, full_index, archive):
 
 def test_an_original_is_an_attachment_under_its_own_name(page, index, archive):
     photo = (archive.photos / FIRST).read_bytes()
-    index.put("a.jpg", [encrypt_bytes(photo, archive.key, 'trip/Café "1";\r\nX: \udcff.html')])
+    index.put(
+        "a.jpg", [encrypt_bytes(photo, archive.key, 'trip/Café "1";\r\nX: \udcff.html', scheme="shuffled")]
+    )
     client = page(index, archive.key)
     answer = client.get("original?id=a.jpg")
     assert (answer.content, answer.headers["content-type"]) == (photo, "application/octet-stream")

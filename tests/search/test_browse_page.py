@@ -124,7 +124,7 @@ def test_a_sealed_index_by_keyboard(size, browser, host, vault, make_photo, tmp_
 
 def test_a_keyless_index_and_what_goes_wrong(browser, host, full_index, archive, make_photo):
     make_photo(0).save(photo := io.BytesIO(), "JPEG")
-    full_index.put("<b>locked.jpg", [encrypt_bytes(photo.getvalue(), OwnerKey.generate())])
+    full_index.put("<b>locked.jpg", [encrypt_bytes(photo.getvalue(), OwnerKey.generate(), scheme="shuffled")])
     (app, path), down = create_app(full_index, archive.key), []
 
     async def failing(scope, receive, send):

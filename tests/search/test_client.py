@@ -232,7 +232,9 @@ def test_wrong_answers_get_one_harmless_line(evit, archive, mock, tmp_path):
         {"search": [hit], "images": archive.files[PHOTO][:-1] + b"?"},
         {
             "search": [hit],
-            "images": encrypt_bytes((archive.photos / PHOTO).read_bytes(), archive.key, "../up.jpg"),
+            "images": encrypt_bytes(
+                (archive.photos / PHOTO).read_bytes(), archive.key, "../up.jpg", scheme="shuffled"
+            ),
         },
         {"search": [hit | {"id": opaque_id(archive.key, OTHER)}], "images": archive.files[PHOTO]},
         {"info": INFO | {"quality": 10**6}},

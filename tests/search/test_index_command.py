@@ -57,7 +57,18 @@ def test_k_larger_than_the_index_gives_every_image_once(evit, archive, built):
 
 
 def test_the_packaged_model_is_the_default(evit, archive, tmp_path):
-    assert evit("encrypt", archive.photos / "kind2", tmp_path / "c", "--key", archive.key_file).status == 0
+    assert (
+        evit(
+            "encrypt",
+            archive.photos / "kind2",
+            tmp_path / "c",
+            "--scheme",
+            "shuffled",
+            "--key",
+            archive.key_file,
+        ).status
+        == 0
+    )
     assert "6 added" in evit("index", tmp_path / "c", tmp_path / "i").err
     found = evit("search", tmp_path / "i", archive.photos / PHOTO, "--json", "--key", archive.key_file)
     assert json.loads(found.out)[0]["path"] == "photo3.jpg"
@@ -116,7 +127,7 @@ def test_bad_files_are_named_and_views_never_enter(evit, archive, cipher, model,
         "cut.jpg": archive.files[PHOTO][:-1],
         "scan.jpg": archive.files[PHOTO][:2000] + b"\xff\xd0" + archive.files[PHOTO][2002:],
         "stray-view.jpg": view,
-        "other-quality.jpg": encrypt_bytes(photo, archive.key, quality=80),
+        "other-quality.jpg": encrypt_bytes(photo, archive.key, quality=80, scheme="shuffled"),
         "two\nlines.jpg": archive.files[PHOTO],
     }
     for name, data in bad.items():

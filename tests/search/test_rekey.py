@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from evit_base.trash import Trash
 from evit_jax.cipher import rekey as rekeying
 from evit_jax.cipher.batch import encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
@@ -23,7 +24,6 @@ from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.client.successors import successors
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
-from evit_jax.jpeg.trash import Trash
 from evit_jax.search.parts import Outline, files_digest
 from evit_jax.search.protocol import peek, version_of
 from evit_jax.search.record import Record

@@ -16,9 +16,14 @@ def test_pictures_show_and_markup_in_names_stays_text(
 ):
     for number, (name, kind) in enumerate(zip(NAMES, ("JPEG", "TIFF"), strict=True)):
         make_photo(0, number).save(photo := io.BytesIO(), kind)
-        index.put(f"{number}.jpg", [encrypt_bytes(photo.getvalue(), archive.key, name)])
+        index.put(f"{number}.jpg", [encrypt_bytes(photo.getvalue(), archive.key, name, scheme="shuffled")])
     index.put(
-        LOCKED, [encrypt_bytes((archive.photos / "kind3/photo0.jpg").read_bytes(), OwnerKey.generate())]
+        LOCKED,
+        [
+            encrypt_bytes(
+                (archive.photos / "kind3/photo0.jpg").read_bytes(), OwnerKey.generate(), scheme="shuffled"
+            )
+        ],
     )
     make_photo(0, 0).save(query := tmp_path / "<u>query.jpg")
 

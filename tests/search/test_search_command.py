@@ -33,7 +33,16 @@ def home(tmp_path_factory, photo_folder):
         (home / name).mkdir()
         shutil.copy(photo_folder / kind / "photo0.jpg", home / name / f"{name}.jpg")
         commands += [
-            ["encrypt", home / name, home / f"{name}-cipher", "--key", home / "key", *options],
+            [
+                "encrypt",
+                home / name,
+                home / f"{name}-cipher",
+                "--key",
+                home / "key",
+                "--scheme",
+                "shuffled",
+                *options,
+            ],
             ["index", home / f"{name}-cipher", home / "index", "--model", MODEL],
         ]
     assert not any(main(list(map(str, command))) for command in commands)

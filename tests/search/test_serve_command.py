@@ -109,7 +109,16 @@ def test_a_new_index_with_the_packaged_model_over_tls(evit, serve, archive, tmp_
     monkeypatch.setenv("EVIT_TOKEN", TOKEN)
     process, url = serve(tmp_path / "index", "--tls-cert", certificate, "--tls-key", key)
     assert url.startswith("https://127.0.0.1:")
-    evit("encrypt", archive.photos / "kind1", tmp_path / "cipher", "--key", archive.key_file, "--keep-names")
+    evit(
+        "encrypt",
+        archive.photos / "kind1",
+        tmp_path / "cipher",
+        "--key",
+        archive.key_file,
+        "--keep-names",
+        "--scheme",
+        "shuffled",
+    )
     assert "--ca-file" in evit("push", tmp_path / "cipher", url).err
     assert evit("push", tmp_path / "cipher", url, "--ca-file", certificate).status == 0
     found = evit("search", url, archive.photos / "kind1/photo2.jpg", "-k", 1, "--ca-file", certificate)

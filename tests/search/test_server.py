@@ -90,7 +90,7 @@ def test_bad_bodies_get_the_cause_and_change_nothing(http, index, archive):
         b"hello": "not a JPEG",
         good[:5000]: "cut short",
         good[:2000] + b"\xff\xd0" + good[2002:]: "damaged",
-        encrypt_bytes(photo, archive.key, quality=60): "quality",
+        encrypt_bytes(photo, archive.key, quality=60, scheme="shuffled"): "quality",
     }
     unstorable = {good[:-1]: "cut short", good + b"!": "too long", b"".join(view): "view"}
     for body, cause in (unsearchable | unstorable).items():

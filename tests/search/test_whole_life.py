@@ -31,7 +31,11 @@ def test_nothing_is_lost(evit, index, host, make_photo, new_machine, tiny_siglip
     def with_index(cipher):
         return ("--index", f"{cipher}.index") if is_sealed else ()
 
-    scheme = {"keyless": (), "kept names": ("--keep-names",), "sealed": ("--scheme", "sealed")}[way]
+    scheme = (
+        "--scheme",
+        "sealed" if way == "sealed" else "shuffled",
+        *["--keep-names"] * (way == "kept names"),
+    )
     url, laptop, is_sealed = host(create_app(index)), tmp_path / "laptop", way == "sealed"
     (photos := laptop / "Pictures").joinpath("trip").mkdir(parents=True)
     monkeypatch.chdir(laptop)

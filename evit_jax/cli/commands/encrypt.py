@@ -8,7 +8,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from evit_jax.jpeg.header import ALL_SCHEMES, DEFAULT_QUALITY, DEFAULT_SCHEME
+from evit_jax.jpeg.header import ALL_SCHEMES, DEFAULT_QUALITY
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--scheme",
         choices=ALL_SCHEMES,
-        default=DEFAULT_SCHEME,
         help="paper leaves blocks in place, which shows outlines; sealed shows only sizes, and is searched "
-        "with the key (default: %(default)s)",
+        "with the key (default: sealed)",
     )
     add(
         "--quality",

@@ -16,11 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import input_pipeline
-from input_pipeline import tfds_writer
-from input_pipeline.parts import Chunk
+from input_pipeline import tfds_store
 from input_pipeline.records import Catalogue
 from input_pipeline.sampler import batch_positions
-from input_pipeline.shards import Shard
+from input_pipeline.shards import Chunk, Shard
 from input_pipeline.store import open_features
 
 BATCH = 128
@@ -39,7 +38,7 @@ def write_copies(features: str, out: Path, copies: int, compress: bool) -> None:
             yield Chunk(catalogue, store.read(numbers % size), store.tags)
 
     for index, rows in enumerate(np.array_split(np.arange(copies * size), FILES)):
-        tfds_writer.write(out, chunks(rows), "0" * 12, Shard(index, FILES), compress)
+        tfds_store.write(out, chunks(rows), "0" * 12, Shard(index, FILES), compress)
 
 
 def ours(path: Path, steps: int) -> tuple[float, float, float]:

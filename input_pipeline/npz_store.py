@@ -1,16 +1,24 @@
-"""Features in memory, or in one `.npz` file. Needs only NumPy."""
+"""Features in memory, or in one `.npz` file, which is written whole or in shards. Needs only NumPy."""
 
+import os
+import shutil
+import tempfile
 import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+from etils import epath
 
-from evit_base.atomic import atomic_file
-from evit_base.errors import DataError
-from evit_base.locations import Location
-from input_pipeline import catalogues
-from input_pipeline.archives import drop_pages, read_arrays, write_arrays
+from evit_base.atomic import atomic_file, published
+from evit_base.errors import DataError, EvitError
+from evit_base.guard import check_output, start_of
+from evit_base.locations import Location, locate, names_in
+from input_pipeline import records
+from input_pipeline.archives import array_names, drop_pages, open_member, read_arrays, write_arrays
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
+from input_pipeline.shards import Chunk, PartSet, Shard, find_parts, part_name
 
 SMALL_MEMBERS = ("format_version", "ids", "labels", "long_labels", "splits", "photos", "scheme", "quality")
 
@@ -23,7 +31,7 @@ class ArrayStore(FeatureStore):
 
     @cached_property
     def fingerprint(self) -> str:
-        return catalogues.fingerprint(self.catalogue, self.tags, catalogues.row_checksums(self.features))
+        return records.fingerprint(self.catalogue, self.tags, records.row_checksums(self.features))
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
@@ -43,12 +51,12 @@ def read_npz(path: Location) -> ArrayStore:
     """Opens a features file. A bare one, of `lengths` and `huffman` alone, has empty tags."""
     arrays = read_arrays(path, SMALL_MEMBERS, mapped=Features._fields)
     try:
-        catalogues.check_version(path, arrays)
+        records.check_version(path, arrays)
         lengths = _checked(path, arrays, "lengths", (BLOCKS, LENGTHS), np.uint8)
         huffman = _checked(path, arrays, "huffman", (HUFFMAN,), np.int32)
         if len(lengths) != len(huffman):
             raise DataError(f"{path} has lengths for {len(lengths)} images and huffman for {len(huffman)}")
-        catalogue, tags = catalogues.from_arrays(path, arrays, len(lengths))
+        catalogue, tags = records.from_arrays(path, arrays, len(lengths))
     except DataError:
         raise
     except (TypeError, ValueError) as error:
@@ -61,7 +69,7 @@ def write_npz(path: Location, catalogue: Catalogue, features: Features, tags: Ta
     arrays = {
         "lengths": np.asarray(features.lengths, np.uint8),
         "huffman": np.asarray(features.huffman, "<i4"),
-        **catalogues.to_arrays(catalogue, tags),
+        **records.to_arrays(catalogue, tags),
     }
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         write_arrays(archive, arrays)
@@ -88,3 +96,97 @@ def _checked(
             f"{path}: {name} must hold whole numbers from 0 to {np.iinfo(dtype).max}, and does not"
         )
     return converted
+
+
+def check_target(out: Location, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses to replace anything but features that were written here."""
+    try:
+        check_output(os.fspath(locate(out)), inputs, _is_ours, "is not a features file that evit wrote")
+    except EvitError as error:
+        raise DataError(str(error)) from None
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return {"lengths", "huffman", "format_version"} <= array_names(path)
+    except DataError:
+        # A cut file keeps its first member's name, and extracting again is how it is mended.
+        return b"lengths.npy" in (start := start_of(path))[:64] and b", %d, %d)" % (BLOCKS, LENGTHS) in start
+
+
+def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard: Shard) -> list[int]:
+    """Writes `chunks`, of at most `capacity` rows in all. The last shard to end joins the parts into `out`.
+
+    Returns the shards that are present.
+    """
+    path = locate(out)
+    target = path if shard.count == 1 else path.parent / part_name(path.stem, run, shard)
+    _write_chunks(target, chunks, capacity, run)
+    parts = PartSet(run, shard.count)
+    found = find_parts(names_in(path.parent), path.stem)
+    if shard.count > 1:
+        if parts in found and len(found[parts]) < shard.count:
+            return sorted(found[parts])
+        _join_parts(path, parts)
+    for others, present in found.items():
+        for index in present:
+            name = part_name(path.stem, others.run, Shard(index, others.shard_count))
+            (path.parent / name).unlink(missing_ok=True)
+    return list(range(shard.count))
+
+
+def run_of(path: Location) -> str:
+    """The extraction that wrote the file; empty if something else did."""
+    return str(read_arrays(path, ["run"]).get("run", ""))
+
+
+def _join_parts(out: epath.Path, parts: PartSet) -> None:
+    paths = [out.parent / part_name(out.stem, parts.run, shard) for shard in parts.shards]
+    try:
+        stores = [read_npz(path) for path in paths]
+    except FileNotFoundError:
+        # Another shard ended at the same moment, and has joined and removed them.
+        if run_of(out) == parts.run:
+            return
+        raise
+    records.common_tags(out, [chunk.tags for chunk in _whole(stores)])
+    _write_chunks(out, _whole(stores), sum(len(store.catalogue.ids) for store in stores), parts.run)
+
+
+def _whole(stores: Sequence[ArrayStore]) -> Iterator[Chunk]:
+    return (
+        Chunk(store.catalogue, store.features, store.tags) for store in stores if len(store.catalogue.ids)
+    )
+
+
+def _write_chunks(target: Location, chunks: Iterable[Chunk], capacity: int, run: str) -> None:
+    described: list[tuple[Catalogue, Tags]] = []
+    with published(target) as path, tempfile.TemporaryFile(dir=path.parent) as huffman:
+
+        def add_rest(archive: zipfile.ZipFile) -> None:
+            huffman.seek(0)
+            with open_member(archive, "huffman", (count, HUFFMAN), "<i4") as member:
+                shutil.copyfileobj(huffman, member)
+            write_arrays(archive, {**records.to_arrays(catalogue, tags), "run": np.array(run)})
+
+        with zipfile.ZipFile(path, "w") as archive:
+            with open_member(archive, "lengths", (capacity, BLOCKS, LENGTHS), "|u1") as member:
+                for chunk in chunks:
+                    member.write(np.ascontiguousarray(chunk.features.lengths, np.uint8).data)
+                    huffman.write(np.ascontiguousarray(chunk.features.huffman, "<i4").data)
+                    described.append((chunk.catalogue, chunk.tags))
+            catalogue, tags = records.join(target, described)
+            if (count := len(catalogue.ids)) == capacity:
+                add_rest(archive)
+                return
+        # An array's shape precedes its bytes, so a file in which rows were passed over is written again.
+        with tempfile.TemporaryFile(dir=path.parent) as lengths:
+            with zipfile.ZipFile(path) as archive, archive.open("lengths.npy") as member:
+                np.lib.format.read_magic(member)
+                np.lib.format.read_array_header_1_0(member)
+                shutil.copyfileobj(member, lengths, 1 << 20)
+            lengths.seek(0)
+            with zipfile.ZipFile(path, "w") as archive:
+                with open_member(archive, "lengths", (count, BLOCKS, LENGTHS), "|u1") as member:
+                    shutil.copyfileobj(lengths, member, 1 << 20)
+                add_rest(archive)

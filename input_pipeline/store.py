@@ -2,11 +2,10 @@
 
 from evit_base.errors import DataError
 from evit_base.locations import Location, locate, names_in
-from input_pipeline.npz_store import read_npz
-from input_pipeline.npz_writer import run_of
-from input_pipeline.parts import find_parts, refuse_incomplete
+from input_pipeline.npz_store import read_npz, run_of
 from input_pipeline.records import INPUT_MEMORY, FeatureStore
-from input_pipeline.tfds_format import INFO, OWN_FILE
+from input_pipeline.shards import find_parts, refuse_incomplete
+from input_pipeline.tfds_store import INFO, OWN_FILE, TfdsStore
 
 
 def is_feature_store(path: Location) -> bool:
@@ -23,8 +22,6 @@ def open_features(path: Location, memory: int = INPUT_MEMORY) -> FeatureStore:
     """
     location = locate(path)
     if location.is_dir():
-        from input_pipeline.tfds_store import TfdsStore
-
         return TfdsStore(path, memory)
     if found := find_parts(names_in(location.parent), location.stem):
         # A shard that ran again after its set was joined leaves a part, which adds nothing.

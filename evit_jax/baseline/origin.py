@@ -8,8 +8,7 @@ from typing import NamedTuple
 from evit_base.atomic import replace_file
 from evit_base.guard import check_replaceable
 from evit_jax.errors import EvitError
-from input_pipeline.catalogues import row_checksums
-from input_pipeline.records import Features, Tags
+from input_pipeline.records import Features, Tags, row_checksums
 
 NAME = "evit.json"
 FORMAT = "evit-exported-features"

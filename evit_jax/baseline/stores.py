@@ -9,11 +9,10 @@ import numpy as np
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.formats import is_named_as_picture
-from input_pipeline import npz_writer
+from input_pipeline import npz_store
 from input_pipeline.labels import read_labels
-from input_pipeline.parts import Chunk
 from input_pipeline.records import Catalogue, Features, Tags
-from input_pipeline.shards import Shard
+from input_pipeline.shards import Chunk, Shard
 from input_pipeline.text_columns import id_column
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ def check_npz_target(out: str | Path) -> None:
     """Refuses any other name, and a file that is not features."""
     if Path(out).suffix.lower() != ".npz":
         raise EvitError(f"{out} is not an .npz: give the output a name that ends in .npz")
-    npz_writer.check_target(str(out))
+    npz_store.check_target(str(out))
 
 
 def label_columns(
@@ -75,5 +74,5 @@ def write_store(
             written += len(rows)
             yield Chunk(Catalogue(own_ids, own_labels, own_splits, photos), Features(lengths, huffman), tags)
 
-    npz_writer.write(str(out), chunks(), len(ids), "", Shard())
+    npz_store.write(str(out), chunks(), len(ids), "", Shard())
     return written

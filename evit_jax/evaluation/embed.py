@@ -29,9 +29,8 @@ from evit_jax.jpeg.folder import CipherFiles, photo_of
 from evit_jax.models.model import Model
 from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from evit_jax.models.saved import load_model
-from input_pipeline.parts import PartSet
 from input_pipeline.records import FeatureStore
-from input_pipeline.shards import Shard
+from input_pipeline.shards import PartSet, Shard
 
 logger = logging.getLogger(__name__)
 

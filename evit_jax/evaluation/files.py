@@ -14,7 +14,7 @@ from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows, npy, npz, parquet
 from evit_jax.evaluation.formats.npy import ids_path
 from input_pipeline.archives import HEADER_ERRORS
-from input_pipeline.parts import find_parts, refuse_incomplete
+from input_pipeline.shards import find_parts, refuse_incomplete
 from input_pipeline.text_columns import as_text
 
 __all__ = [

@@ -12,8 +12,7 @@ from evit_base.copies import borrowed
 from evit_base.locations import locate, names_in
 from evit_jax.evaluation.files import ROW_GROUP_ROWS, Batch, check_embeddings_output, write_batches
 from input_pipeline.archives import drop_pages, read_arrays
-from input_pipeline.parts import PartSet, find_parts, part_name
-from input_pipeline.shards import Shard, missing_shards
+from input_pipeline.shards import PartSet, Shard, find_parts, missing_shards, part_name
 
 
 def write_part(out: str | Path, run: str, shard: Shard, batches: Iterator[Batch]) -> int:

@@ -19,10 +19,9 @@ from evit_jax.features.plan import Plan, make_plan
 from evit_jax.features.reading import Batch, Failure, read_many
 from evit_jax.jpeg.folder import photo_of
 from evit_jax.jpeg.header import SealedError
-from input_pipeline import npz_writer, tfds_format
-from input_pipeline.parts import Chunk
+from input_pipeline import npz_store, tfds_store
 from input_pipeline.records import Catalogue, Features
-from input_pipeline.shards import Shard, missing_shards
+from input_pipeline.shards import Chunk, Shard, missing_shards
 from input_pipeline.text_columns import id_column
 
 __all__ = ["Extracted", "extract", "read_many"]
@@ -75,7 +74,7 @@ def extract(
     shard = shard or Shard()
     to_npz = str(out).lower().endswith(".npz")
     if to_npz:
-        npz_writer.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
+        npz_store.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
     else:
         _check_folder(cipher, out)
     plan = make_plan(cipher, labels, split_column)
@@ -92,11 +91,9 @@ def extract(
 
 
 def _check_folder(cipher: Location, out: Location) -> None:
-    from input_pipeline import tfds_writer
-
     if not is_remote(out) and Path(out).resolve() == Path(cipher).resolve():
         raise EvitError(f"{out} is the cipher folder itself: give another place for the features")
-    tfds_writer.check_target(out)
+    tfds_store.check_target(out)
 
 
 def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extracted:
@@ -106,7 +103,7 @@ def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extrac
         yield from _chunks(plan, photos, done, advance, reading.usable_cores())
         _require_photos(done, shard)
 
-    present = npz_writer.write(out, chunks(), plan.count(photos), plan.run_name(shard.count), shard)
+    present = npz_store.write(out, chunks(), plan.count(photos), plan.run_name(shard.count), shard)
     done.missing = missing_shards(set(present), shard.count)
     return done
 
@@ -114,20 +111,18 @@ def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extrac
 def _to_tfds(
     plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bool, compress: bool
 ) -> Extracted:
-    from input_pipeline import tfds_writer
-
     run = plan.run_name(shard.count)
-    files = shard.divide(tfds_format.files_per_shard(plan.count(plan.photos), shard.count))
+    files = shard.divide(tfds_store.files_per_shard(plan.count(plan.photos), shard.count))
     # A bucket's client has threads of its own.
     processes = min(reading.usable_cores(), len(files)) if fork and not is_remote(out) else 1
     threads = 1 if processes > 1 else reading.usable_cores()
 
-    def write(number: int, advance: Advance) -> tuple[tfds_writer.Written, Extracted]:
+    def write(number: int, advance: Advance) -> tuple[tfds_store.Written, Extracted]:
         tally = Extracted()
         chunks = _chunks(plan, files[number].take(plan.photos), tally, advance, threads)
-        return tfds_writer.write_records(out, run, files[number], chunks, compress), tally
+        return tfds_store.write_records(out, run, files[number], chunks, compress), tally
 
-    with tfds_writer.undone_on_error(out, run, shard, len(files)):
+    with tfds_store.undone_on_error(out, run, shard, len(files)):
         if processes > 1:
             # Loads the walker once for all of the workers.
             list(reading.read_groups(plan.files, [plan.photos[:1]], lambda *_: None, 1))
@@ -143,7 +138,7 @@ def _to_tfds(
         )
         _require_photos(done, shard)
         reading.refuse_mixed(plan.folder, [(f.first_id, f.tags) for f in written if len(f.checksums)])
-        done.missing = missing_shards(set(tfds_writer.finish(out, run, shard, written)), shard.count)
+        done.missing = missing_shards(set(tfds_store.finish(out, run, shard, written)), shard.count)
     return done
 
 

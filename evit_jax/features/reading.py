@@ -15,8 +15,7 @@ from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import CipherFiles, as_files, photo_of
 from evit_jax.jpeg.header import SealedError, read_cipher_jpeg, read_header
-from input_pipeline.catalogues import describe
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags, describe
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from evit_jax.jpeg.folder import cipher_ids, photo_of, view_id
 from evit_jax.jpeg.walker import read_features
 from evit_jax.search.database import Database, Entry
 from evit_jax.search.store import stored_path
-from input_pipeline import tfds_writer
+from input_pipeline import tfds_store
 from input_pipeline.records import Tags
 from input_pipeline.shards import Shard
 from input_pipeline.store import open_features
@@ -223,16 +223,16 @@ def test_query_and_gallery_rows_reach_the_store_with_or_without_a_label(photo_fo
 
 
 def test_a_second_run_waits_for_the_first(pristine, tmp_path, monkeypatch):
-    out, waiting, finish = tmp_path / "features", threading.Event(), tfds_writer.finish
+    out, waiting, finish = tmp_path / "features", threading.Event(), tfds_store.finish
 
     def finish_late(*arguments):
-        monkeypatch.setattr(tfds_writer, "finish", finish)
+        monkeypatch.setattr(tfds_store, "finish", finish)
         second.append(pool.submit(extract, pristine, out, split_column="two"))
         assert waiting.wait(60)
         return finish(*arguments)
 
-    monkeypatch.setattr(tfds_writer.logger, "info", lambda *_: waiting.set())
-    monkeypatch.setattr(tfds_writer, "finish", finish_late)
+    monkeypatch.setattr(tfds_store.logger, "info", lambda *_: waiting.set())
+    monkeypatch.setattr(tfds_store, "finish", finish_late)
     with ThreadPoolExecutor() as pool:
         second = []
         assert extract(pristine, out, split_column="one").photos == second[0].result().photos == 24

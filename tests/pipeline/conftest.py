@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from input_pipeline import npz_writer, tfds_writer
-from input_pipeline.parts import Chunk
+from input_pipeline import npz_store, tfds_store
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
-from input_pipeline.shards import Shard
+from input_pipeline.shards import Chunk, Shard
 
 TAGS = Tags("shuffled", 100)
 
@@ -46,10 +45,10 @@ def write():
         numbers = shard.take(range(photos))
         chunks = chunks or (_chunk(numbers[start : start + 3], tags) for start in range(0, len(numbers), 3))
         if str(out).endswith(".npz"):
-            npz_writer.check_target(out)
-            return npz_writer.write(out, chunks, 2 * len(numbers), run, shard)
-        tfds_writer.check_target(out)
-        return tfds_writer.write(out, chunks, run, shard)
+            npz_store.check_target(out)
+            return npz_store.write(out, chunks, 2 * len(numbers), run, shard)
+        tfds_store.check_target(out)
+        return tfds_store.write(out, chunks, run, shard)
 
     return run
 

@@ -9,7 +9,7 @@ import pytest
 
 from evit_base.errors import DataError
 from input_pipeline import text_columns
-from input_pipeline.parts import Chunk
+from input_pipeline.shards import Chunk
 from input_pipeline.store import open_features
 from tests.pipeline.test_stores import GOLDEN
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline import catalogues
+from input_pipeline import records
 from input_pipeline.labels import read_labels
 from input_pipeline.npz_store import ArrayStore
-from input_pipeline.parts import Chunk
 from input_pipeline.records import Tags
+from input_pipeline.shards import Chunk
 from input_pipeline.store import is_feature_store, open_features
 from input_pipeline.text_columns import text_column
 
@@ -141,7 +141,7 @@ def test_a_cut_store_is_named_and_can_be_mended(out, write, assert_holds):
 
 def test_a_newer_format_is_refused(out, write, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(catalogues, "FORMAT_VERSION", 2)
+        patch.setattr(records, "FORMAT_VERSION", 2)
         write(out, 1)
     with pytest.raises(DataError, match=r"format 2.*upgrade"):
         open_features(out)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline import tfds_writer
+from input_pipeline import tfds_store
 from input_pipeline.store import open_features
 from input_pipeline.tf_data import import_tensorflow
 
@@ -94,7 +94,7 @@ next(batches)
 
 
 def test_a_full_disk_has_its_cure(tmp_path, write, monkeypatch):
-    writer = tfds_writer.ArrayRecordWriter
-    monkeypatch.setattr(tfds_writer, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
+    writer = tfds_store.ArrayRecordWriter
+    monkeypatch.setattr(tfds_store, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
     with pytest.raises(DataError, match=r"out: No space left on device: make room, and run again$"):
         write(tmp_path / "out", 3)

@@ -18,9 +18,8 @@ from evit_base.locations import locate, names_in
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.models.checkpoint import saved_steps
 from evit_jax.training.loop import train
-from input_pipeline import tfds_writer
-from input_pipeline.parts import Chunk
-from input_pipeline.shards import Shard
+from input_pipeline import tfds_store
+from input_pipeline.shards import Chunk, Shard
 from tests.training.isolation import isolated
 
 
@@ -72,7 +71,7 @@ def bucket(monkeypatch, tmp_path):
 def test_a_run_from_a_bucket_into_it_is_killed_resumed_and_embedded(
     bucket, evit, tiny, tiny_file, store, features_file, host_environment, log_of, wait_for, tmp_path
 ):
-    tfds_writer.write(
+    tfds_store.write(
         "gs://photos/data", [Chunk(store.catalogue, store.features, store.tags)], "0" * 12, Shard()
     )
     command = [

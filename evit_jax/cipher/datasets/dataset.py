@@ -17,7 +17,7 @@ from evit_jax.cipher.sources import Photo, Source, is_meant_as_photo, kind_of
 from evit_jax.errors import EvitError
 from input_pipeline.shards import Shard
 from input_pipeline.split_words import split_of, split_within
-from input_pipeline.tfds_format import INFO
+from input_pipeline.tfds_store import INFO
 
 logger = logging.getLogger(__name__)
 

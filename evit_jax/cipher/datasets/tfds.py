@@ -18,7 +18,7 @@ from evit_jax.cipher.datasets.members import (
 from evit_jax.cipher.report import FAILED, Outcome
 from evit_jax.errors import EvitError
 from input_pipeline.split_words import split_within
-from input_pipeline.tfds_format import FEATURES, INFO
+from input_pipeline.tfds_store import FEATURES, INFO
 
 _FORMATS = {"tfrecord": tfrecords, "array_record": array_records}
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

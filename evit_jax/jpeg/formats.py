@@ -3,17 +3,20 @@
 import re
 import struct
 from collections.abc import Iterator
+from itertools import islice, product
 from typing import NamedTuple
 
 from PIL import UnidentifiedImageError
 
-from evit_jax.jpeg.header import is_cipher
+from evit_jax.jpeg.header import END_OF_IMAGE, is_cipher
 
 # Pillow's others either decode no pixels, run Ghostscript, or take almost any bytes for a picture.
 DECODERS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PSD", "QOI")
 SIGNATURE_BYTES = 128
 START_OF_SCAN, LOSSLESS, JPEG_LS = 0xDA, 0xC3, 0xF7
 FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC} | {JPEG_LS}
+MAX_SEGMENTS = 20_000
+_PROGRESSIVE = (0xC2, 0xCA)
 
 _RAW_SUFFIXES = (
     "3fr arw cr2 cr3 crw dcr dng erf fff iiq k25 kdc mef mos mrw nef nrw orf ori pef raf raw rw2 rwl sr2 srf "
@@ -125,6 +128,21 @@ def jpeg_frame(photo: bytes) -> Frame | None:
         if marker == START_OF_SCAN:
             break
     return None
+
+
+def has_every_scan(photo: bytes) -> bool:
+    """Whether a JPEG's scan headers promise every channel in full. It says nothing of the scans' data."""
+    frame, coefficients = jpeg_frame(photo), set()
+    if frame is None:
+        return False
+    for marker, start, end in islice(jpeg_segments(photo), MAX_SEGMENTS):
+        if marker == END_OF_IMAGE[1] or end > len(photo):
+            break
+        if marker == START_OF_SCAN and end >= start + 10:
+            first, last, bits = photo[end - 3 : end] if frame.marker in _PROGRESSIVE else (0, 63, 0)
+            if not bits & 15:
+                coefficients.update(product(photo[start + 5 : end - 3 : 2][:4], range(first, last + 1)))
+    return len(coefficients) >= 64 * frame.channels
 
 
 def _unread(photo: bytes, kind: str | None) -> str | None:

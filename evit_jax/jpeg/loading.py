@@ -121,7 +121,24 @@ def lost_low_bytes(image: Any, photo: bytes) -> bool:
     return bits == 16 and all(high < 16 for _, high in image.getextrema()[:3])
 
 
+def may_be_cut(image: Image.Image, photo: bytes) -> bool:
+    """Whether a loaded JPEG looks as if its data ran out, which libjpeg hides at a marker or in zeros.
+
+    It leaves the last blocks grey, or the later scans of a progressive picture undone.
+    """
+    if image.format not in ("JPEG", "MPO"):
+        return False
+    corner = image.getpixel((image.width - 1, image.height - 1))
+    return (
+        set(corner if isinstance(corner, tuple) else (corner,)) <= {127, 128}
+        or photo.endswith(bytes(16))
+        or ("progressive" in image.info and not formats.has_every_scan(photo))
+    )
+
+
 def read(photo: bytes) -> Image.Image | None:
     """The first frame, or None if Pillow is not to be trusted with it."""
     image = open_picture(io.BytesIO(photo))
-    return None if _misreads(image, photo) or lost_low_bytes(load(image, photo), photo) else image
+    if _misreads(image, photo):
+        return None
+    return None if lost_low_bytes(load(image, photo), photo) or may_be_cut(image, photo) else image

@@ -115,17 +115,21 @@ def upright(image: Image.Image) -> Image.Image:
     image.load()
     # Read after loading: the TIFF decoder turns the picture itself, and then drops the tag.
     turn = _turn(image)
-    image = _flatten(image)
+    profile = image.info.get("icc_profile", b"")
+    space = samples.profile_mode(profile, image.mode)
+    image = image if space == "CMYK" else _flatten(image)
     width, height = (MARGIN * side for side in rendition_size(image))
     if (factor := min(image.width // width, image.height // height)) > 1:
         image = image.reduce(factor)
+    if space:
+        image = samples.to_srgb(image, profile, space)
     if turn is not None:
         image = image.transpose(turn)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def decode(photo: bytes) -> Image.Image:
-    """The first frame of a photo, upright and in RGB. A large one is shrunk, to no less than 384x256."""
+    """The first frame of a photo, upright and in sRGB. A large one is shrunk, to no less than 384x256."""
     check_file_size(len(photo))
     try:
         return _decode(photo)

@@ -1,11 +1,18 @@
-"""From [height, width] or [height, width, channels] of any depth to Pillow's pictures of 8 bits."""
+"""From [height, width] or [height, width, channels] of any depth to Pillow's pictures of 8 bits in sRGB."""
 
 import io
+from functools import lru_cache
+from itertools import product
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
+if TYPE_CHECKING:
+    from PIL import ImageCms
+
 CHANNELS = {"L": 1, "RGB": 3, "YCbCr": 3, "LAB": 3, "CMYK": 4}
+_PROFILE_SPACES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
 _SAMPLED = 1 << 20
 _BAND = 1 << 22
 
@@ -113,18 +120,57 @@ def _opacity(values: np.ndarray, colours: np.ndarray, bits: int | None) -> np.nd
     return _from_bits(values, bits)
 
 
-def is_linear(profile: bytes | None) -> bool:
-    """Whether an ICC profile says that samples are in proportion to light, as editors' floats are."""
+@lru_cache(16)
+def _transform(profile: bytes, mode: str) -> "ImageCms.ImageCmsTransform | None":
+    """From `mode` to sRGB. None if the profile is sRGB's own, is broken, or is for another mode."""
     from PIL import ImageCms
 
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile or b""))
-        grey = Image.new("L", (1, 1), 128).convert("L" if source.profile.xcolor_space == "GRAY" else "RGB")
-        shown = ImageCms.profileToProfile(grey, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ImageCms.PyCMSError):
-        return False
+        # Viewers show such a picture as if it had no profile.
+        return None
+    # The many editions of sRGB differ by rounding, which must not change a rendition.
+    levels = np.array(list(product(range(0, 256, 51), repeat=3)), np.uint8)
+    probe = Image.fromarray(levels[None]).convert(mode)
+    shift = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(shift).max() > 2 else None
+
+
+def profile_mode(profile: object, mode: str) -> str | None:
+    """The mode in which an ICC profile changes a picture of `mode`, or None if it does not."""
+    if not isinstance(profile, bytes):
+        return None
+    space = _PROFILE_SPACES.get(profile[16:20])
+    own = mode if mode in ("CMYK", "LAB") else "L" if Image.getmodebase(mode) == "L" else "RGB"
+    fits = space == own or (space, own) == ("RGB", "L")
+    return space if space and fits and _transform(profile, space) else None
+
+
+def to_srgb(image: Image.Image, profile: bytes, mode: str) -> Image.Image:
+    """An opaque picture as its ICC profile shows it. `mode` is from `profile_mode`."""
+    transform = _transform(profile, mode)
+    assert transform is not None
+    return transform.apply(image.convert(mode))
+
+
+def _linear_to_srgb(profile: bytes | None) -> np.ndarray | None:
+    """If a profile's samples are in proportion to light, as editors' floats are: its primaries in sRGB's."""
+    from PIL import ImageCms
+
+    if not profile or not (mode := profile_mode(profile, "L")):
+        return None
     # Half of full light is 188 in sRGB.
-    return bool(np.asarray(shown).min() > 180)
+    if np.asarray(to_srgb(Image.new("L", (1, 1), 128), profile, mode)).min() <= 180:
+        return None
+    own, srgb = (
+        [each.red_colorant, each.green_colorant, each.blue_colorant]
+        for each in (ImageCms.ImageCmsProfile(io.BytesIO(profile)).profile, ImageCms.createProfile("sRGB"))
+    )
+    if None in own:
+        return np.eye(3, dtype=np.float32)
+    own_xyz, srgb_xyz = (np.array([each[0] for each in colours if each]) for colours in (own, srgb))
+    return (own_xyz @ np.linalg.inv(srgb_xyz)).astype(np.float32)
 
 
 def picture(
@@ -135,6 +181,7 @@ def picture(
     linear: bool = False,
     negative: bool = False,
     premultiplied: bool = False,
+    profile: bytes | None = None,
 ) -> Image.Image:
     """A picture of Pillow's `mode`, by default grey or RGB. A channel after the mode's own is its alpha."""
     values = np.atleast_3d(values)
@@ -142,9 +189,17 @@ def picture(
     count = CHANNELS[mode]
     if values.shape[2] < count:
         raise ValueError("too few channels")
-    colours = eight_bits(values[..., :count], bits, linear)
+    colours = values[..., :count]
+    # Eight bits of linear light would lose the shadows, so such a profile is applied to the floats.
+    if values.dtype.kind == "f" and (primaries := _linear_to_srgb(profile)) is not None:
+        with np.errstate(all="ignore"):
+            colours = colours @ primaries if mode == "RGB" else colours
+        linear, profile = True, None
+    colours = eight_bits(colours, bits, linear)
     planes = [Image.fromarray(plane) for plane in np.moveaxis(~colours if negative else colours, 2, 0)]
     image = Image.merge(mode, planes)
+    if profile and (space := profile_mode(profile, mode)):
+        image = to_srgb(image, profile, space)
     if values.shape[2] == count:
         return image
     alpha = Image.fromarray(_opacity(values[..., count], values[..., :count], bits))

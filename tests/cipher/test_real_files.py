@@ -186,10 +186,11 @@ def test_what_cannot_be_read_is_named(photo, message):
 
 
 def test_a_picture_just_under_the_limit_is_read(saved):
-    small = saved(Image.new("L", (8, 8), 128))
-    at = small.index(b"\xff\xc0") + 5
-    # libjpeg fills the blocks that are absent with grey.
-    assert decode(small[:at] + (15_811).to_bytes(2) * 2 + small[at + 4 :]).width >= 384
+    # With tables made for it, each block of a plain grey picture is two zero bits.
+    small = saved(Image.new("L", (8, 8), 128), optimize=True)
+    at, scan = small.index(b"\xff\xc0") + 5, small.index(b"\xff\xda") + 10
+    header = small[:at] + (15_811).to_bytes(2) * 2 + small[at + 4 : scan]
+    assert decode(header + bytes(1977**2 // 4 + 1) + b"\xff\xd9").width >= 384
 
 
 def test_the_variety_of_jpegs(shared_data, run, tmp_path, contents):
@@ -210,3 +211,15 @@ def test_all_of_corel_round_trips(shared_data, run, tmp_path, contents):
     assert run("encrypt", source, tmp_path / "cipher")[::2] == (0, "10,000 encrypted\n")
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
     assert contents(tmp_path / "back") == contents(source)
+
+
+@pytest.mark.parametrize("scheme", ["shuffled", "paper"])
+def test_a_cut_photo_is_backed_up_and_named_but_not_searched(
+    scheme, jpegs, folder_of, run, contents, tmp_path
+):
+    photos = folder_of({"whole.jpg": jpegs[0], "half.jpg": jpegs[1][: len(jpegs[1]) * 2 // 3]})
+    encrypted = run("encrypt", photos, tmp_path / "cipher", "--scheme", scheme)
+    assert "half.jpg" in encrypted.err
+    assert "damaged" in encrypted.err
+    assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
+    assert contents(tmp_path / "back") == contents(photos)

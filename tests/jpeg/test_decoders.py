@@ -9,12 +9,13 @@ import zlib
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.formats import is_named_as_picture
-from evit_jax.jpeg.rendition import decode, is_picture
+from evit_jax.jpeg.rendition import decode, is_picture, upright
 from tests.jpeg import deep_files
 from tests.jpeg.deep_files import deepen, dng, drawing, photoshop, saved, stored_and_shown, tiff, tiffs
 
@@ -76,19 +77,99 @@ def test_any_data_may_follow_a_jpegs_last_scan(progressive):
         assert error(whole[:-2] + np.random.default_rng(seed).bytes(3000), decode(whole)) == 0
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "RGB"), ("PNG", "RGB"), ("PNG", "P")])
-def test_a_cut_picture_shows_the_rows_that_came_unless_they_are_few(kind, mode):
-    whole = saved(Image.fromarray(NOISE).convert(mode), kind)
-    for size, rows in ((len(whole) - 100, 140), (len(whole) // 2, 48)):
-        assert (np.asarray(decode(whole[:size]))[:rows] == np.asarray(decode(whole))[:rows]).all()
-    for size in (10, 200, 700, len(whole) // 8):
+CUT = {
+    "baseline": saved(NOISE, "JPEG"),
+    "progressive": saved(NOISE, "JPEG", progressive=True),
+    "restarts": saved(NOISE, "JPEG", restart_marker_blocks=1),
+    "grey": saved(NOISE[..., 0], "JPEG", optimize=True),
+    "cmyk": saved(Image.fromarray(NOISE).convert("CMYK"), "JPEG"),
+    "shrinking": saved(Image.fromarray(NOISE).resize((1600, 1100)), "JPEG"),
+    "deep": imagecodecs.jpeg8_encode(NOISE.astype("u2") << 4, bitspersample=12),
+    "lossless": imagecodecs.jpeg8_encode(NOISE, lossless=True),
+}
+
+
+@pytest.mark.parametrize("kind", CUT)
+@pytest.mark.parametrize("ending", ["none", "marker", "zeros", "ones"])
+def test_a_cut_jpeg_is_damaged_however_it_ends(kind, ending):
+    whole = bytes(CUT[kind])
+    for size in (len(whole) // 8, len(whole) // 2, len(whole) * 2 // 3):
+        lost = len(whole) - size
+        tail = {"none": b"", "marker": b"\xff\xd9", "zeros": bytes(lost), "ones": b"\xff" * lost}[ending]
+        with pytest.raises(EvitError, match="damaged"):
+            decode(whole[:size] + tail)
+
+
+def test_a_jpeg_that_is_cut_between_scans_or_restarts_is_damaged():
+    for kind, marker in (("progressive", b"\xff\xda"), ("restarts", b"\xff\xd3")):
+        with pytest.raises(EvitError, match="cut short"):
+            decode(CUT[kind][: CUT[kind].rindex(marker)])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "JPEG2000", "QOI"])
+def test_any_other_cut_picture_is_damaged(kind):
+    whole = saved(NOISE[:64, :64], kind)
+    for size in (len(whole) // 2, len(whole) - 200):
         with pytest.raises(EvitError, match="damaged"):
             decode(whole[:size])
 
 
-def test_a_progressive_jpeg_may_be_cut_anywhere_after_its_first_scan():
-    whole = saved(RGB, "JPEG", progressive=True)
-    assert max(error(whole[:size], RGB) for size in range(whole.index(b"\xff\xda") + 100, len(whole), 3)) < 12
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"progressive": True}])
+def test_a_picture_that_is_truly_grey_below_is_whole(options):
+    pixels = np.concatenate([NOISE[:32], np.full_like(NOISE, 128)])
+    whole = saved(pixels, "JPEG", **options)
+    assert error(whole, Image.open(io.BytesIO(whole))) == error(whole + bytes(99), decode(whole)) == 0
+
+
+def in_wide_gamut(gamma=1.8):
+    """The drawing in ProPhoto's primaries, and the profile that says so."""
+    primaries = (0.7347, 0.2653, 1, 0.1596, 0.8404, 1, 0.0366, 0.0001, 1)
+    wide = imagecodecs.cms_profile("rgb", whitepoint=(0.3457, 0.3585, 1), gamma=gamma, primaries=primaries)
+    srgb = imagecodecs.cms_profile("srgb")
+    floats = imagecodecs.cms_transform(deepen(RGB, "f4"), srgb, wide, colorspace="rgb", outcolorspace="rgb")
+    return floats.clip(0, 1), wide
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_colour_profile_is_applied(kind, mode):
+    pillow_heif.register_heif_opener()
+    floats, wide = in_wide_gamut()
+    stored = Image.fromarray((255 * floats + 0.5).astype("u1")).convert("RGB" if kind == "JPEG" else mode)
+    options = {"JPEG": {"quality": 98, "subsampling": 0}, "WEBP": {"lossless": True}}.get(kind, {})
+    options |= {"quality": 98} if kind in ("AVIF", "HEIF") else {}
+    tagged = saved(stored, kind, icc_profile=wide, **options)
+    assert error(tagged, RGB) < 4 < 12 < error(saved(stored, kind, **options), RGB)
+    assert upright(decode(tagged)).tobytes() == decode(tagged).tobytes()
+
+
+def test_the_second_decoders_apply_a_colour_profile():
+    floats, wide = in_wide_gamut()
+    stored = (255 * floats + 0.5).astype("u1")
+    jpeg, in_two_segments = (
+        saved(stored, "JPEG", quality=98, subsampling=0, icc_profile=wide + bytes(more))
+        for more in (0, 70_000)
+    )
+    png = saved(stored, "PNG", icc_profile=wide)
+    light, linear = in_wide_gamut(1.0)
+    files = [
+        in_two_segments[:-2] + b"\xff\xc0\0\4ab",
+        imagecodecs.jpegxl_encode_jpeg(jpeg),
+        png[:33] + chunk(b"gAMAx") + png[33:],
+        tiff(floats, iccprofile=wide),
+        tiff(light, iccprofile=linear),
+        *(photoshop(stored, 3, bits, resources=[(1039, wide)]) for bits in (8, 16)),
+    ]
+    assert [error(photo, RGB) < 3 for photo in files] == [True] * len(files)
+
+
+def test_a_grey_profile_is_applied_and_one_that_cannot_be_is_passed_over():
+    linear_grey = imagecodecs.cms_profile("gray", whitepoint=(0.3127, 0.329, 1), gamma=1.0)
+    for mode in ("L", "LA"):
+        stored = Image.fromarray((255 * LINEAR[..., 2] + 0.5).astype("u1")).convert(mode)
+        assert error(saved(stored, "PNG", icc_profile=linear_grey), GREY) < 2
+    for idle in (imagecodecs.cms_profile("srgb"), linear_grey, in_wide_gamut()[1][:200], b"nonsense"):
+        assert error(saved(RGB, "PNG", icc_profile=idle), RGB) == 0
 
 
 def test_broken_metadata_does_not_stop_a_jpeg():
@@ -213,7 +294,7 @@ def test_a_jpeg_may_start_untidily():
 
 def test_linear_light_gets_its_curve():
     assert error(tiff(LINEAR, iccprofile=profile(1.0)), RGB) < 1
-    assert error(tiff(deepen(RGB, "f4"), iccprofile=profile(2.2)), RGB) == 0
+    assert error(tiff(deepen(RGB, "f4"), iccprofile=profile(2.2)), RGB) < 3
     assert error(imagecodecs.rgbe_encode(LINEAR), RGB) < 2
     layered = photoshop(RGB, 3, 32, resources=[(1039, profile(1.0))])
     assert error(layered[: -LINEAR.nbytes] + np.moveaxis(LINEAR, 2, 0).astype(">f4").tobytes(), RGB) < 1

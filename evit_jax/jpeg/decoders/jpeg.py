@@ -15,30 +15,41 @@ _METADATA = (*range(0xE0, 0xF0), 0xFE)
 _COLOUR_MODELS = (b"JFIF\0", b"Adobe", b"mrfx")
 # Where Pillow looks for an orientation.
 _TURNING = {"exif": b"Exif\0", "xmp": b"http://ns.adobe.com/xap/1.0/\0"}
-_MAX_SEGMENTS = 20_000
+_PROFILE = b"ICC_PROFILE\0"
+_ARITHMETIC = (0xC9, 0xCA)
+# Data for a scan that wants more, whichever restart marker it waits for.
+_FILLER = b"".join(bytes(range(37, 254, 3)) + bytes((0xFF, restart)) for restart in (*range(0xD0, 0xD8),) * 2)
+
+
+def _without_padding(scan: bytes) -> bytes:
+    """An unfinished download or a failed card leaves zeros or ones, and zeros would decode as pixels."""
+    scan = scan.rstrip(b"\xff")
+    return scan[: len(scan.rstrip(b"\0")) + 8]
 
 
 def _essentials(photo: bytes) -> tuple[bytes, dict[str, bytes], bool]:
-    """The stream up to the end of its last scan, without metadata; its EXIF and XMP; whether it ends.
+    """The stream up to the end of its last scan, without metadata; EXIF, XMP and profile; whether it ends.
 
-    Viewers show what they have when the data stops making sense. libjpeg's bindings raise instead.
+    Viewers pass over whatever follows the last scan. libjpeg's bindings raise instead.
     """
     view = memoryview(photo)
     tables: list[memoryview] = []
     notes: dict[str, bytes] = {}
     parts, scan, framed = [memoryview(b"\xff\xd8")], None, False
-    for marker, start, end in islice(formats.jpeg_segments(photo), _MAX_SEGMENTS):
+    for marker, start, end in islice(formats.jpeg_segments(photo), formats.MAX_SEGMENTS):
         if scan is not None:
             parts.append(view[scan:start])
             scan = None
         if end > len(photo) or marker == END_OF_IMAGE[1]:
-            return b"".join((*parts, END_OF_IMAGE)), notes, marker == END_OF_IMAGE[1]
+            return b"".join(parts), notes, marker == END_OF_IMAGE[1]
         body = photo[start + 4 : end]
         if marker == formats.START_OF_SCAN and body and len(body) == 4 + 2 * body[0]:
             parts += tables
             tables, scan = [], start
         elif marker in _METADATA:
             notes = {name: body for name, mark in _TURNING.items() if body.startswith(mark)} | notes
+            if body.startswith(_PROFILE):
+                notes["icc_profile"] = notes.get("icc_profile", b"") + body[len(_PROFILE) + 2 :]
             if len(parts) == 1 and body.startswith(_COLOUR_MODELS):
                 tables.append(view[start:end])
         elif marker in _TABLES or (marker in formats.FRAMES and not framed):
@@ -46,7 +57,7 @@ def _essentials(photo: bytes) -> tuple[bytes, dict[str, bytes], bool]:
             tables.append(view[start:end])
         elif len(parts) > 1:
             break
-    return b"".join((*parts, b"" if scan is None else view[scan:], END_OF_IMAGE)), notes, False
+    return b"".join((*parts, b"" if scan is None else _without_padding(photo[scan:]))), notes, False
 
 
 def _ordinary(stream: bytes) -> Image.Image:
@@ -74,26 +85,37 @@ def _deep(stream: bytes, frame: formats.Frame) -> Image.Image:
     return samples.picture(values, bits=frame.bits)
 
 
+def _decode(stream: bytes, frame: formats.Frame) -> Image.Image:
+    if frame.bits == 8 and frame.marker not in (formats.LOSSLESS, formats.JPEG_LS):
+        return _ordinary(stream + END_OF_IMAGE)
+    return _deep(stream + END_OF_IMAGE, frame)
+
+
+def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool) -> bool:
+    """libjpeg makes up what is missing. A whole picture is the same whatever data follows it."""
+    if frame.marker == formats.JPEG_LS:
+        # Its own decoder raises.
+        return False
+    if frame.marker in _ARITHMETIC:
+        # Such a scan may rightly stop before its pixels do.
+        return not ended
+    return not formats.has_every_scan(stream) or _decode(stream + _FILLER, frame).tobytes() != image.tobytes()
+
+
 def read(photo: bytes) -> Image.Image:
     stream, notes, ended = _essentials(photo)
     if (frame := formats.jpeg_frame(stream)) is None:
         raise ValueError("it ends before its pixels begin")
     loading.check_pixels(frame.width, frame.height, frame.channels)
-    if frame.bits == 8 and frame.marker not in (formats.LOSSLESS, formats.JPEG_LS):
-        try:
-            image = _ordinary(stream)
-        except OSError:
-            before = stream[: stream.rfind(_SCAN)]
-            if ended or _SCAN not in before:
-                raise
-            # What took the end marker's place only looked like one more scan.
-            image = _ordinary(before + END_OF_IMAGE)
-    else:
-        image = _deep(stream, frame)
-    if not ended:
-        # libjpeg fills what is missing with grey.
-        lower = image.crop((0, image.height // 4, *image.size)).split()
-        if all(band.getextrema() in ((127, 127), (128, 128)) for band in lower):
-            raise ValueError("most of it is cut off")
+    try:
+        image = _decode(stream, frame)
+    except OSError:
+        # What took the end marker's place may only have looked like one more scan.
+        stream = stream[: stream.rfind(_SCAN)]
+        if ended or _SCAN not in stream:
+            raise
+        image = _decode(stream, frame)
+    if _is_cut(image, stream, frame, ended):
+        raise ValueError("it is cut short")
     image.info.update(notes.items())
     return image

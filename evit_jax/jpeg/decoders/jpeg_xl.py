@@ -3,10 +3,13 @@
 Its binding tells neither the size beforehand nor what the samples mean, so the header is read here.
 """
 
+from contextlib import suppress
+
 import imagecodecs
 from PIL import Image
 
 from evit_jax.jpeg import formats, loading, samples
+from evit_jax.jpeg.decoders import jpeg
 
 _RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 _HEADER_BYTES = 4096
@@ -112,6 +115,11 @@ def _comes_linear(header: _Bits, floats: bool) -> bool:
 
 
 def read(photo: bytes) -> Image.Image:
+    if b"jbrd" in photo[:_HEADER_BYTES]:
+        # Made from a JPEG, which can be had back with its colour profile. The binding gives no other's.
+        loading.check_pixels(*_Bits(_codestream(photo)).size())
+        with suppress(imagecodecs.JpegxlError, ValueError):
+            return jpeg.read(bytes(imagecodecs.jpegxl_decode_jpeg(photo)))
     header = _Bits(_codestream(photo))
     width, height = header.size()
     bits: int | None = 8

@@ -80,7 +80,7 @@ def read(photo: bytes) -> Image.Image:
     if bits == 1:
         rows = np.unpackbits(rows, axis=1, count=width)
     values = np.moveaxis(rows.reshape(used, height, width), 0, 2)
+    profile = bytes(resources.get(_PROFILE, b""))
     if colours == _INDEXED:
-        return samples.picture(np.frombuffer(palette, np.uint8, 768).reshape(3, 256).T[values[..., 0]])
-    linear = bits == 32 and samples.is_linear(bytes(resources.get(_PROFILE, b"")))
-    return samples.picture(values, mode, bits, linear=linear, negative=colours == _BITMAP or mode == "CMYK")
+        values, mode = np.frombuffer(palette, np.uint8, 768).reshape(3, 256).T[values[..., 0]], "RGB"
+    return samples.picture(values, mode, bits, negative=colours == _BITMAP or mode == "CMYK", profile=profile)

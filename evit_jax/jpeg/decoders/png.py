@@ -1,4 +1,4 @@
-"""PNGs whose metadata is huge or damaged, which are cut short, or which fill few of their 16 bits."""
+"""PNGs whose metadata is huge or damaged, or which fill few of their 16 bits."""
 
 import io
 import zlib
@@ -10,17 +10,17 @@ from evit_jax.jpeg import loading, samples
 
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _SHOWN = (b"tRNS", b"eXIf")
-# The texts in which Pillow looks for an orientation.
-_TURNING = (b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
+# The colour profile, and the texts in which Pillow looks for an orientation. Each may be too large for it.
+_COMPRESSED = (b"iCCP", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
 
 
-def _essentials(photo: bytes, texts: tuple[bytes, ...]) -> bytes:
+def _essentials(photo: bytes, wanted: tuple[bytes, ...]) -> bytes:
     """The file without the optional chunks that are damaged, or have no bearing on the rendition."""
     view, start = memoryview(photo), 8
     kept = bytearray(view[:start])
     while (name := photo[start + 4 : start + 8]).isalpha() and name != b"IEND":
         end = start + 12 + int.from_bytes(view[start : start + 4])
-        shown = name in _SHOWN or photo.startswith(texts, start + 8)
+        shown = name in _SHOWN + wanted or photo.startswith(wanted, start + 8)
         if name[:1].isupper() or (
             shown and zlib.crc32(view[start + 4 : end - 4]) == int.from_bytes(view[end - 4 : end])
         ):
@@ -30,30 +30,18 @@ def _essentials(photo: bytes, texts: tuple[bytes, ...]) -> bytes:
 
 
 def _load(stream: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(stream), formats=("PNG",))
-    try:
-        return loading.load(image, stream)
-    except OSError as error:
-        # Viewers show the rows that came, but an interlaced picture would be full of holes.
-        if "truncated" not in str(error).lower() or image.info.get("interlace"):
-            raise
-    # No tile is left to load.
-    image.tile = []
-    *_, rows = image.getbbox(alpha_only=False) or (0,)
-    if rows <= image.height // 4:
-        raise ValueError("most of it is cut off")
-    return image
+    return loading.load(Image.open(io.BytesIO(stream), formats=("PNG",)), stream)
 
 
 def read(photo: bytes) -> Image.Image:
     try:
-        image = _load(_essentials(photo, _TURNING))
+        image = _load(_essentials(photo, _COMPRESSED))
     except (ValueError, SyntaxError, UnidentifiedImageError):
         image = _load(_essentials(photo, ()))
     if loading.lost_low_bytes(image, photo):
         import imagecodecs
 
-        # libpng refuses a cut file.
+        # libpng is stricter than Pillow about what follows the pixels.
         with suppress(imagecodecs.PngError):
             deep = samples.picture(imagecodecs.png_decode(_essentials(photo, ()) + _END))
             deep.info = {key: value for key, value in image.info.items() if key != "transparency"}

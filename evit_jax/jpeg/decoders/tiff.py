@@ -82,7 +82,7 @@ def _picture(page: tifffile.TiffPage) -> Image.Image:
         values,
         mode,
         bits if isinstance(bits, int) else None,
-        linear=values.dtype.kind == "f" and samples.is_linear(page.iccprofile),
+        profile=page.iccprofile,
         negative=page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
         premultiplied=extra == EXTRASAMPLE.ASSOCALPHA,
     )
@@ -93,7 +93,7 @@ def _read(page: tifffile.TiffPage, photo: bytes) -> Image.Image:
     orientation = int(page.tags.valueof(loading.ORIENTATION, 1))
     if page.is_subsampled and page.compression != COMPRESSION.JPEG and orientation == 1:
         # tifffile leaves subsampled colour to libtiff.
-        return Image.fromarray(imagecodecs.tiff_decode(photo, asrgb=True))
+        return samples.picture(imagecodecs.tiff_decode(photo, asrgb=True), profile=page.iccprofile)
     image = _picture(page)
     image.getexif()[loading.ORIENTATION] = orientation
     return image

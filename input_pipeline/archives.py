@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 from evit_base.copies import local_copy
 from evit_base.errors import DataError
 from evit_base.locations import Location, locate
-from input_pipeline.text_columns import as_text, is_unpadded, is_wasteful, text_column
+from input_pipeline.tables import as_text, is_unpadded, is_wasteful, text_column
 
 #: What NumPy raises for a header that makes no sense.
 HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError

@@ -14,8 +14,8 @@ import numpy as np
 from evit_base.errors import DataError
 from evit_base.locations import Location
 from evit_base.workers import read_ahead, usable_cores
-from input_pipeline.split_words import ADVICE, SPLITS
-from input_pipeline.text_columns import as_text, join_columns, pack_labels, unpack_labels
+from input_pipeline.labels import ADVICE, SPLITS
+from input_pipeline.tables import as_text, join_columns, pack_labels, unpack_labels
 
 BLOCKS = 384
 LENGTHS = 128

@@ -41,7 +41,7 @@ from input_pipeline.records import (
     Tags,
 )
 from input_pipeline.shards import RUN_PATTERN, Chunk, PartSet, Shard, find_parts, part_name, refuse_incomplete
-from input_pipeline.text_columns import is_unpadded, pack_labels
+from input_pipeline.tables import is_unpadded, pack_labels
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"

@@ -13,7 +13,7 @@ from input_pipeline import npz_store
 from input_pipeline.labels import read_labels
 from input_pipeline.records import Catalogue, Features, Tags
 from input_pipeline.shards import Chunk, Shard
-from input_pipeline.text_columns import id_column
+from input_pipeline.tables import id_column
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from evit_base.atomic import replace_file
 from evit_base.staging import writing_into
 from evit_base.text import printable_name
 from evit_base.workers import PROCESS_THRESHOLD, Workers
-from evit_jax.cipher.datasets.dataset import Dataset, find_dataset, is_dataset_file
+from evit_jax.cipher.datasets import Dataset, find_dataset, is_dataset_file
 from evit_jax.cipher.decryption import decrypt_tree
 from evit_jax.cipher.encryption import ALREADY_DONE, Encryption, Options
 from evit_jax.cipher.exclusions import warn_of_idle

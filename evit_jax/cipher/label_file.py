@@ -2,20 +2,25 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 import sqlite3
-from collections.abc import Container, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
 from evit_base.atomic import atomic_file
 from evit_base.trash import Trash
+from evit_jax.cipher.datasets import find_dataset, is_dataset_file
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import OwnerKey, canonical
+from evit_jax.cipher.sources import Source
+from evit_jax.cipher.stored import read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
+from input_pipeline.labels import Labels, read_table, split_of
 from input_pipeline.tables import open_table, write_rows
 
 #: A photo's path or id, and its cells by column.
@@ -84,3 +89,93 @@ def trash_rows(job: Encryption, ids: Container[str], trash: Trash) -> None:
     with atomic_file(Path(job.out, LABELS)) as out:
         write_rows(out, itertools.chain([["file", *gone]], kept))
         trash.put(LABELS)
+
+
+NUMBERS_TRIED = 25_000
+
+
+def class_names(
+    key: OwnerKey, classes: Iterable[str], table: Labels | None = None, known: Iterable[str] = ()
+) -> dict[str, str]:
+    """The owner's name for each of `classes` that can be found.
+
+    It tries the `known` names, whole numbers, and the folders in the sealed path of a photo of each class,
+    if `table` is the label file of a cipher folder.
+    """
+    wanted = set(classes)
+    guesses = itertools.chain(known, _folders(key, table) if table else (), map(str, range(NUMBERS_TRIED)))
+    names: dict[str, str] = {}
+    for guess in itertools.takewhile(lambda _: len(names) < len(wanted), guesses):
+        if (label := opaque_label(key, guess)) in wanted:
+            names.setdefault(label, guess)
+    return names
+
+
+def read_names(path: str | Path) -> list[str]:
+    """A dataset's labels, the lines of a `.txt` file, or the `label` column of any other file."""
+    if os.path.isdir(path) or is_dataset_file(os.fspath(path)):
+        if not (dataset := find_dataset(Source.open(path))):
+            raise EvitError(f"{path} is no dataset: give your label file, or a .txt with one name a line")
+        return list({member.label for _, member in dataset.labels()})
+    if Path(path).suffix.lower() != ".txt":
+        return read_table(path, ("label",))["label"]
+    return [line.strip() for line in Path(path).read_text("utf-8-sig", errors="replace").splitlines()]
+
+
+def _folders(key: OwnerKey, table: Labels) -> Iterator[str]:
+    for file in dict(zip(table.labels, table.files, strict=True)).values():
+        with suppress(EvitError, OSError):
+            parts = read_record(Path(table.source).parent / file, key)[1].path.split("/")[:-1]
+            for kept in (parts, [part for part in parts if not split_of(part)]):
+                yield from ("/".join(kept[start:]) for start in range(len(kept)))
+
+
+logger = logging.getLogger(__name__)
+
+
+def carry_labels(
+    old_folder: Path,
+    new_folder: Path,
+    old_key: OwnerKey,
+    new_key: OwnerKey,
+    new_ids: Mapping[str, str],
+    known: Iterable[str] = (),
+) -> bool:
+    """Returns whether the old folder has a labels.csv of ours, which the new one's now stands for.
+
+    A label is a keyed hash, so its name must be guessed, from `known` and as `class_names` does. Failing
+    that, the old label serves as the name until a later call finds the true one.
+    """
+    try:
+        old = dict(read_label_rows(old_folder))
+    except (EvitError, OSError):
+        logger.warning(
+            "warning: %s is not as evit encrypt wrote it, so it is not carried", old_folder / LABELS
+        )
+        return False
+    if not old:
+        return False
+    labels = [cells["label"] for cells in old.values()]
+    classes = set(labels) - {""}
+    names = class_names(old_key, classes, Labels(str(old_folder / LABELS), list(old), labels, {}), known)
+    nameless = {label: opaque_label(new_key, label) for label in {*classes, ""}}
+    hidden = nameless | {label: opaque_label(new_key, name) for label, name in names.items()}
+    rows, unnamed = dict(read_label_rows(new_folder)), set()
+    for file, cells in old.items():
+        if file in new_ids:
+            row, label = rows.setdefault(new_ids[file], cells | {"label": ""}), cells["label"]
+            if row["label"] in ("", nameless[label]):
+                row["label"] = hidden[label]
+                unnamed |= {label} - names.keys() - {""}
+    if rows:
+        columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+        lines = ([file, *(rows[file].get(column, "") for column in columns)] for file in sorted(rows))
+        with atomic_file(new_folder / LABELS) as out:
+            write_rows(out, [["file", *columns], *lines])
+    if unnamed:
+        logger.warning(
+            "warning: found no name for %d of %d classes. They stay classes, but evit evaluate --key cannot "
+            "name them, and photos labelled later would not join them: run again with --names YOUR_LABELS",
+            *(len(unnamed), len(classes)),
+        )
+    return True

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evit_jax.cipher.datasets.dataset import Dataset
+from evit_jax.cipher.datasets import Dataset
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import canonical
 from evit_jax.cipher.links import warn_of_link

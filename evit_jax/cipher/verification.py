@@ -10,7 +10,7 @@ from pathlib import Path
 
 from evit_base.text import printable_name
 from evit_base.workers import Workers
-from evit_jax.cipher.datasets.dataset import find_dataset
+from evit_jax.cipher.datasets import find_dataset
 from evit_jax.cipher.exclusions import warn_of_idle
 from evit_jax.cipher.keys import Key, canonical
 from evit_jax.cipher.links import check_link

@@ -13,10 +13,9 @@ from evit_base.trash import TRASH
 from evit_base.workers import Workers
 from evit_jax.cipher import rekey_folders as folders
 from evit_jax.cipher.keys import Key, OwnerKey
-from evit_jax.cipher.label_file import read_label_rows
+from evit_jax.cipher.label_file import carry_labels, read_label_rows
 from evit_jax.cipher.origins import carry_origins
 from evit_jax.cipher.rekey import rekey_files
-from evit_jax.cipher.relabelling import carry_labels
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.stored import Archive
 from evit_jax.client.sealed.rekey import IndexRekeying, indexes_beside

@@ -21,7 +21,7 @@ from evit_jax.jpeg.folder import iter_cipher_ids, refuse_only_sealed
 from input_pipeline.labels import Labels, read_labels
 from input_pipeline.records import FeatureStore
 from input_pipeline.store import open_features
-from input_pipeline.text_columns import text_column
+from input_pipeline.tables import text_column
 
 logger = logging.getLogger(__name__)
 

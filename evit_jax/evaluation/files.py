@@ -15,7 +15,7 @@ from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows, npy,
 from evit_jax.evaluation.formats.npy import ids_path
 from input_pipeline.archives import HEADER_ERRORS
 from input_pipeline.shards import find_parts, refuse_incomplete
-from input_pipeline.text_columns import as_text
+from input_pipeline.tables import as_text
 
 __all__ = [
     "FORMAT_VERSION",

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.ranking import Vectors, ranked, similarity_blocks, unit_rows
-from input_pipeline.text_columns import text_column
+from input_pipeline.tables import text_column
 
 DEPTH = 100
 BLOCK_SIMILARITIES = 1 << 20

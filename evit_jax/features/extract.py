@@ -22,7 +22,7 @@ from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Chunk, Shard, missing_shards
-from input_pipeline.text_columns import id_column
+from input_pipeline.tables import id_column
 
 __all__ = ["Extracted", "extract", "read_many"]
 

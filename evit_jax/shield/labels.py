@@ -11,7 +11,7 @@ from evit_base.errors import DataError
 from evit_jax.errors import EvitError
 from evit_jax.shield.vectors import Vectors
 from input_pipeline.labels import Labels, file_key, read_table, warn_of_lookalikes
-from input_pipeline.text_columns import text_column
+from input_pipeline.tables import text_column
 
 logger = logging.getLogger(__name__)
 

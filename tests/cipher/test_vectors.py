@@ -8,7 +8,7 @@ import pytest
 
 from evit_jax.cipher.codec import Record, decrypt_bytes, encrypt_bytes, seal
 from evit_jax.cipher.keys import load_key
-from evit_jax.cipher.labelling import opaque_label
+from evit_jax.cipher.label_file import opaque_label
 from evit_jax.cipher.scramble import mcu_order
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.header import read_header

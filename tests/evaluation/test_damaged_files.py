@@ -10,7 +10,7 @@ import pytest
 
 from evit_jax.errors import EvitError
 from evit_jax.evaluation import files
-from input_pipeline import text_columns
+from input_pipeline import tables
 from tests.evaluation.test_files import GOLDEN, IDS, VECTORS, each_format
 
 
@@ -90,7 +90,7 @@ def test_a_stranger_s_files_are_never_replaced(tmp_path):
 
 @each_format
 def test_one_long_id_widens_no_other(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_columns, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(tables, "_SMALL_BYTES", 0)
     ids, path = ["é" * 5000, *map(str, range(999))], tmp_path / f"e{suffix}"
     files.write_embeddings(path, IDS, VECTORS)
     files.read_embeddings(path)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline import text_columns
+from input_pipeline import tables
 from input_pipeline.shards import Chunk
 from input_pipeline.store import open_features
 from tests.pipeline.test_stores import GOLDEN
@@ -71,7 +71,7 @@ def test_a_stranger_s_lengths_are_not_taken_for_features(tmp_path, write):
 
 @pytest.mark.parametrize("letter", ["é", "\udce9"])
 def test_one_long_id_widens_no_other(out, write, chunk, letter, monkeypatch):
-    monkeypatch.setattr(text_columns, "_SMALL_BYTES", 100_000)
+    monkeypatch.setattr(tables, "_SMALL_BYTES", 100_000)
     chunks, ids = [chunk([0]), chunk(range(1, 20))], [letter * 5000, "view"]
     chunks[0] = Chunk(replace(chunks[0].catalogue, ids=np.array(ids)), *chunks[0][1:])
     write(out, 20, chunks=chunks)

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from input_pipeline.folder_labels import FolderLayout
+from evit_jax.cipher.labelling import FolderLayout
 from input_pipeline.labels import read_labels, read_table
 from input_pipeline.splitting import split_labels
 

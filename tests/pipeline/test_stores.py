@@ -15,7 +15,7 @@ from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Tags
 from input_pipeline.shards import Chunk
 from input_pipeline.store import is_feature_store, open_features
-from input_pipeline.text_columns import text_column
+from input_pipeline.tables import text_column
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "features"
 

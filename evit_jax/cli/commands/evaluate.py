@@ -78,9 +78,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _named(runs: "list[Run]", table: "Labels | None", args: argparse.Namespace) -> "list[Run]":
-    from evit_jax.cipher.class_names import class_names, read_names
     from evit_jax.cipher.keys import load_owner_key
-    from input_pipeline.text_columns import text_column
+    from evit_jax.cipher.label_file import class_names, read_names
+    from input_pipeline.tables import text_column
 
     classes = set(runs[0].query_labels.tolist())
     names = class_names(

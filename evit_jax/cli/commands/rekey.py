@@ -47,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from evit_base.workers import Workers
-    from evit_jax.cipher.class_names import read_names
     from evit_jax.cipher.keys import load_owner_key
+    from evit_jax.cipher.label_file import read_names
     from evit_jax.client.rekey import rekey
 
     if args.yes and not args.delete:

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from input_pipeline.corel10k import split_corel10k
-    from input_pipeline.split_words import SPLITS
+    from input_pipeline.labels import SPLITS
     from input_pipeline.splitting import split_labels
 
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}

@@ -25,7 +25,7 @@ from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows
 from input_pipeline.archives import HEADER_ERRORS, read_array, read_header
-from input_pipeline.text_columns import id_column
+from input_pipeline.tables import id_column
 
 logger = logging.getLogger(__name__)
 

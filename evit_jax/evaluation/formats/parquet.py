@@ -10,7 +10,7 @@ from evit_base.copies import local_copy
 from evit_base.guard import end_of
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import METADATA_KEY, Rows
-from input_pipeline.text_columns import id_column
+from input_pipeline.tables import id_column
 
 _COLUMNS = ["id", "embedding"]
 

@@ -10,14 +10,21 @@ from functools import cached_property
 from pathlib import Path
 
 from evit_base.text import printable, printable_name
-from evit_jax.cipher.datasets import tars
-from evit_jax.cipher.datasets.members import Member, Reader, safely_named
+from evit_jax.cipher.dataset_formats import (
+    INFO,
+    SUFFIXES,
+    Member,
+    ParquetReader,
+    Reader,
+    TarReader,
+    safely_named,
+    tfds_readers,
+)
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.cipher.sources import Photo, Source, is_meant_as_photo, kind_of
 from evit_jax.errors import EvitError
+from input_pipeline.labels import split_of, split_within
 from input_pipeline.shards import Shard
-from input_pipeline.split_words import split_of, split_within
-from input_pipeline.tfds_store import INFO
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +112,7 @@ def _reading() -> Iterator[None]:
 def is_dataset_file(name: str) -> bool:
     """Whether a file of this name would be read, in a folder with no photos."""
     base = posixpath.basename(name)
-    return not base.startswith("._") and (base == INFO or base.lower().endswith((*tars.SUFFIXES, _PARQUET)))
+    return not base.startswith("._") and (base == INFO or base.lower().endswith((*SUFFIXES, _PARQUET)))
 
 
 def find_dataset(source: Source) -> Dataset | None:
@@ -154,15 +161,11 @@ def _open(tree: Source, name: str) -> Outcome:
         return skipped
     with _reading():
         if base == INFO:
-            from evit_jax.cipher.datasets.tfds import tfds_readers
-
             readers += tfds_readers(path.parent)
         elif base.lower().endswith(_PARQUET):
-            from evit_jax.cipher.datasets.parquet import ParquetReader
-
             readers += filter(None, [ParquetReader.open(str(path))])
         else:
-            readers.append(tars.TarReader(str(path)))
+            readers.append(TarReader(str(path)))
     if not readers:
         return skipped
     return Outcome(

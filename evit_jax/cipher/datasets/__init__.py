@@ -1,1 +1,0 @@
-"""Published datasets as sources of photos: WebDataset tars, Parquet files and TFDS records."""

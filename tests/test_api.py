@@ -100,3 +100,8 @@ def test_only_text_that_could_mislead_is_spelled_out():
     assert printable_name("café\u00a0👩\u200d🔬.jpg") == "café\u00a0👩\u200d🔬.jpg"
     for unsafe in ("a\nb", "\x1b[2J", "\u202egpj.exe", "\udcff"):
         assert printable_name(unsafe) == ascii(unsafe)
+
+
+def test_a_shortened_flag_is_refused_by_name(evit):
+    done = evit("embed", "features.npz", "vectors.npz", "--batch", "2")
+    assert (done.status, "--batch" in done.err, done.err.count("\n")) == (2, True, 1)

@@ -1,19 +1,27 @@
 """The `evit` entry point."""
 
 import argparse
-import atexit
-import gc
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from evit_base.errors import explained, may_pass
 from evit_jax import __version__
 from evit_jax.cli import commands
-from evit_jax.cli.parser import Parser
 from evit_jax.errors import EvitError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and takes flags only in full."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -38,19 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _spare_the_processor() -> None:
-    """Settings for a process that is ours alone. Together they save a short command a third of its time."""
-    # A full collection walks every object of every library: several times as they load, and again at exit.
-    gc.set_threshold(*gc.get_threshold()[:2], 100)
-    atexit.register(gc.freeze)
-    # Each of OpenBLAS's threads would spin for a tenth of a second when it starts, and after every product.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command and returns its exit status. With no `argv`, it is the program itself."""
-    if argv is None:
-        _spare_the_processor()
+    """Runs one command and returns its exit status."""
     args = build_parser().parse_args(argv)
     handler = logging.StreamHandler()
     for name in ("evit_jax", "input_pipeline"):

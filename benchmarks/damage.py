@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from evit_jax.evaluation.embed import embed
 from evit_jax.evaluation.files import read_embeddings, write_embeddings
 from evit_jax.features.source import stream_features
-from evit_jax.models import storage
+from evit_jax.models import saved
 from evit_jax.models.saved import PACKAGED, load_model
 
 Job = Callable[[], object]
@@ -71,14 +71,12 @@ def embeddings(rows: int, scratch: Path, repeats: int) -> None:
 
 
 def model(repeats: int) -> None:
-    weights = (PACKAGED / "default" / storage.WEIGHTS).read_bytes()
-    real = storage._sha256
+    weights = (PACKAGED / "default" / saved.WEIGHTS).read_bytes()
+    real = saved._sha256
     known = real(weights)
 
     def no_hash() -> AbstractContextManager:
-        return patch.object(
-            storage, "_sha256", lambda data: known if len(data) == len(weights) else real(data)
-        )
+        return patch.object(saved, "_sha256", lambda data: known if len(data) == len(weights) else real(data))
 
     compare("Open the packaged model", under(nullcontext, load_model), under(no_hash, load_model), repeats)
 

@@ -20,8 +20,15 @@ from evit_base.locations import is_remote, locate
 from evit_jax.baseline.names import POSITION_IDS, State, model_state, state_model
 from evit_jax.errors import EvitError, require_extra
 from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model, model_files, save_model
-from evit_jax.models.storage import DESCRIPTION, FORMAT, WEIGHTS, DamagedModelError
+from evit_jax.models.saved import (
+    DESCRIPTION,
+    FORMAT,
+    WEIGHTS,
+    DamagedModelError,
+    load_model,
+    model_files,
+    save_model,
+)
 from evit_jax.models.vit import ViTConfig
 from input_pipeline.records import Tags
 

@@ -50,11 +50,9 @@ def open_index(
     ca_file: Path | None = None,
     allow_paper: bool = False,
     keyless: bool = False,
-    one_query: bool = False,
 ) -> Iterator[Searchable]:
     """Opens a keyless index: a folder, or a server's URL. Only a folder loads JAX.
 
-    With `one_query` a folder does so only the first time, and takes longer over each further query.
     A folder must have been made with `model`, if that is given. A server at which this machine has seen
     a sealed index is refused, unless `keyless`. For the other options see `Connection` and `RemoteIndex`.
     """
@@ -78,9 +76,9 @@ def open_index(
             f"{index} is a sealed index, which has no keyless search: give the owner's key as --key"
         )
     else:
-        from evit_jax.client.one_query import Index, OneQueryIndex
+        from evit_jax.search.index import Index
 
-        with (OneQueryIndex if one_query else Index).open(index, model) as opened:
+        with Index.open(index, model) as opened:
             opened.tidy()
             yield opened
 
@@ -97,7 +95,6 @@ def open_either(
     ca_file: Path | None = None,
     allow_paper: bool = False,
     new_index: bool = False,
-    one_query: bool = False,
 ) -> Iterator["SealedIndex | Searchable"]:
     """`open_sealed` or `open_index`. With the owner's key a sealed index wins, unless `keyless`.
 
@@ -123,7 +120,6 @@ def open_either(
         ca_file=ca_file,
         allow_paper=allow_paper,
         keyless=keyless,
-        one_query=one_query,
     ) as opened:
         yield opened
 
@@ -188,5 +184,5 @@ def search(
 ) -> list[Hit]:
     """The `k` images of a folder or a server that are most like the file `query`, best first."""
     data = read_query(query)
-    with open_index(index, token=token, ca_file=ca_file, allow_paper=allow_paper, one_query=True) as opened:
+    with open_index(index, token=token, ca_file=ca_file, allow_paper=allow_paper) as opened:
         return search_with(opened, data, k, str(query), rerank=rerank)

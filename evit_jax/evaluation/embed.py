@@ -1,7 +1,6 @@
 """Cipher files, features or plain photos in, an embeddings file out."""
 
 import hashlib
-import itertools
 import json
 import logging
 import os
@@ -15,21 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from evit_base.locations import Location, is_remote
+from evit_base.locations import is_remote
 from evit_base.workers import read_ahead
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.files import Batch, check_embeddings_output, write_batches
-from evit_jax.evaluation.one_image import OneImageEmbedder
 from evit_jax.evaluation.photos import OnError, list_photos, stream_pixels
 from evit_jax.evaluation.provenance import workdir_of
 from evit_jax.evaluation.shards import join_parts, write_part
 from evit_jax.features.source import list_files, open_source, stream_features
-from evit_jax.jpeg.folder import CipherFiles, photo_of
 from evit_jax.models.model import Model
 from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from evit_jax.models.saved import load_model
-from input_pipeline.records import FeatureStore
 from input_pipeline.shards import PartSet, Shard
 
 logger = logging.getLogger(__name__)
@@ -142,12 +138,8 @@ def _cipher_job(
 ) -> _Job:
     model = model if isinstance(model, Model) else load_model(model)
     source, check = open_source(src), cache(model.check_features)
-    embedder: Embedder | OneImageEmbedder
-    if dtype == "float32" and (size is None or size > 0) and _holds_one_photo(source):
-        embedder, at_once = OneImageEmbedder(model, dim), 1
-    else:
-        embedder = Embedder(model, dim, size, dtype)
-        at_once = max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE)
+    embedder = Embedder(model, dim, size, dtype)
+    at_once = max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE)
 
     def suitable() -> Iterator[tuple[Sequence[str], Any]]:
         for batch in stream_features(source, at_once, on_error, shard):
@@ -158,15 +150,6 @@ def _cipher_job(
         return list_files(source)[1] if isinstance(source, str | os.PathLike) else source.fingerprint
 
     return _Job(suitable(), embedder, embedder.dim, model.fingerprint, images)
-
-
-def _holds_one_photo(source: Location | FeatureStore) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return len(source.catalogue.photo_rows) == 1
-    if not os.path.isdir(source):
-        return True
-    photos = (image for image in CipherFiles.open(source).ids() if not photo_of(image))
-    return len(list(itertools.islice(photos, 2))) < 2
 
 
 def _photos_job(

@@ -14,8 +14,7 @@ from evit_jax import __version__
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.onnx_graph import Graph, carrier
 from evit_jax.evaluation.onnx_rules import translate
-from evit_jax.models.model import Model
-from evit_jax.models.tracing import made_up_images
+from evit_jax.models.model import Model, made_up_images
 
 VERSION = 1
 OUTPUT = "embeddings"

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from evit_jax.models.trees import Variables as Variables
 from evit_jax.plugins import Kinds, outdated
 from evit_jax.settings import Section
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
+
+Variables = dict[str, Any]
 
 ENCODERS = Kinds("model kind", "evit_jax.models", "compact", "histogram", "resnet", "vit")
 ONE_IMAGE = Features(np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32))

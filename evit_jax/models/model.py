@@ -1,4 +1,4 @@
-"""An encoder with its weights, ready to embed. JAX is imported only when it does."""
+"""An encoder with its weights. The archive's commands import this module, so it loads JAX only on use."""
 
 from __future__ import annotations
 
@@ -6,35 +6,45 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from evit_base.locations import Location
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY
-from evit_jax.models.trees import Variables, flattened
-from input_pipeline.records import Tags
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags
 
 if TYPE_CHECKING:
+    import flax.linen as nn
     from jaxtyping import Array, Float, UInt8
 
     from evit_jax.features.images import Picture
-    from evit_jax.models.encoder import EncoderConfig
-    from evit_jax.models.storage import Origin
+    from evit_jax.models.encoder import EncoderConfig, Variables
 
 logger = logging.getLogger(__name__)
 
+CURE = "copy the model again, or run the evit train that made it again"
+_STATISTICS_SAMPLE = 8192
 
-class Outline(NamedTuple):
-    """What a search needs of an encoder's config, as JSON values. `settings` has all of its fields."""
 
-    kind: str
-    built_in: bool
-    dims: Sequence[int]
-    uses_positions: bool
-    settings: str
+class DamagedModelError(EvitError):
+    """A saved model is not as it was written."""
+
+
+def damaged(file: Location, cause: object, cure: str = CURE) -> DamagedModelError:
+    return DamagedModelError(f"{file} is damaged ({cause}): {cure}")
+
+
+class Origin(NamedTuple):
+    """Where a model was read, whether checksums vouched for it, and what to do should it prove damaged."""
+
+    folder: Location
+    vouched: bool
+    cure: str = CURE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,14 +79,17 @@ class Model:
         variables |= config.head_variables(head, vote)
         return cls(config.saved, {name: tree for name, tree in variables.items() if tree}, tags, head)
 
-    @cached_property
-    def outline(self) -> Outline:
-        """A model that `load_model` has opened before knows it without loading the encoder's code."""
-        from evit_jax.models.encoder import ENCODERS
+    @property
+    def module(self) -> nn.Module:
+        """The Flax module: `model.module.apply(model.variables, lengths, huffman)` is not normalised."""
+        return self.config.build()
 
-        config = self.config
-        built_in = ENCODERS.built_in.get(config.kind) == type(config).__module__
-        return Outline(config.kind, built_in, config.dims, config.uses_positions, repr(vars(config)))
+    @property
+    def saved(self) -> Model:
+        """The model as it is saved: one that gives the same vectors without what only helps training."""
+        if self.config == self.config.saved:
+            return self
+        return Model(self.config.saved, self.config.to_saved(self.variables), self.tags, self.head)
 
     @cached_property
     def origin(self) -> Origin | None:
@@ -86,22 +99,18 @@ class Model:
     def check_vectors(self, vectors: np.ndarray) -> np.ndarray:
         """Returns what this model gave. Finite weights that overflow are damage that no checksum caught."""
         if self.origin and not np.isfinite(vectors).all():
-            from evit_jax.models.storage import damaged
-
             raise damaged(self.origin.folder, "its vectors are not finite", self.origin.cure)
         return vectors
 
     def try_out(self) -> None:
         """Embeds one image with a model that has no checksums, before anything is built on it."""
         if self.origin and not self.origin.vouched:
-            from evit_jax.models.tracing import made_up_images
-
             self.check_vectors(np.asarray(self._compiled(*made_up_images(1), dim=self.dims[-1])))
 
     @property
     def dims(self) -> tuple[int, ...]:
         """The embedding sizes that it was trained for. The last is the default."""
-        return tuple(self.outline.dims)
+        return self.config.dims
 
     @property
     def description(self) -> dict[str, Any]:
@@ -111,8 +120,11 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the kind and the weights, which tells one model's vectors from another's."""
-        digest = hashlib.sha256(json.dumps([self.config.kind, *self.config.signature]).encode())
-        for name, array in sorted(flattened(self.variables).items()):
+        from flax.traverse_util import flatten_dict
+
+        model = self.saved
+        digest = hashlib.sha256(json.dumps([model.config.kind, *model.config.signature]).encode())
+        for name, array in sorted(flatten_dict(model.variables, sep="/").items()):
             digest.update(f"{name}{array.shape}".encode() + np.asarray(array, "<f4").tobytes())
         return digest.hexdigest()[:32]
 
@@ -125,7 +137,7 @@ class Model:
 
     def check_features(self, tags: Tags) -> None:
         """Refuses features on which this model would give wrong results; warns if it cannot tell."""
-        check_positions(self.outline, tags)
+        check_positions(self.config, tags)
         if tags.scheme is None:
             logger.warning("warning: the features are untagged, so they cannot be checked against the model")
         elif self.tags.scheme is None:
@@ -180,7 +192,54 @@ class Model:
         return partial(jax.jit(self.embed, static_argnames="dim"), jax.device_put(self.variables))
 
 
-def check_positions(config: EncoderConfig | Outline, tags: Tags) -> None:
+def create_model(config: Any, features: Location | FeatureStore | None = None, seed: int = 0) -> Model:
+    """An untrained model, for a training loop of your own.
+
+    Args:
+        config: What `read_config` gives, or an encoder's config such as its `model`.
+        features: The encoder's `statistics`, such as its whitening, are fitted to a sample of their training
+            photos. Without them the statistics are placeholders.
+        seed: Fixes the weights and the sample.
+    """
+    import jax
+
+    from evit_jax.models.encoder import ONE_IMAGE
+    from input_pipeline.store import open_features
+
+    encoder: EncoderConfig = getattr(config, "model", config)
+    variables = dict(jax.jit(encoder.build().init)(jax.random.key(seed), *ONE_IMAGE))
+    if features is None:
+        return Model(encoder, variables, Tags())
+    store = open_features(features) if isinstance(features, str | os.PathLike) else features
+    check_positions(encoder, store.tags)
+    if encoder.fits:
+        labelled = encoder.fits_labels or getattr(config, "supervised", False)
+        variables["statistics"] = encoder.fit_statistics(*_training_sample(store, labelled, seed))
+    return Model(encoder, variables, store.tags)
+
+
+def _training_sample(store: FeatureStore, labelled: bool, seed: int) -> tuple[Features, None, Any]:
+    """The arguments of `fit_statistics`. Features without a split are all for training."""
+    rows, splits = store.catalogue.photo_rows, store.catalogue.splits
+    labels = store.catalogue.labels if labelled else None
+    rows = rows if splits is None else rows[splits[rows] == "train"]
+    rows = rows if labels is None else rows[labels[rows] != ""]
+    if len(rows) < 2:
+        raise EvitError(
+            f"fitting needs two training photos or more, and the features hold {len(rows)}"
+        )
+    rows = np.sort(np.random.default_rng(seed).permutation(rows)[:_STATISTICS_SAMPLE])
+    return store.read(rows), None, None if labels is None else labels[rows]
+
+
+def made_up_images(count: int) -> Features:
+    """Features to try a model on. They are always the same."""
+    random = np.random.default_rng(0)
+    lengths = random.binomial(10, random.uniform(0.05, 0.6, (count, 1, LENGTHS)), (count, BLOCKS, LENGTHS))
+    return Features(lengths.astype(np.uint8), random.integers(0, 200, (count, HUFFMAN), np.int32))
+
+
+def check_positions(config: EncoderConfig, tags: Tags) -> None:
     """Refuses an encoder that depends on block order where the cipher has shuffled the blocks."""
     if config.uses_positions and tags.scheme == "shuffled":
         raise EvitError(

@@ -11,9 +11,8 @@ from evit_base.atomic import PARTIAL_PREFIX, replace_file
 from evit_base.guard import check_writable
 from evit_base.locations import locate
 from evit_jax.errors import EvitError
-from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model, save_model
-from evit_jax.models.storage import CURE, DESCRIPTION, DamagedModelError, damaged
+from evit_jax.models.model import CURE, DamagedModelError, Model, damaged
+from evit_jax.models.saved import DESCRIPTION, load_model, save_model
 from evit_jax.search.collection import DATABASE
 from evit_jax.search.database import Database
 

@@ -85,7 +85,7 @@ class Index(Collection):
     def query_tags(self) -> Tags:
         """The scheme and quality with which to encrypt a query."""
         held = self.tags
-        scheme = "paper" if self.model.outline.uses_positions else held.scheme or DEFAULT_SCHEME
+        scheme = "paper" if self.model.config.uses_positions else held.scheme or DEFAULT_SCHEME
         return Tags(scheme, held.quality or self.model.tags.quality or DEFAULT_QUALITY)
 
     def compile(self) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from evit_jax.models import storage
-from evit_jax.models.saved import PACKAGED, load_model, save_model
-from evit_jax.models.storage import DamagedModelError
+from evit_jax.models import saved
+from evit_jax.models.saved import PACKAGED, DamagedModelError, load_model, save_model
 from input_pipeline.records import Tags
 
 ROOT = Path(__file__).parents[2]
@@ -52,7 +51,7 @@ def test_the_golden_model_is_saved_as_it_was(tmp_path):
     "shipped", [*PACKAGED.iterdir(), *(ROOT / "weights").glob("*/")], ids=lambda p: p.name
 )
 def test_shipped_models_have_checksums(shipped):
-    assert storage.read_files(shipped)[0] == json.loads((shipped / "model.json").read_text())
+    assert saved.read_files(shipped)[0] == json.loads((shipped / "model.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -106,7 +105,7 @@ def test_without_checksums_a_model_opens_if_it_is_finite(folder, value):
 def test_killed_saves_leave_a_whole_model(folder, monkeypatch, kills, checksums):
     if not checksums:
         without_checksums(folder)
-    whole, replace_file = load_model(folder), storage.replace_file
+    whole, replace_file = load_model(folder), saved.replace_file
     for scale, writes in enumerate(kills, 2):
         count = itertools.count()
 
@@ -115,7 +114,7 @@ def test_killed_saves_leave_a_whole_model(folder, monkeypatch, kills, checksums)
                 raise KeyboardInterrupt
             replace_file(path, content)
 
-        monkeypatch.setattr(storage, "replace_file", dying)
+        monkeypatch.setattr(saved, "replace_file", dying)
         with pytest.raises(KeyboardInterrupt):
             save_model(other_model(scale), folder)
         whole = other_model(scale) if writes == 2 else whole
@@ -124,12 +123,23 @@ def test_killed_saves_leave_a_whole_model(folder, monkeypatch, kills, checksums)
 
 
 def test_a_model_that_is_replaced_while_it_is_read_is_not_called_damaged(folder, monkeypatch):
-    new, parse = other_model(2), storage._parse
+    new, parse = other_model(2), saved._parse
 
     def overtaken(*arguments):
-        monkeypatch.setattr(storage, "_parse", parse)
+        monkeypatch.setattr(saved, "_parse", parse)
         save_model(new, folder)
         return parse(*arguments)
 
-    monkeypatch.setattr(storage, "_parse", overtaken)
+    monkeypatch.setattr(saved, "_parse", overtaken)
     assert load_model(folder).fingerprint == new.fingerprint
+
+
+def test_an_older_model_that_gives_no_numbers_is_called_damaged(tmp_path, photo_folder):
+    model = load_model("histogram")
+    save_model(
+        dataclasses.replace(model, variables=jax.tree.map(lambda x: x * 1e37, model.variables)), tmp_path
+    )
+    description = json.loads((tmp_path / "model.json").read_text())
+    (tmp_path / "model.json").write_text(json.dumps({k: v for k, v in description.items() if k != "sha256"}))
+    with pytest.raises(DamagedModelError, match="not finite"):
+        load_model(tmp_path).embed_images(photo_folder / "kind0" / "photo0.jpg")

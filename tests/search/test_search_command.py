@@ -1,27 +1,14 @@
-import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 
 from evit_jax.cli.main import main
-from evit_jax.jpeg import kernel_cache
 
 ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "tests" / "golden" / "models" / "compact-1"
-HEAVY = {"jax", "jaxlib", "ml_dtypes", "flax", "optax", "orbax", "tensorflow", "pyarrow", "httpx"}
-SCRIPT = """
-import json, sys
-from evit_jax.cli.main import main
-for command in json.loads(sys.argv[1]):
-    assert main(command) == 0
-print(json.dumps(list(sys.modules)))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -54,27 +41,6 @@ def search(evit, home):
     return lambda *more: evit(
         "search", home / "index", home / "whole" / "whole.jpg", "--key", home / "key", *more
     )
-
-
-def test_the_second_time_no_heavy_library_is_imported_and_nothing_differs(evit, home, tmp_path):
-    (cipher,) = (home / "whole-cipher").glob("*.jpg")
-    opened = ["--key", home / "key", "--html", tmp_path / "page.html", "--save", tmp_path / "saved"]
-    commands = [
-        ["search", home / "index", cipher, "--json"],
-        ["search", home / "index", home / "whole" / "whole.jpg", "--model", MODEL, *opened],
-        ["embed", cipher, tmp_path / "file.npy", "--model", MODEL],
-        ["embed", cipher.parent, tmp_path / "folder.npz", "--model", MODEL],
-    ]
-    first = [evit(*command) for command in commands]
-    vector = np.load(tmp_path / "file.npy")
-    script = [sys.executable, "-c", SCRIPT, json.dumps(commands, default=str)]
-    lines = subprocess.run(
-        script, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.splitlines()
-    assert not HEAVY & (modules := set(json.loads(lines[-1])))
-    assert ("numba.np.arraymath" in modules) == (numba.version_info.short not in kernel_cache._TRIED)
-    assert lines[0] == first[0].out.strip()
-    np.testing.assert_array_equal(np.load(tmp_path / "file.npy"), vector)
 
 
 @pytest.mark.parametrize(

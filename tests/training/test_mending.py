@@ -7,8 +7,7 @@ import shutil
 import jax
 import pytest
 
-from evit_jax.models.saved import load_model, save_model
-from evit_jax.models.storage import DamagedModelError
+from evit_jax.models.saved import DamagedModelError, load_model, save_model
 from evit_jax.training.loop import train
 
 

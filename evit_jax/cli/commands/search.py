@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         raise EvitError("only a sealed index knows words, dates and paths: leave --keyless out")
     query = (args.query.name, read_query(args.query)) if args.query else (args.text, b"")
     key = load_key(args.key) if args.key else None
-    with open_either(args.index, key, one_query=True, **options) as index:
+    with open_either(args.index, key, **options) as index:
         if hasattr(index, "by_photo"):
             results, failed = _sealed(cast("SealedIndex", index), args, query, where)
         else:

@@ -14,8 +14,7 @@ from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model, save_model
-from evit_jax.models.storage import DESCRIPTION, WEIGHTS, DamagedModelError
+from evit_jax.models.saved import DESCRIPTION, WEIGHTS, DamagedModelError, load_model, save_model
 from evit_jax.objectives.step import TrainState
 from evit_jax.training.config import Config
 from evit_jax.training.record.checkpoints import Checkpoints

@@ -59,10 +59,14 @@ def outdated(cls: type, name: str, *by: str) -> bool:
 
 
 class Kinds:
-    """The classes of one interface. Each of `built_in` is a module of `package`, and cannot be displaced."""
+    """The classes of one interface. The built-in kinds cannot be displaced.
 
-    def __init__(self, noun: str, package: str, *built_in: str) -> None:
-        self._noun, self.built_in = noun, {kind: f"{package}.{kind}" for kind in built_in}
+    Each of `built_in` is a module of `package`. `elsewhere` gives the module of a kind with another name.
+    """
+
+    def __init__(self, noun: str, package: str, *built_in: str, **elsewhere: str) -> None:
+        modules = {kind: kind for kind in built_in} | elsewhere
+        self._noun, self.built_in = noun, {kind: f"{package}.{name}" for kind, name in modules.items()}
         self._classes: dict[str, Any] = {}
 
     def add(self, cls: Any) -> None:

@@ -29,7 +29,7 @@ from evit_jax.models.saved import (
     model_files,
     save_model,
 )
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from evit_jax.baseline.names import encoder_state, model_state
 from evit_jax.errors import EvitError, require_extra
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.objectives.step import Batch
 from evit_jax.training.config import Config

@@ -9,7 +9,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
-from evit_jax.models.vit import TOKENS, ViTConfig
+from evit_jax.models.vit import TOKENS
+from evit_jax.models.vit_recipe import ViTConfig
 from input_pipeline.records import HUFFMAN, LENGTHS, Tags
 
 State = dict[str, np.ndarray]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evit_jax.models.vit import TOKENS, ViTConfig
+from evit_jax.models.vit import TOKENS
+from evit_jax.models.vit_recipe import ViTConfig
 from input_pipeline.records import HUFFMAN, LENGTHS
 
 

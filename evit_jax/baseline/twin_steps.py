@@ -12,7 +12,7 @@ from evit_jax.baseline.names import encoder_state
 from evit_jax.baseline.twin import TwinEncoder
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.step import Batch
 from evit_jax.training.config import Config
 

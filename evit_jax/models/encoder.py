@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from evit_jax.plugins import Kinds, outdated
 from evit_jax.settings import Section
@@ -16,7 +16,7 @@ from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 
 Variables = dict[str, Any]
 
-ENCODERS = Kinds("model kind", "evit_jax.models", "compact", "histogram", "resnet", "vit")
+ENCODERS = Kinds("model kind", "evit_jax.models", "compact", "histogram", "resnet", vit="vit_recipe")
 ONE_IMAGE = Features(np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32))
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 16, 512
 
@@ -43,9 +43,9 @@ class EncoderConfig(Section):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if outdated(cls, "blocks_read", "build"):
+        if outdated(cls, "pick_blocks", "build"):
             # Another module need not read the blocks that its base's does.
-            cls.blocks_read = EncoderConfig.blocks_read  # type: ignore[method-assign]
+            cls.pick_blocks = EncoderConfig.pick_blocks  # type: ignore[method-assign]
         ENCODERS.add(cls)
 
     def build(self, dtype: Any = jnp.float32, remat: bool = False) -> nn.Module:
@@ -78,7 +78,10 @@ class EncoderConfig(Section):
 
     @property
     def cpu_batch(self) -> int:
-        """The most images that a CPU should train on at once, to stay in its cache. Zero is any number."""
+        """The most images that a CPU should train on at once, to stay in its cache. Zero is any number.
+
+        With any other, a CPU also embeds one image at a time.
+        """
         return 0
 
     @property
@@ -133,15 +136,17 @@ class EncoderConfig(Section):
         """Vectors whose cosines say which training photos are neighbours."""
         return summaries
 
-    # What is sent to the devices in training.
+    # Which blocks a training step reads.
 
-    def blocks_read(self, summarised: bool) -> int:
-        """How many blocks of an image a step needs. If under 384, the module must take just those too."""
-        return BLOCKS
+    def pick_blocks(
+        self, ranks: Int[Array, "batch 384"], keys: Array, summarised: bool
+    ) -> Int[Array, "batch blocks"] | None:
+        """The places of the blocks that the module would pick under `keys`, or None if it needs them all.
 
-    def places_read(self, lengths: np.ndarray, keys: Array) -> np.ndarray:
-        """Which those are, [batch, blocks]: the ones that the module would pick under `keys`."""
-        raise NotImplementedError
+        The module must then accept just those blocks too. `ranks` is `sampling.ranked_blocks` of the images,
+        and `summarised` says that the module will be given their summaries.
+        """
+        return None
 
     # What is saved.
 
@@ -166,6 +171,10 @@ class EncoderConfig(Section):
     def head_variables(self, head: Variables, vote: Variables | None) -> Variables:
         """Further collections, made from the objective's head, for `finish`."""
         return {}
+
+    def activations(self, intermediates: Variables) -> dict[str, Any]:
+        """What `Model.activations` gives, from all that Flax's `capture_intermediates` found."""
+        return intermediates
 
     def finish(self, variables: Variables, encoded: Array, lengths: Array) -> Array:
         """Turns the module's output for `lengths` into the vector that is searched."""

@@ -162,13 +162,40 @@ class Model:
         dtype: Any = np.float32,
     ) -> Float[Array, "batch dim"]:
         """Unit-length embeddings. Pure, so it can be compiled; pass `self.variables`."""
-        import jax.numpy as jnp
+        import jax
 
         from evit_jax.models.encoder import unit
 
-        encoded = self.config.build(dtype).apply(variables, lengths, huffman)
-        finished = self.config.finish(variables, jnp.asarray(encoded), lengths)
-        return unit(finished[:, : self.check_dim(dim)])
+        encode: Callable[..., Any] = partial(self.config.build(dtype).apply, variables)
+
+        def in_turn(*batch: Array) -> Array:
+            """One image's activations stay in a CPU's cache; a batch's do not."""
+            return jax.lax.map(lambda image: encode(image[0][None], image[1][None])[0], batch)
+
+        if self.config.cpu_batch:
+            encoded = jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=encode)
+        else:
+            encoded = encode(lengths, huffman)
+        return unit(self.config.finish(variables, encoded, lengths)[:, : self.check_dim(dim)])
+
+    def activations(self, lengths: UInt8[Array, "batch 384 128"], huffman: Array) -> dict[str, Any]:
+        """What the encoder computes on the way to its output.
+
+        A ViT gives `tokens`, [batch, 385, width] after the last norm, and `attention`, [layers, batch, heads,
+        385, 385], whose rows are queries. Token 0 is the Huffman token. Other encoders give all that Flax's
+        `capture_intermediates` finds.
+        """
+        return self._activations(self.variables, lengths, huffman)
+
+    @cached_property
+    def _activations(self) -> Callable[..., dict[str, Any]]:
+        import jax
+
+        def capture(*inputs: Any) -> dict[str, Any]:
+            _, captured = self.config.portable.build().apply(*inputs, capture_intermediates=True)
+            return self.config.activations(captured["intermediates"])
+
+        return jax.jit(capture)
 
     def embed_images(self, images: Picture | Sequence[Picture], dim: int | None = None) -> np.ndarray:
         """Unit vectors of plain pictures, made in memory: [dim] for one, and [count, dim] for several.
@@ -225,9 +252,7 @@ def _training_sample(store: FeatureStore, labelled: bool, seed: int) -> tuple[Fe
     rows = rows if splits is None else rows[splits[rows] == "train"]
     rows = rows if labels is None else rows[labels[rows] != ""]
     if len(rows) < 2:
-        raise EvitError(
-            f"fitting needs two training photos or more, and the features hold {len(rows)}"
-        )
+        raise EvitError(f"fitting needs two training photos or more, and the features hold {len(rows)}")
     rows = np.sort(np.random.default_rng(seed).permutation(rows)[:_STATISTICS_SAMPLE])
     return store.read(rows), None, None if labels is None else labels[rows]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -34,5 +35,6 @@ def empty_whitening(features: int, components: int) -> dict[str, np.ndarray]:
 def whiten(
     whitening: Mapping[str, Array | np.ndarray], x: Float[Array, "batch features"]
 ) -> Float[Array, "batch components"]:
-    """Applies what `fit_whitening` found."""
-    return (x - whitening["mean"][None]) @ whitening["matrix"]
+    """Applies what `fit_whitening` found. Weak components are small differences of large numbers, so even
+    a TPU, which multiplies float32 as bfloat16 unless told, does this in full."""
+    return jnp.dot(x - whitening["mean"][None], whitening["matrix"], precision="highest")

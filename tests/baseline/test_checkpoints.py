@@ -12,7 +12,7 @@ from evit_jax.baseline.names import model_state, state_model
 from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model, save_model
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from input_pipeline.records import Tags
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "baseline"

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from evit_jax.models.resnet import ResNetConfig
-from evit_jax.models.vit import ViTConfig
-from evit_jax.models.vit.dropout import dropout, site_seeds
+from evit_jax.models.sampling import Dropout, LayerDropout, dropouts
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig, augment
 from evit_jax.objectives.optimiser import schedule
 from evit_jax.training.config.reader import read_config
@@ -66,8 +66,9 @@ def test_keys_turn_dropout_on_and_the_token_can_be_dropped(inputs):
 
 
 def test_dropout_masks_are_fair_and_independent(inputs):
-    seeds, ones = site_seeds(inputs[2], (2,)), jnp.ones((4, 385, 256))
-    dropped = np.concatenate([jax.jit(dropout, static_argnums=1)(ones, 0.1, site) for site in seeds])
+    first, (layer,) = dropouts(inputs[2], 0.1, LayerDropout(0.1, 0.1, 0.1, 0.1), depth=1)
+    ones = jnp.ones((4, 385, 256))
+    dropped = np.concatenate([jax.jit(Dropout.__call__)(drop, ones) for drop in (first, layer.hidden)])
     assert_allclose(np.unique(dropped), [0, 1 / 0.9])
     assert_allclose((dropped == 0).mean(axis=(1, 2)), 0.1, atol=0.004)
     masks = [*dropped, np.roll(dropped[0], 1, axis=0), np.roll(dropped[0], 1, axis=1)]

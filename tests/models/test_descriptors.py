@@ -1,8 +1,7 @@
 import jax
 import numpy as np
 
-from evit_jax.models.compact.metric import LEAD, fit_metric
-from evit_jax.models.compact.summary import fit_summary, log_covariance, summarise
+from evit_jax.models.closed_form import LEAD, fit_metric, fit_summary, log_covariance, summarise
 from evit_jax.models.encoder import in_chunks
 from evit_jax.models.histogram import root_histograms
 from evit_jax.models.nearest import nearest

@@ -19,7 +19,7 @@ from evit_jax import plugins
 from evit_jax.errors import EvitError
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import ENCODERS, EncoderConfig
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives import step
 from evit_jax.objectives.arcface import ArcFaceConfig
 from evit_jax.objectives.augment import AugmentConfig

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from evit_jax.models.encoder import unit, variable_shapes
-from evit_jax.models.sampling import varied_blocks
+from evit_jax.models.sampling import ranked_blocks, varied_places
 from evit_jax.models.saved import load_model
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.step import AXIS, Batch
 from evit_jax.training.config.reader import read_config, shipped_configs
 from evit_jax.training.data.examples import fit_statistics, training_examples
@@ -103,7 +103,7 @@ def test_the_closing_steps_show_more_blocks(shuffled):
 def test_the_blocks_shown_range_from_flat_to_busy():
     lengths = np.zeros((2, 384, 128), np.uint8)
     lengths[:, :, :4] = np.random.default_rng(0).permutation(384)[None, :, None] // 24
-    places = np.asarray(varied_blocks(lengths, jax.random.split(jax.random.key(0), 2), 16))
+    places = np.asarray(varied_places(ranked_blocks(lengths), jax.random.split(jax.random.key(0), 2), 16))
     assert (lengths[0, places, 0] == np.arange(16)).all()
     assert (places[0] != places[1]).any()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from evit_jax.errors import EvitError
-from evit_jax.models.vit import ViTConfig
+from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.moco import MocoConfig
 from evit_jax.objectives.optimiser import OptimiserConfig, peak_learning_rate, schedule
 from evit_jax.objectives.step import AXIS, Batch

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.models.pretrained.description import Shape
-from evit_jax.models.vit.attention import attend
+from evit_jax.models.attention import attention
+from evit_jax.models.sampling import Dropout
 
 _normal = nn.initializers.normal(0.02)
 
@@ -46,7 +47,7 @@ class Attention(nn.Module):
         width = self.shape.width
         query = Linear(width, name="query")(asking)
         key, value = Linear(width, name="key")(x), Linear(width, name="value")(x)
-        return Linear(width, name="out")(attend(query, key, value, self.shape.heads))
+        return Linear(width, name="out")(attention(query, key, value, self.shape.heads, Dropout()))
 
 
 class Layer(nn.Module):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from evit_jax.models.sampling import ranked_blocks
 from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.objectives.step import Batch, example_keys
 from evit_jax.training.config import Config
@@ -14,7 +15,7 @@ from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
 
 def blocks_sent(config: Config, sources: int, summarised: bool) -> int:
     """The blocks that are sent for each encoding of an example, or 0 if whole images are."""
-    blocks = max(phase.blocks_read(summarised) for phase in _phases(config))
+    blocks = max(_count(phase, summarised) for phase in _phases(config))
     useful = blocks < BLOCKS and blocks * len(config.goal.encodings) in range(1, sources * BLOCKS)
     return blocks if useful and config.augment == AugmentConfig() else 0
 
@@ -29,7 +30,7 @@ def thinned(config: Config, batch: Batch, step: int, first: int) -> Batch:
     with jax.default_device(_host()):
         for view, use in config.goal.encodings:
             lengths = batch.lengths[:, min(view, sources - 1)]
-            places = encoder.places_read(lengths, _keys(config.seed, step, use, first + examples))
+            places = _places(encoder, lengths, _keys(config.seed, step, use, first + examples))
             # Both phases of a run are one program, so the one that reads fewer blocks gets some twice.
             places = np.pad(places, ((0, 0), (0, blocks - places.shape[1])), "edge")
             shown[use] = lengths[examples[:, None], places]
@@ -53,6 +54,16 @@ def batch_shapes(config: Config, sources: int, summarised: bool) -> Batch:
 
 
 _keys = jax.jit(example_keys, static_argnums=0)
+_places = jax.jit(
+    lambda encoder, lengths, keys: encoder.pick_blocks(ranked_blocks(lengths), keys, True), static_argnums=0
+)
+
+
+@cache
+def _count(encoder: Any, summarised: bool) -> int:
+    ranks = np.zeros((1, BLOCKS), np.int16)
+    places = jax.eval_shape(lambda: encoder.pick_blocks(ranks, _keys(0, 0, 0, np.arange(1)), summarised))
+    return BLOCKS if places is None else places.shape[1]
 
 
 def _phases(config: Config) -> list[Any]:

@@ -5,18 +5,22 @@ from functools import partial
 from typing import Any, ClassVar
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
-from evit_jax.models.compact.metric import fit_metric
-from evit_jax.models.compact.summary import DESCRIPTOR, empty_summary, fit_summary, summarise
-from evit_jax.models.compact.vote import fit_vote
-from evit_jax.models.compact.vote import vote as cast_votes
+from evit_jax.models.closed_form import (
+    DESCRIPTOR,
+    cast_votes,
+    empty_summary,
+    fit_metric,
+    fit_summary,
+    fit_vote,
+    summarise,
+)
 from evit_jax.models.encoder import EncoderConfig, Variables, unit
-from evit_jax.models.sampling import noise, spread_places
+from evit_jax.models.sampling import blocks_at, noise, spread_places
 from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
 from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
@@ -109,11 +113,8 @@ class CompactConfig(EncoderConfig):
     def likeness(self, statistics: Variables, summaries: np.ndarray) -> np.ndarray:
         return summaries @ statistics["metric"]
 
-    def blocks_read(self, summarised: bool) -> int:
-        return self.blocks if summarised else BLOCKS
-
-    def places_read(self, lengths: np.ndarray, keys: Array) -> np.ndarray:
-        return np.asarray(spread_places(keys, self.blocks))
+    def pick_blocks(self, ranks: Array, keys: Array, summarised: bool) -> Array | None:
+        return spread_places(keys, self.blocks) if summarised and self.blocks < BLOCKS else None
 
     def head_variables(self, head: Variables, vote: Variables | None) -> Variables:
         if not (self.posterior and "centres" in head):
@@ -133,7 +134,7 @@ class CompactConfig(EncoderConfig):
             return encoded
         classes = variables["classes"]
         encoded, centres = unit(encoded), unit(classes["centres"])
-        scores = encoded @ centres.T
+        scores = jnp.dot(encoded, centres.T, precision="highest")
         if "vote" in classes:
             # The compiler merges this summary with the module's own.
             votes = cast_votes(classes["vote"], self.summarise(variables["statistics"], lengths))
@@ -197,7 +198,7 @@ class CompactEncoder(nn.Module):
         summary = summarise(summariser, lengths) if summary is None else summary
         counts = whiten(fitted("huffman", empty_whitening, HUFFMAN, HUFFMAN_COMPONENTS), jnp.sqrt(huffman))
         if keys is not None and lengths.shape[1] == BLOCKS:
-            lengths = jax.vmap(lambda image, own: image[own])(lengths, spread_places(keys, config.blocks))
+            lengths = blocks_at(lengths, spread_places(keys, config.blocks))
         if keys is not None:
             counts += config.huffman_noise * noise(keys, 1, HUFFMAN_COMPONENTS)
             summary += config.summary_noise * noise(keys, 2, config.summary)
@@ -218,5 +219,8 @@ class CompactEncoder(nn.Module):
         token = nn.LayerNorm(name="norm")(token)
         if not config.anchor:
             return token
-        anchor, learned = unit(summary @ metric), unit(token[:, config.anchor_width :])
+        anchor, learned = (
+            unit(jnp.dot(summary, metric, precision="highest")),
+            unit(token[:, config.anchor_width :]),
+        )
         return jnp.concatenate([config.anchor**0.5 * anchor, (1 - config.anchor) ** 0.5 * learned], axis=1)

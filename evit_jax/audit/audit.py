@@ -18,10 +18,9 @@ from evit_jax.audit.specimens import Specimen
 from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.audit.verdict import verdict
 from evit_jax.cipher.codec import check_settings
-from evit_jax.cipher.exclusions import warn_of_idle
 from evit_jax.cipher.labelling import FOLDERS, FolderLayout
 from evit_jax.cipher.report import Report, counted
-from evit_jax.cipher.sources import Source
+from evit_jax.cipher.sources import Source, warn_of_idle
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES, SEALED
 from input_pipeline.labels import read_labels

@@ -13,7 +13,7 @@ from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_p
 from evit_jax.audit.neighbours import Guess, NeighbourModel
 from evit_jax.audit.outlines import best_mirror, detail, grid_shape, likeness, outline
 from evit_jax.audit.specimens import Specimen
-from evit_jax.cipher.views import make_view
+from evit_jax.cipher.encryption import make_view
 from evit_jax.jpeg.rendition import render, resize
 from input_pipeline.records import BLOCKS
 

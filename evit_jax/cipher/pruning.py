@@ -13,13 +13,12 @@ from evit_jax.cipher.codec import Record
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import canonical
 from evit_jax.cipher.label_file import check_replaceable, trash_rows
-from evit_jax.cipher.origins import Origin, read_origins, short_digest, short_id, write_origin
+from evit_jax.cipher.origins import Origin, SeenFiles, read_origins, short_digest, write_origin
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, counted
-from evit_jax.cipher.sightings import Sightings
 from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import Archive, read_record
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import photo_of
+from evit_jax.jpeg.folder import deletion_mark, photo_of, short_id
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,6 @@ _GONE = "gone"
 _UNRECORDED = "of no recorded source"
 _FOREIGN = "of other sources, or of other cards at this path"
 _PASSED_OVER = "excluded or skipped"
-_NO_PICTURES = "that only --all-files prunes"
 _WHOLE = "with originals, which --search-only never prunes"
 
 
@@ -44,19 +42,19 @@ def check_prunable(job: Encryption, is_recorded: bool) -> None:
     read_origins(job.out, job.key, strict=True)
 
 
-def _entries(origin: Origin) -> Iterator[tuple[int, int, bool]]:
-    return iter(origin.entries[["id", "content", "is_picture"]].tolist())
+def _entries(origin: Origin) -> list[tuple[int, int]]:
+    return origin.entries[["id", "content"]].tolist()
 
 
-class _Judge:
+class _Fate:
     """Says of each cipher file that a run did not meet whether it goes, or why it stays."""
 
     def __init__(self, job: Encryption, own: Origin, report: Report) -> None:
         self._job = job
-        self._own = {short: (content, is_picture) for short, content, is_picture in _entries(own)}
+        self._own = dict(_entries(own))
         self._others: dict[int, list[int]] = {}
         for origin in read_origins(job.out, job.key, strict=True):
-            for short, content, _ in _entries(origin) if origin[:2] != own[:2] else ():
+            for short, content in _entries(origin) if origin[:2] != own[:2] else ():
                 self._others.setdefault(short, []).append(content)
         self._present = {hash(canonical(name)) for name in _names(job.source, report)}
 
@@ -67,16 +65,14 @@ class _Judge:
         return Outcome(image_id, DONE, self._verdict(short, record, header.search_only), record.path)
 
     def _verdict(self, short: int, record: Record, search_only: bool) -> str:
-        job, (content, is_picture) = self._job, self._own[short]
+        job, content = self._job, self._own[short]
         # A folder above may now be a link, or a broken one, as to a disk that is not mounted.
         paths = itertools.accumulate(record.path.split("/"), "{}/{}".format)
         if job.source.passes_over(record.path) or any(hash(canonical(p)) in self._present for p in paths):
             return _PASSED_OVER
         if content != short_digest(record.digest) or content in self._others.get(short, ()):
             return _FOREIGN
-        # In these two cases a file that was only moved would be left with no backup.
-        if not is_picture and not job.source.all_files:
-            return _NO_PICTURES
+        # A file that was only moved would be left with no backup.
         return _WHOLE if job.options.search_only and not search_only else _GONE
 
 
@@ -87,14 +83,14 @@ def _names(source: Source, report: Report) -> Iterator[str]:
         yield entry if isinstance(entry, str) else entry.name
 
 
-def _survey(job: Encryption, own: Origin, seen: Sightings, report: Report) -> dict[str, list[Outcome]]:
+def _survey(job: Encryption, own: Origin, seen: SeenFiles, report: Report) -> dict[str, list[Outcome]]:
     """The cipher files that the run did not meet, by verdict."""
     archive, met = Archive(Path(job.out)), set(seen.entries["id"].tolist())
     archive.count(report)
-    judge, verdicts = _Judge(job, own, report), dict[str, list[Outcome]]()
+    fate_of, verdicts = _Fate(job, own, report), dict[str, list[Outcome]]()
     for image_id in archive.ids():
         if photo_of(image_id) is None and short_id(image_id) not in met:
-            outcome = attempt(judge, image_id)
+            outcome = attempt(fate_of, image_id)
             if outcome.state == DONE:
                 verdicts.setdefault(outcome.note, []).append(outcome)
             else:
@@ -111,11 +107,13 @@ def _remove(job: Encryption, ids: list[str]) -> None:
     for image_id in ids:
         for view in list(job.views_of(image_id)):
             trash.put(view)
+        (mark := deletion_mark(job.out, image_id)).parent.mkdir(exist_ok=True)
+        mark.touch()
         trash.put(image_id)
         job.unrendered.discard(image_id)
 
 
-def prune_source(job: Encryption, own: Origin | None, seen: Sightings, report: Report, *, yes: bool) -> None:
+def prune_source(job: Encryption, own: Origin | None, seen: SeenFiles, report: Report, *, yes: bool) -> None:
     """Lists the cipher files whose photos have left the source and, with `yes`, moves them to the trash.
 
     Args:

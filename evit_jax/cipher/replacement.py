@@ -1,104 +1,144 @@
-"""Decides whether what is at a photo's id may give way. An original never does unasked."""
+"""Puts a photo and its cipher file to the rule in `evit_base.versions`, and says what is to be written.
+
+The source is our side, and the cipher folder theirs. One thing is stricter than in a push: an edit looks
+just like another card's photo of that name, or a photo that has rotted, so it too waits for `--overwrite`.
+"""
 
 import os
 from collections.abc import Callable
-from enum import Enum, auto
-from pathlib import Path
+from functools import cached_property
+from typing import NamedTuple
 
 from evit_base.text import printable_name
+from evit_base.versions import Copy, Verdict, decide
 from evit_jax.cipher.codec import Record
 from evit_jax.cipher.keys import WrongKeyError, canonical
-from evit_jax.cipher.losses import Loss, cures_of_a_clash
-from evit_jax.cipher.options import Options
-from evit_jax.cipher.stored import decrypt_file, read_record
-from evit_jax.cipher.unrendered import Unrendered
+from evit_jax.cipher.options import Options, Settings
+from evit_jax.cipher.origins import Recorded
+from evit_jax.cipher.stored import Unrendered, decrypt_file, read_record
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.header import DamagedError, read_file_header
+from evit_jax.jpeg.folder import Checksums, sha256_of
+from evit_jax.jpeg.header import SEALED, DamagedError, Header
+
+STALE_CURE = (
+    "evit decrypt --overwrite into the source brings that up to date (set your own edits aside first)"
+)
 
 
-class State(Enum):
-    """What is at a photo's id. All but the first two are to be replaced."""
+class Write(NamedTuple):
+    """How a photo's cipher file is to be written.
 
-    ABSENT = auto()
-    CURRENT = auto()
-    STALE = auto()
-    #: Sealed for want of a rendition, which can now be made.
-    RENDERABLE = auto()
-
-
-_DAMAGED = "is damaged"
-_DROPPED = "holds the original, as the new one does not"
-
-
-def state_of(
-    marks: Unrendered, image_id: str, record: Record, options: Options, picture: Callable[[], object]
-) -> tuple[State, Loss | None]:
-    """Whether a photo's cipher file must be written, and what that gives up. Raises if that was not asked.
-
-    Args:
-        marks: Of the cipher folder, under the owner's key.
-        picture: Gives nothing if the photo would get no rendition.
+    Attributes:
+        replacing: There is a file at its id.
+        loss: Says of that file, as in "is damaged", why it goes to the trash. Empty if nothing is lost.
+        is_stale: That file holds a later version of the photo than the source does.
+        earlier_form: The nonce of that file, if it holds the very same photo.
     """
-    target, is_newer = f"{marks.folder}/{image_id}", False
-    if not os.path.lexists(target):
-        return State.ABSENT, None
-    cure, is_lost = "choose another output folder, or pass --overwrite to replace it", True
-    try:
-        header, stored = read_record(target, marks.key)
-    except WrongKeyError:
-        obstacle = "was encrypted under another key"
-    except DamagedError:
-        # A power cut can leave an empty file, which holds nothing to lose.
-        if os.path.getsize(target) == 0:
-            return State.STALE, None
-        obstacle = _DAMAGED
-    except (EvitError, IsADirectoryError, FileNotFoundError):
-        raise EvitError(
-            f"{printable_name(target)} is in the way, and is no cipher file of this version: "
-            "move it, or choose another output folder"
-        ) from None
-    else:
-        drops = options.search_only and options.overwrite and not header.search_only
-        dropped = Loss(_DROPPED) if drops else None
+
+    settings: Settings
+    search_only: bool
+    replacing: bool = True
+    loss: str = ""
+    is_stale: bool = False
+    earlier_form: bytes = b""
+
+
+def cures_of_a_clash(*, is_stale: bool) -> str:
+    """For a photo that differs from the one stored under its path."""
+    stale = f"the source's is the older, and after a pull {STALE_CURE}; " if is_stale else ""
+    return (
+        f"{stale}if this is another photo, as from a second card, encrypt the folder above the cards; "
+        "if it is an edit, evit encrypt --overwrite stores it and trashes the other"
+    )
+
+
+class Judge:
+    """Decides for the files of one run, whose new files get `settings`."""
+
+    def __init__(self, marks: Unrendered, checksums: Checksums, options: Options, settings: Settings) -> None:
+        self._marks, self._checksums, self._options, self._settings = marks, checksums, options, settings
+
+    @cached_property
+    def _recorded(self) -> Recorded:
+        return Recorded(self._marks.folder, self._marks.key)
+
+    def __call__(self, image_id: str, record: Record, picture: Callable[[], object]) -> Write | None:
+        """None if the file is there and sound. Raises at a conflict that `overwrite` does not settle.
+
+        Args:
+            picture: Gives nothing if the photo would get no rendition.
+        """
+        target, anew = f"{self._marks.folder}/{image_id}", Write(self._settings, self._options.search_only)
+        if not os.path.lexists(target):
+            return anew._replace(replacing=False)
+        try:
+            header, stored = read_record(target, self._marks.key)
+        except WrongKeyError:
+            return self._settle(target, anew._replace(loss="was encrypted under another key"))
+        except DamagedError:
+            # A power cut can leave an empty file, which holds nothing to lose.
+            return self._settle(target, anew._replace(loss="is damaged")) if os.path.getsize(target) else anew
+        except (EvitError, IsADirectoryError, FileNotFoundError):
+            raise EvitError(
+                f"{printable_name(target)} is in the way, and is no cipher file of this version: "
+                "move it, or choose another output folder"
+            ) from None
         if canonical(stored.path) != canonical(record.path):
-            obstacle = f"holds another photo, {printable_name(stored.path)}"
-        elif stored.digest != record.digest:
-            obstacle, is_newer = "holds another photo of that name", stored.mtime_ns > record.mtime_ns
-            cure = cures_of_a_clash(stored_is_newer=is_newer)
-        elif header.is_view:
-            return State.STALE, None
-        elif header.is_sealed and not picture():
-            return _kept(target, marks, options)
-        elif header.is_sealed and marks.has(image_id):
-            return State.RENDERABLE, dropped
-        elif dropped:
-            return State.STALE, dropped
-        elif not options.wrote(header):
-            quality = "" if header.is_sealed else f" and quality {header.quality}"
-            obstacle, is_lost = f"has scheme {header.scheme}{quality}", False
-        elif header.search_only == options.search_only:
-            return _kept(target, marks, options)
-        else:
-            return State.STALE if header.search_only else State.CURRENT, None
-    if not options.overwrite:
-        raise EvitError(f"its cipher file {printable_name(target)} {obstacle}: {cure}")
-    return State.STALE, Loss(obstacle, is_newer) if is_lost else None
+            other = f"holds another photo, {printable_name(stored.path)}"
+            return self._settle(target, anew._replace(loss=other))
+        if stored.digest != record.digest:
+            return self._other_version(image_id, record, stored, anew)
+        return anew if header.is_view else self._same_photo(image_id, header, picture)
 
+    def _other_version(self, image_id: str, record: Record, stored: Record, anew: Write) -> Write:
+        """The version that a source was last known to have is the one agreed on."""
+        agreed = [each.digest.hex() for each in (record, stored) if self._recorded.has(image_id, each.digest)]
+        verdict = decide(Copy(record.digest.hex()), Copy(stored.digest.hex()), agreed)
+        is_stale = verdict is Verdict.THEIRS or stored.mtime_ns > record.mtime_ns
+        write = anew._replace(loss="holds another photo of that name", is_stale=is_stale)
+        return self._settle(f"{self._marks.folder}/{image_id}", write, cures_of_a_clash(is_stale=is_stale))
 
-def _kept(target: str, marks: Unrendered, options: Options) -> tuple[State, Loss | None]:
-    """A file that seems to hold the photo stays, unless `overwrite` finds it damaged."""
-    try:
-        if options.overwrite:
-            decrypt_file(target, marks.key)
-    except DamagedError:
-        return State.STALE, Loss(_DAMAGED)
-    return State.CURRENT, None
+    def _same_photo(self, image_id: str, header: Header, picture: Callable[[], object]) -> Write | None:
+        """The stored file is the last agreed version, and ours is what the options make of it."""
+        options, held, target = self._options, Settings.of(header), f"{self._marks.folder}/{image_id}"
+        awaits_rendition = header.is_sealed and self._marks.has(image_id)
+        wanted = self._settings if awaits_rendition else options.applied_to(held)
+        if header.is_sealed and not wanted.is_sealed and not picture():
+            wanted = Settings(SEALED)
+        search_only = (
+            options.search_only and not wanted.is_sealed and (header.search_only or options.overwrite)
+        )
+        ours = Copy(repr((wanted, search_only)), wanted.is_sealed, search_only)
+        is_secret = header.is_sealed and not awaits_rendition
+        theirs = Copy(repr((held, header.search_only)), is_secret, header.search_only)
+        if ours.version == theirs.version:
+            theirs = theirs._replace(damaged=not self._is_sound(image_id, header))
+        verdict, write = (
+            decide(ours, theirs, [theirs.version]),
+            Write(wanted, search_only, earlier_form=header.nonce),
+        )
+        if verdict is Verdict.EQUAL:
+            return None
+        if verdict is Verdict.DROPS_ORIGINAL:
+            return self._settle(target, write._replace(loss="holds the original, as the new one does not"))
+        if verdict is Verdict.OURS and (wanted == held or awaits_rendition):
+            return write
+        return self._settle(target, write, obstacle=f"has {held}")
 
+    def _is_sound(self, image_id: str, header: Header) -> bool:
+        """A file with no checksum, as from an earlier release, gets one if its seals verify."""
+        digest = sha256_of(target := f"{self._marks.folder}/{image_id}")
+        if expected := self._checksums.expected(image_id, header.nonce, verified=True):
+            return digest == expected
+        try:
+            decrypt_file(target, self._marks.key)
+        except DamagedError:
+            return False
+        self._checksums.add(image_id, header.nonce, digest)
+        return True
 
-def is_view(path: str | Path) -> bool:
-    """Whether a file among the views is one, or what is left of one. Any other may be an only copy."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return read_file_header(file).is_view
-    except EvitError as error:
-        return isinstance(error, DamagedError)
+    def _settle(self, target: str, write: Write, cure: str = "", obstacle: str = "") -> Write:
+        if self._options.overwrite:
+            return write
+        cure = cure or "choose another output folder, or pass --overwrite to replace it"
+        raise EvitError(f"its cipher file {printable_name(target)} {obstacle or write.loss}: {cure}")

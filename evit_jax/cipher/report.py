@@ -21,6 +21,10 @@ DONE, SKIPPED, FAILED, LOCKED = "done", "skipped", "failed", "locked"
 VIEWS = "training views"
 
 
+class DiskError(EvitError):
+    """The output's disk takes no more, which would fail every file, and so ends the batch."""
+
+
 class Outcome(NamedTuple):
     """`note` is the kind of success, the kind of file skipped, or the cause of the failure."""
 
@@ -35,9 +39,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def attempt(work: Callable[[str], Outcome], name: str) -> Outcome:
-    """Turns one file's error into its outcome. A full disk would fail every file, so it ends the batch."""
+    """Turns one file's error into its outcome."""
     try:
         return work(name)
+    except DiskError:
+        raise
     except WrongKeyError as error:
         return Outcome(name, LOCKED, str(error))
     except EvitError as error:
@@ -55,9 +61,9 @@ def _cause(error: OSError, name: str) -> str:
     path, cause = str(error.filename2 or error.filename or ""), error.strerror or str(error)
     where = f"{printable_name(path)}: " if path else ""
     if error.errno in NO_ROOM:
-        raise EvitError(f"{where}{cause}: make room, then run again to finish") from None
+        raise DiskError(f"{where}{cause}: make room, then run again to finish") from None
     if error.errno == errno.EROFS:
-        raise EvitError(f"{where}{cause}: mount it for writing, then run again to finish") from None
+        raise DiskError(f"{where}{cause}: mount it for writing, then run again to finish") from None
     if error.filename2:
         return f"{where}{cause}" + (": make its folder writable" if error.errno == errno.EACCES else "")
     cure = ": get the right to it, and run again" if error.errno == errno.EACCES else ""
@@ -125,6 +131,3 @@ class Report:
 def progress(outcomes: Iterable[Outcome], total: int, verb: str) -> Iterator[Outcome]:
     """Shows a bar, on a terminal, as `outcomes` arrive."""
     yield from tqdm(outcomes, desc=verb, total=total, unit="file", disable=None, leave=False)
-
-
-printable = printable_name

@@ -1,26 +1,97 @@
-"""Finds the photos in a folder as people keep one, and accounts for everything else."""
+"""Finds the files of a folder as people keep one, and accounts for whatever is left out."""
 
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from evit_base.atomic import PARTIAL_PREFIX
-from evit_jax.cipher.exclusions import Exclusion
+from evit_base.text import printable_name
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.caches import CACHES, in_cache
-from evit_jax.jpeg.folder import LABELS, LOST_AND_FOUND
+from evit_jax.jpeg.folder import CHECKSUMS, LABELS, LOST_AND_FOUND, ORIGINS
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
 from evit_jax.jpeg.rendition import is_picture
 
+logger = logging.getLogger(__name__)
+
 FOLDER_LINKS = "links to folders"
 
+_OTHER_BACKUP = "a cipher folder, which is not encrypted again: copy it as it is, and --exclude it"
+_DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")
 # What a cipher folder holds that its name alone accounts for.
-_OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-[a-z]+/.*", re.DOTALL)
+_OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-.*", re.DOTALL)
+
+
+class Exclusion(NamedTuple):
+    """One pattern.
+
+    Attributes:
+        parts: What the first parts of a path must match.
+    """
+
+    glob: str
+    parts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, glob: str, source: Path) -> Self:
+        """It matches at any depth, unless it starts with `/`, `./` or the source's own absolute path."""
+        text = glob
+        for root in (os.path.abspath(source), os.path.realpath(source)):
+            if text.startswith(f"{root}/"):
+                text = text.removeprefix(root)
+                break
+        parts = [part for part in _parts(text) if part not in ("", ".")]
+        if not parts or ".." in parts:
+            raise EvitError(
+                f"--exclude {glob!r} names nothing inside the source: give a name, such as '*.tmp'"
+            )
+        start = [] if text.startswith(("/", "./")) else ["**"]
+        return cls(glob, (*start, *parts, *(["*"] if text.endswith("/") else [])))
+
+    @property
+    def kind(self) -> str:
+        """What its files are counted as."""
+        return f"excluded by {self.glob}"
+
+    def covers(self, path: str) -> bool:
+        """Whether it matches a relative path, or a folder above that. A folder's path ends in a slash."""
+        names = _parts(path)
+        if not names[-1] and self.parts[-1] != "*":
+            names.pop()
+        return _begins_with(names, self.parts)
+
+
+def warn_of_idle(exclusions: Iterable[Exclusion], skipped: Container[str]) -> None:
+    """A pattern that is mistyped lets through what it was meant to keep out."""
+    for exclusion in exclusions:
+        if exclusion.kind not in skipped:
+            logger.warning("warning: --exclude %r left nothing more out", exclusion.glob)
+
+
+def _parts(path: str) -> list[str]:
+    return unicodedata.normalize("NFC", path).split("/")
+
+
+def _begins_with(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    """`**` stands for any number of names. A name such as `[2020]` also matches itself."""
+    reached = {0}
+    for pattern in patterns:
+        if pattern == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            ahead = (at for at in reached if at < len(names))
+            reached = {at + 1 for at in ahead if names[at] == pattern or fnmatchcase(names[at], pattern)}
+        if not reached:
+            return False
+    return True
 
 
 class Photo(NamedTuple):
@@ -48,6 +119,11 @@ def kind_of(name: str) -> str:
     if name.startswith("._"):
         return "._*"
     return name if name == ".DS_Store" else os.path.splitext(name)[1].lower() or "with no extension"
+
+
+def is_cipher_folder(path: str) -> bool:
+    """Whether `evit encrypt` has left its records in a folder."""
+    return any(os.path.isdir(f"{path}/{record}") for record in (CHECKSUMS, ORIGINS))
 
 
 def _other_kind(entry: os.DirEntry[str]) -> str | None:
@@ -122,7 +198,11 @@ class Source:
                     for entry in entries:
                         name = prefix + entry.name
                         if entry.is_dir(follow_symlinks=False):
-                            if entry.path != self.exclude:
+                            if entry.path == self.exclude:
+                                continue
+                            if self._is_other_backup(name):
+                                yield Outcome(f"{name}/", FAILED, _OTHER_BACKUP)
+                            else:
                                 pending.append(name + "/")
                         elif kind := left_out or self.passes_over(name) or _other_kind(entry):
                             as_folder = kind == FOLDER_LINKS and self.passes_over(f"{name}/")
@@ -139,6 +219,10 @@ class Source:
                     yield Outcome(
                         prefix or "./", FAILED, f"this folder cannot be read: {error.strerror}; {cure}"
                     )
+
+    def _is_other_backup(self, name: str) -> bool:
+        """Two cipher folders in one source would back each other up without end."""
+        return self.all_files and is_cipher_folder(f"{self.root}/{name}") and not self.passes_over(f"{name}/")
 
     def files(self) -> Iterator[str]:
         """The relative paths alone."""
@@ -164,8 +248,12 @@ class Source:
                 return Outcome(name, DONE, "")
             file.seek(0)
             base = name.rpartition("/")[2]
-            if not base.startswith("._") and (is_named_as_picture(base) or is_picture(file)):
+            if base.startswith(_DESKTOPS_OWN):
+                return Outcome(name, SKIPPED, kind_of(base))
+            if is_named_as_picture(base) or is_picture(file):
                 raise EvitError("a plain picture inside the cipher folder, and not encrypted: move it out")
+        if self.all_files:
+            raise EvitError("a plain file inside the cipher folder, and not encrypted: move it out")
         return Outcome(name, SKIPPED, kind_of(base))
 
     def read(self, name: str) -> tuple[bytes, int] | Outcome:
@@ -173,13 +261,13 @@ class Source:
         found = self.take(name)
         return found if isinstance(found, Outcome) else (found.data, found.mtime_ns)
 
-    def take(self, name: str, *, wanted: bool = False) -> Photo | Outcome:
-        """A picture, or any file that is `wanted` or was given alone; else the outcome of skipping it."""
+    def take(self, name: str) -> Photo | Outcome:
+        """A picture, a file that was given alone or, with `all_files`, any; else the outcome of a skip."""
         base = name.rpartition("/")[2]
         named = is_meant_as_photo(base)
         with open(f"{self.root}/{name}", "rb", buffering=0 if named else -1) as file:
             picture = named or is_picture(file)
-            if not (picture or wanted or self.all_files or self.only is not None):
+            if not (picture or self.all_files or self.only is not None):
                 return Outcome(name, SKIPPED, kind_of(base))
             status = os.fstat(file.fileno())
             if status.st_size > MAX_ORIGINAL_BYTES:
@@ -193,7 +281,69 @@ class Source:
         if is_cipher(data):
             if self.only is not None:
                 raise EvitError("already a cipher file: give the photo")
-            return Outcome(name, SKIPPED, "cipher files")
+            if not self.all_files:
+                return Outcome(name, SKIPPED, "cipher files")
+            picture = False
         return Photo(
             name, data, status.st_mtime_ns, picture, (status.st_ino << 20 ^ status.st_ctime_ns) % 2**64
         )
+
+
+def _would_take(source: Source, entry: os.DirEntry[str]) -> bool:
+    wanted = source.all_files or is_meant_as_photo(entry.name)
+    # The system's own files, which may never answer, claim to be empty.
+    if not entry.stat().st_size:
+        return wanted
+    with open(entry.path, "rb") as file:
+        if is_cipher(file.read(HEADER_BYTES)):
+            return source.all_files
+        file.seek(0)
+        return wanted or is_picture(file)
+
+
+def _first_behind(source: Source, link: str) -> str | None:
+    """The first path under a link that would be encrypted. Raises OSError where it cannot tell."""
+    accounted_for = [folder for folder in (source.root, source.exclude) if folder]
+
+    def is_outside(real: str) -> bool:
+        return not any(map(Path(real).is_relative_to, accounted_for))
+
+    pending, visited = [(f"{link}/", f"{source.root}/{link}")], set()
+    while pending:
+        prefix, path = pending.pop()
+        if (real := os.path.realpath(path)) in visited or not is_outside(real) or source.passes_over(prefix):
+            continue
+        visited.add(real)
+        if os.path.basename(real) == LOST_AND_FOUND and not os.access(real, os.R_OK):
+            continue
+        with os.scandir(real) as entries:
+            for entry in entries:
+                name = prefix + entry.name
+                if os.path.isdir(entry.path):
+                    pending.append((f"{name}/", entry.path))
+                elif (
+                    os.path.isfile(entry.path)
+                    and not source.passes_over(name)
+                    and is_outside(os.path.realpath(entry.path))
+                    and _would_take(source, entry)
+                ):
+                    return name
+    return None
+
+
+def check_link(source: Source, outcome: Outcome) -> Outcome:
+    """`outcome`, unless that skips a link with something to back up behind it: then a failure."""
+    if outcome.state != SKIPPED or outcome.note != FOLDER_LINKS:
+        return outcome
+    try:
+        if (first := _first_behind(source, outcome.name)) is None:
+            return outcome
+        found = f"such as {printable_name(first)}"
+    except OSError as error:
+        found = f"which cannot all be read ({error.strerror})"
+    target = printable_name(os.path.realpath(f"{source.root}/{outcome.name}"))
+    cause = (
+        f"a link to a folder is not followed, so the files behind it, {found}, are not backed up "
+        f"with this source: encrypt {target} too, and --exclude the link"
+    )
+    return Outcome(outcome.name, FAILED, cause)

@@ -1,11 +1,14 @@
-"""Cipher files on disk: their names, and reading no more of one than a job needs."""
+"""Cipher files on disk: their ids, reading no more of one than a job needs, and writing them."""
 
 import gzip
 import hashlib
 import os
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from evit_base.atomic import replace_file
 from evit_base.staging import store
@@ -19,13 +22,23 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     LABELS,
     LABELS_AGREED,
+    PASSED_OVER,
     SEALED_LABELS,
+    VIEWS,
     Checksums,
     CipherFiles,
     agreed_labels,
     check_complete,
+    iter_cipher_ids,
 )
 from evit_jax.jpeg.header import Header, check_length, read_file_header, read_header
+from evit_jax.jpeg.ids import check_id
+
+_MAX_NAME_BYTES = 255
+# Of a path's 4,096, the rest are for the cipher folder, and the views' or the trash's folders in it.
+_MAX_KEPT_BYTES = 3072
+
+UNRENDERED = ".evit-unrendered"
 
 
 def opaque_id(key: OwnerKey, path: str) -> str:
@@ -38,6 +51,24 @@ def kept_id(path: str) -> str:
     return unicodedata.normalize("NFC", path if path.endswith(".jpg") else path + ".jpg")
 
 
+def _is_fit(image_id: str, parts: list[str]) -> bool:
+    try:
+        encoded = check_id(image_id).encode()
+    except EvitError:
+        return False
+    longest = max(map(len, encoded.split(b"/")))
+    return parts[0] != LABELS and len(encoded) <= _MAX_KEPT_BYTES and longest <= _MAX_NAME_BYTES
+
+
+def id_keeping_name(folder: str, key: OwnerKey, path: str) -> str:
+    """`kept_id`, or the opaque id if that is unfit, unless an earlier release has stored a file under it."""
+    parts = (image_id := kept_id(path)).split("/")
+    is_reserved = parts[0] == VIEWS or any(part.startswith(PASSED_OVER) for part in parts)
+    if not is_reserved and (_is_fit(image_id, parts) or os.path.isfile(f"{folder}/{image_id}")):
+        return image_id
+    return opaque_id(key, path)
+
+
 def check_place(key: Key, image_id: str, record: Record) -> None:
     """Raises if a cipher file lies under the opaque id of another photo, as when a server swaps two."""
     name = os.path.basename(image_id)
@@ -45,6 +76,21 @@ def check_place(key: Key, image_id: str, record: Record) -> None:
         own = opaque_id(key, record.path)
         if name not in (own, os.path.basename(kept_id(record.path))):
             raise EvitError(f"it holds {printable_name(record.path)}, whose id is {own}: give it that name")
+
+
+def header_of(path: str | Path) -> Header | None:
+    """None if there is no cipher file whose header can be read."""
+    with suppress(OSError, EvitError), open(path, "rb", buffering=0) as file:
+        return read_file_header(file)
+    return None
+
+
+def headers_in(folder: str | Path) -> Iterator[tuple[str, Header]]:
+    """Each id of a cipher folder with its header, where that can be read."""
+    with suppress(OSError):
+        for image_id in iter_cipher_ids(folder, []):
+            if header := header_of(f"{folder}/{image_id}"):
+                yield image_id, header
 
 
 def read_record(path: str | Path, key: Key) -> tuple[Header, Record]:
@@ -123,3 +169,34 @@ class Archive(CipherFiles):
         if not total:
             raise EvitError(f"{self.folder} holds no cipher files: give a folder that evit encrypt wrote")
         return total
+
+
+class Unrendered(NamedTuple):
+    """Marks the files that were sealed for want of a rendition, which alone may get one unasked.
+
+    Their bytes are those of a file that was sealed on purpose, and that one must never become keyless.
+    Each mark is an empty file, so that workers and shards need no lock.
+    """
+
+    folder: str | Path
+    key: OwnerKey
+
+    def _mark(self, image_id: str) -> str:
+        return f"{self.folder}/{UNRENDERED}/{self.key.hash('unrendered/1', canonical(image_id))[:16].hex()}"
+
+    def has(self, image_id: str) -> bool:
+        return os.path.exists(self._mark(image_id))
+
+    def add(self, image_id: str) -> None:
+        Path(self.folder, UNRENDERED).mkdir(exist_ok=True)
+        Path(self._mark(image_id)).touch()
+
+    def discard(self, image_id: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._mark(image_id))
+
+    def carry(self, new: "Unrendered", new_ids: Mapping[str, str]) -> None:
+        """Marks the same files in a folder under another key."""
+        if Path(self.folder, UNRENDERED).is_dir():
+            for image_id in filter(self.has, new_ids):
+                new.add(new_ids[image_id])

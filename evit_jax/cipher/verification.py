@@ -2,24 +2,25 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from evit_base.text import printable_name
 from evit_base.workers import Workers
+from evit_jax.cipher.batch import dataset_files
 from evit_jax.cipher.datasets import find_dataset
-from evit_jax.cipher.exclusions import warn_of_idle
-from evit_jax.cipher.keys import Key, canonical
-from evit_jax.cipher.links import check_link
-from evit_jax.cipher.losses import cures_of_a_clash
+from evit_jax.cipher.keys import Key, OwnerKey, canonical
+from evit_jax.cipher.replacement import cures_of_a_clash
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, progress
-from evit_jax.cipher.sources import Photo, Source
+from evit_jax.cipher.sources import Photo, Source, check_link, warn_of_idle
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import photo_of
+from evit_jax.jpeg.folder import SEALED_LABELS, photo_of
+from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +45,12 @@ def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
     return Outcome(image_id, DONE, VERIFIED if held[1] else SEARCH_ONLY, (canonical(photo.record.path), held))
 
 
-def _digest(source: Source, file: tuple[str, bool]) -> Outcome:
-    """A file that is stored is compared, picture or not."""
-    name, is_stored = file
-    return attempt(lambda _: _digest_of(source.take(name, wanted=is_stored)), name)
-
-
-def _digest_of(found: Photo | Outcome) -> Outcome:
-    if isinstance(found, Outcome):
-        return found
-    return Outcome(found.name, DONE, "", (hashlib.sha256(found.data).digest(), found.mtime_ns))
+def _digest(source: Source, file: str | Photo | Outcome) -> Outcome:
+    if isinstance(file, str):
+        return attempt(lambda name: _digest(source, source.take(name)), file)
+    if isinstance(file, Outcome):
+        return file
+    return Outcome(file.name, DONE, "", (hashlib.sha256(file.data).digest(), file.mtime_ns))
 
 
 def _judged(found: Outcome, held: list[tuple[bytes, bool, int]] | None) -> Outcome:
@@ -65,27 +62,19 @@ def _judged(found: Outcome, held: list[tuple[bytes, bool, int]] | None) -> Outco
     elif equal:
         cause = "not backed up: its cipher file is search-only; run evit encrypt without --search-only"
     else:
-        cures = cures_of_a_clash(stored_is_newer=any(time > mtime_ns for _, _, time in held))
+        cures = cures_of_a_clash(is_stale=any(time > mtime_ns for _, _, time in held))
         cause = f"changed: it differs from its cipher file; {cures}"
     return Outcome(found.name, FAILED, cause)
 
 
 def _compare(source: Source, stored: Held, report: Report, workers: Workers) -> None:
-    unseen = set(stored)
-
-    def files() -> Iterator[tuple[str, bool]]:
-        for entry in chain(source.strays(), source.walk()):
-            if isinstance(entry, Outcome):
-                unseen.discard(canonical(entry.name))
-                report.add(check_link(source, entry))
-            else:
-                yield entry, canonical(entry) in stored
-
-    if dataset := find_dataset(source):
-        total, outcomes = sum(dataset.counts.values()), (_digest_of(found) for found in dataset.photos())
+    unseen, dataset, source = set(stored), find_dataset(source), replace(source, all_files=True)
+    if dataset:
+        total = sum(dataset.counts.values())
+        outcomes = (_digest(source, file) for file in dataset_files(dataset, Shard()))
     else:
         total = sum(1 for _ in source.files())
-        outcomes = workers.map(partial(_digest, source), files(), total)
+        outcomes = workers.map(partial(_digest, source), chain(source.strays(), source.walk()), max(total, 1))
     with closing(outcomes):
         for outcome in progress(outcomes, total, "comparing"):
             unseen.discard(path := canonical(outcome.name))
@@ -107,13 +96,13 @@ def verify_tree(
     exclude: Iterable[str] = (),
     all_files: bool = False,
 ) -> Report:
-    """Opens every cipher file in memory. With `source`, also fails each photo whose original is not there.
+    """Opens every cipher file in memory. With `source`, also fails each file whose original is not there.
 
     Every problem is logged: see the report's `ok`.
 
     Args:
         exclude: Patterns of the source's files and folders to skip, as in `encrypt_tree`.
-        all_files: Also fail for files that are no pictures. Those that are stored are always compared.
+        all_files: Compare a dataset's files as they are, and not the pictures in them.
     """
     if source is None and (exclude or all_files):
         raise EvitError("--exclude and --all-files choose among the photos: give those with --source")
@@ -126,11 +115,13 @@ def verify_tree(
             report.add(outcome)
             if photos and outcome.value:
                 stored.setdefault(outcome.value[0], []).append(outcome.value[1])
+    if isinstance(key, OwnerKey) and report.done and archive.only is None and archive.holds(SEALED_LABELS):
+        labels = work(SEALED_LABELS)
+        if labels.state != DONE:
+            report.add(labels)
     report.settle_locked(key)
     # Under a wrong key every photo would be called missing.
     if photos and (report.done or not report.locked):
         _compare(photos, stored, report, workers)
-    report.log(
-        "; skipped files were not compared, and may not be backed up" if photos and report.skipped else ""
-    )
+    report.log()
     return report

@@ -13,8 +13,8 @@ from tqdm import tqdm
 from evit_base.staging import writing_into
 from evit_base.text import printable, printable_name
 from evit_jax.cipher.codec import Decrypted, decrypt_bytes
+from evit_jax.cipher.decryption import Restoration, stage_photo
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
-from evit_jax.cipher.restoration import Restoration, stage_photo
 from evit_jax.cipher.stored import check_place
 from evit_jax.client.results_page import Card, card_of, write_results_page
 from evit_jax.errors import EvitError

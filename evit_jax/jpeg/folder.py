@@ -29,6 +29,8 @@ Unreadable = list[tuple[str, OSError]]
 LABELS = "labels.csv"
 VIEWS = "evit-views"
 SHARDS = ".evit-shards"
+ORIGINS = ".evit-origins"
+DELETED = ".evit-deleted"
 CHECKSUMS = ".evit-checksums"
 #: The id of the sealed copy of labels.csv. It is a cipher file, but no photo, so no listing has it.
 SEALED_LABELS = ".evit-labels"
@@ -39,7 +41,9 @@ LOST_AND_FOUND = "lost+found"
 PASSED_OVER = (".evit-", "._")
 
 _VIEW_ID = re.compile(rf"{VIEWS}/[0-9]+/(.+)", re.DOTALL)
-_CHECKSUM = np.dtype([("id", "<u8"), ("nonce", "u1", 32), ("sha256", "V32"), ("crc", ">u4")])
+_ENTRY = np.dtype([("id", ">u8"), ("nonce", "u1", 32), ("kind", "u1"), ("value", "V32"), ("crc", ">u4")])
+# An entry's value is a SHA-256 from a server, one from the key's holder, or the nonce of an earlier form.
+_CLAIMED, _VERIFIED, _EARLIER_FORM = range(3)
 _MARKER = re.compile(r"([0-9]{1,5})-of-([1-9][0-9]{0,4})")
 
 
@@ -218,11 +222,16 @@ def short_id(image_id: str) -> int:
     return int.from_bytes(hashlib.sha256(name).digest()[:8])
 
 
+def deletion_mark(folder: str | Path, image_id: str) -> Path:
+    """The empty file which says that an id was deleted on purpose, and not lost. It outlives the trash."""
+    return Path(folder, DELETED, f"{short_id(image_id):016x}")
+
+
 class Checksums:
     """The SHA-256 that each version of a folder's files had when it was sound. It takes no key.
 
     An entry stays true whatever becomes of its file, so none is ever changed. Each writer appends to a file
-    of its own, and needs no lock.
+    of its own, and needs no lock. Answers come from the entries as they were at the first question.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -231,34 +240,58 @@ class Checksums:
 
     @cached_property
     def _entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As they were at the first question; then their ids, sorted, and the order that sorts them."""
+        """The entries, their ids in order, and the rows that have those."""
         packed = bytearray()
         for path in self._own.parent.glob("1-*"):
             data = path.read_bytes()
-            packed += data[: len(data) - len(data) % _CHECKSUM.itemsize]
-        entries = np.frombuffer(packed, _CHECKSUM)
-        ids = entries["id"].byteswap()
-        order = np.argsort(ids)
-        return entries, ids[order], order
+            packed += data[: len(data) - len(data) % _ENTRY.itemsize]
+        entries = np.frombuffer(packed, _ENTRY)
+        rows = np.argsort(ids := entries["id"].astype(np.uint64))
+        return entries, ids[rows], rows
 
-    def expected(self, image_id: str, nonce: bytes) -> str | None:
-        """The SHA-256, in hex, of the file with this id and this nonce in its header, if it is known."""
-        entries, ids, order = self._entries
+    def _values(self, image_id: str, nonce: bytes, kind: int) -> Iterator[bytes]:
+        entries, ids, rows = self._entries
         short = np.uint64(short_id(image_id))
-        for entry in entries[order[ids.searchsorted(short) : ids.searchsorted(short, "right")]]:
+        for entry in entries[rows[ids.searchsorted(short) : ids.searchsorted(short, "right")]]:
             # The nonce itself may have rotted. Those of two versions hardly ever share eight bytes.
             is_version = np.count_nonzero(entry["nonce"] == np.frombuffer(nonce, np.uint8)) >= 8
-            if is_version and zlib.crc32(entry.tobytes()[:-4]) == entry["crc"]:
-                return entry["sha256"].tobytes().hex()
-        return None
+            if is_version and entry["kind"] == kind and zlib.crc32(entry.tobytes()[:-4]) == entry["crc"]:
+                yield entry["value"].tobytes()
 
-    def add(self, image_id: str, nonce: bytes, sha256: str) -> None:
-        """Records a sound file. Call it before the file gets its name, so that a kill leaves none out."""
-        entry = short_id(image_id).to_bytes(8) + nonce + bytes.fromhex(sha256)
+    def _append(self, image_id: str, nonce: bytes, kind: int, value: bytes) -> None:
+        entry = short_id(image_id).to_bytes(8) + nonce + bytes([kind]) + value
         if not self._own.exists():
             self._own.parent.mkdir(exist_ok=True)
         with self._own.open("ab", buffering=0) as file:
             file.write(entry + zlib.crc32(entry).to_bytes(4))
+
+    def expected(self, image_id: str, nonce: bytes, *, verified: bool = False) -> str | None:
+        """The SHA-256, in hex, of the file with this id and this nonce in its header, if it is known.
+
+        One that was recorded with the key wins, and with `verified` no other will do.
+        """
+        kinds = (_VERIFIED,) if verified else (_VERIFIED, _CLAIMED)
+        return next((value.hex() for kind in kinds for value in self._values(image_id, nonce, kind)), None)
+
+    def add(self, image_id: str, nonce: bytes, sha256: str, *, verified: bool = True) -> None:
+        """Records a file. Call it before the file gets its name, so that a kill leaves none out.
+
+        Args:
+            verified: A key has made or opened the file, so it is not only a server that calls it sound.
+        """
+        self._append(image_id, nonce, _VERIFIED if verified else _CLAIMED, bytes.fromhex(sha256))
+
+    def add_earlier_form(self, image_id: str, nonce: bytes, earlier: bytes) -> None:
+        """Records that a file replaces one of the very same original, as under another scheme."""
+        self._append(image_id, nonce, _EARLIER_FORM, earlier)
+
+    def earlier_forms(self, image_id: str, nonce: bytes) -> set[str]:
+        """The versions that a file has so replaced, directly or not: each nonce's first half, in hex."""
+        found, pending = {nonce}, [nonce]
+        while pending:
+            pending += (new := set(self._values(image_id, pending.pop(), _EARLIER_FORM)) - found)
+            found |= new
+        return {earlier[:16].hex() for earlier in found - {nonce}}
 
 
 def shard_marker(folder: str | Path, index: int, count: int) -> Path:

@@ -15,8 +15,8 @@ SCHEMES = ("paper", "shuffled")
 SEALED = "sealed"
 ALL_SCHEMES = (*SCHEMES, SEALED)
 SEALED_CAUSE = (
-    "so there is nothing to search without a key: "
-    "make a sealed index with evit index CIPHER INDEX --key KEY --model siglip"
+    "so there is nothing to read without a key: for keyless files, encrypt into another folder with "
+    "--scheme shuffled; or make a sealed index with evit index CIPHER INDEX --key KEY --model siglip"
 )
 # Of keyless files, where those are asked for with no scheme.
 DEFAULT_SCHEME = "shuffled"

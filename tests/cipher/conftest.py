@@ -3,7 +3,9 @@ import io
 import pytest
 
 from evit_jax.cipher.keys import OwnerKey, save_key
-from evit_jax.cipher.origins import ORIGINS
+from evit_jax.jpeg.folder import CHECKSUMS, DELETED, LABELS_AGREED, ORIGINS, SEALED_LABELS
+
+RECORDS = {CHECKSUMS, DELETED, LABELS_AGREED, ORIGINS, SEALED_LABELS}
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +24,17 @@ def key_file(tmp_path_factory, key):
 def run(evit, key_file):
     """Runs a command with the owner's key."""
     return lambda *arguments: evit(*arguments, "--key", key_file)
+
+
+@pytest.fixture
+def keyless(run):
+    """Runs `encrypt` under the scheme `shuffled`, unless the flags name another."""
+    return lambda *arguments: run("encrypt", "--scheme", "shuffled", *arguments)
+
+
+@pytest.fixture
+def cipher(tmp_path):
+    return tmp_path / "cipher"
 
 
 @pytest.fixture(scope="session")
@@ -53,9 +66,9 @@ def folder_of(tmp_path):
 
 @pytest.fixture(scope="session")
 def contents():
-    """Every file under a folder, hidden ones too but for the record of sources, by relative path."""
+    """Every file under a folder, hidden ones too but for a cipher folder's records, by relative path."""
     return lambda folder: {
         path.relative_to(folder).as_posix(): path.read_bytes()
         for path in folder.rglob("*")
-        if path.is_file() and path.parent.name != ORIGINS
+        if path.is_file() and not RECORDS & {path.name, path.parent.name}
     }

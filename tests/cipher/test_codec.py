@@ -71,7 +71,7 @@ def test_features_depend_on_the_key_only_through_the_order(jpegs):
     lengths, huffman = read_features(encrypt_query(jpegs[0], "paper"))
     np.testing.assert_equal(read_features(encrypt_query(jpegs[0], "paper")), (lengths, huffman))
     for key in (OwnerKey(bytes(32)), OwnerKey(b"k" * 32)):
-        data = encrypt_bytes(jpegs[0], key)
+        data = encrypt_bytes(jpegs[0], key, scheme="shuffled")
         order = mcu_order(key.image_key(read_header(data)))
         np.testing.assert_equal(read_features(data), (lengths[order], huffman))
 

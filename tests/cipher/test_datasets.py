@@ -95,7 +95,7 @@ def test_members_that_are_undecodable_cached_or_excluded(run, cipher, noise, res
     others = {"a.cls": b"cat", "b.cls": b"dog", "@eaDir/a.jpg/M.jpg": noise[1], "c.png": noise[2]}
     tar = write_tar(tmp_path / "set.tar", sorted((kept | others).items()))
     for command in (["encrypt", tar, cipher], ["verify", cipher, "--source", tar]):
-        result = run(*command, "--exclude", "*.png")
+        result = run(*command, "--exclude", "*.png", *["--scheme", "shuffled"] * (command[0] == "encrypt"))
         assert (result.status, "1 in thumbnail caches, 1 excluded by *.png" in result.err) == (0, True)
     assert restored() == {f"set.tar/{name}": data for name, data in kept.items()}
     assert labels_of("cat") == {"set.tar/a.jpg": ("cat", None)}
@@ -202,9 +202,11 @@ def flipped(at):
 )
 def test_a_damaged_file_is_named_and_the_rest_are_done(run, published, cipher, file, damage):
     (published / file).write_bytes(damage((published / file).read_bytes()))
-    status, _, err = run("encrypt", published, cipher)
+    status, _, err = run("encrypt", published, cipher, "--scheme", "shuffled")
     assert (status, err.startswith(file), "1 failed" in err, len(err.splitlines())) == (1, True, True, 2)
-    assert len(read_labels(cipher / "labels.csv").files) == len(cipher_ids(cipher)) >= 21
+    # Records that have lost their description are sealed as they are.
+    unread = 2 * file.endswith("dataset_info.json")
+    assert len(read_labels(cipher / "labels.csv").files) == len(cipher_ids(cipher)) - unread >= 21
 
 
 def test_a_row_without_bytes_is_not_fetched_and_other_pictures_are_named(
@@ -240,12 +242,11 @@ def test_other_labels_or_none_take_the_place_of_its_own(run, noise, tmp_path, ci
 
 
 @pytest.mark.parametrize("name", ["holiday.jpg", "scans/no-ending", "picture.tar"])
-def test_a_folder_with_a_photo_is_no_dataset(run, published, noise, cipher, restored, name):
+def test_a_folder_with_a_photo_is_no_dataset(run, published, noise, cipher, restored, contents, name):
     (published / "scans").mkdir()
     (published / name).write_bytes(noise[0])
-    status, _, err = run("encrypt", published, cipher)
-    assert (status, "read only when given alone" in err) == (0, True)
-    assert restored() == {name: noise[0]}
+    assert run("encrypt", published, cipher).status == 0
+    assert restored() == contents(published)
     assert not (cipher / "labels.csv").exists()
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.catalogue import list_photos, share_images
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
+from evit_jax.cipher.decryption import Restoration, stage_photo
 from evit_jax.cipher.keys import OwnerKey, load_key, save_key
-from evit_jax.cipher.restoration import Restoration, stage_photo
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.errors import EvitError
 
@@ -24,7 +24,7 @@ def photos(folder_of, jpegs):
 
 @pytest.fixture
 def cipher(photos, key, tmp_path):
-    encrypt_tree(photos, tmp_path / "cipher", key)
+    encrypt_tree(photos, tmp_path / "cipher", key, Options("shuffled"))
     return tmp_path / "cipher"
 
 
@@ -40,6 +40,15 @@ def test_a_wrong_key_gets_one_line(command, evit, cipher, back, tmp_path):
     (line,) = result.err.splitlines()
     assert (result.status, result.out, back.exists()) == (1, "", False)
     assert "wrong key" in line
+
+
+def test_only_the_owner_can_read_what_is_restored(run, cipher, back):
+    umask = os.umask(0)
+    try:
+        assert run("decrypt", cipher, back / "new").status == 0
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o777 for path in (back, *back.rglob("*"))} == {0o600, 0o700}
 
 
 def test_a_damaged_file_is_named_and_the_rest_come_back(run, key, photos, cipher, back, contents):
@@ -118,7 +127,12 @@ def test_verify_names_what_is_missing_or_changed(run, photos, cipher, folder_of,
     (photos / "b" / "c.jpg").unlink()
     before, result = contents(tmp_path), run("verify", cipher, "--source", photos)
     assert (result.status, contents(tmp_path)) == (1, before)
-    for line in ("a.jpg: changed", "new.jpg: missing", "b/c.jpg: missing from the source", "1 .txt"):
+    for line in (
+        "a.jpg: changed",
+        "new.jpg: missing",
+        "b/c.jpg: missing from the source",
+        "notes.txt: missing",
+    ):
         assert line in result.err
 
 

@@ -1,21 +1,16 @@
 import os
+import shutil
 
 import pytest
 
 from evit_base.trash import Trash
-from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.jpeg.folder import cipher_ids, photo_of
+from evit_jax.jpeg.folder import CHECKSUMS, cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
 from input_pipeline.labels import read_table
 
 
-@pytest.fixture
-def cipher(tmp_path):
-    return tmp_path / "cipher"
-
-
-def test_a_folder_as_people_keep_it(run, folder_of, jpegs, saved, make_photo, tmp_path, contents):
+def test_a_folder_as_people_keep_it(run, keyless, folder_of, jpegs, saved, make_photo, tmp_path, contents):
     names = ["A.JPG", "no extension", "wrong.txt", "café/東京.jpeg", "cafe\u0301 2/x.jpg", "n" * 251 + ".jpg"]
     names += [".hidden.jpg", "line\nbreak.jpg", os.fsdecode(b"latin\xe9.jpg"), "-dash.jpg", "back\\slash.jpg"]
     pictures = dict(zip(names, jpegs, strict=False)) | {"really-png.jpg": saved(make_photo(), "PNG")}
@@ -24,42 +19,42 @@ def test_a_folder_as_people_keep_it(run, folder_of, jpegs, saved, make_photo, tm
         ".DS_Store": b"\0\0\0\1Bud1",
         "._A.JPG": b"\0\5\x16\7",
         "BMW.txt": b"BMW and P1",
+        "clip.MOV": b"\0\0\0\x14ftypqt  ",
     }
-    photos = folder_of(pictures | others | {"clip.MOV": b"\0\0\0\x14ftypqt  "})
-    os.truncate(photos / "clip.MOV", 3 << 30)
+    photos = folder_of(pictures | others)
     os.mkfifo(photos / "pipe.jpg")
     for name, target in {"loop": ".", "up": "..", "self.jpg": "self.jpg", "linked.jpg": "A.JPG"}.items():
         (photos / name).symlink_to(target)
     os.utime(photos / "A.JPG", ns=(0, 1_234_567_890_123_456_789))
-    for summary in ("13 encrypted", "13 already done"):
-        result = run("encrypt", photos, photos / "inside")
+    for counts in (("13 encrypted", "5 other files sealed"), ("18 already done",)):
+        result = keyless(photos, photos / "inside")
         assert result.status == 0
-        assert result.err.startswith(f"{summary}, 9 files skipped (")
-    assert all(kind in result.err for kind in ("1 .mov", "1 .xmp", "1 ._*", "2 links to", "not backed up"))
+        assert all(count in result.err for count in (*counts, "4 files skipped", "2 links to"))
     assert run("decrypt", photos / "inside", tmp_path / "back").status == 0
-    assert contents(tmp_path / "back") == pictures | {"linked.jpg": jpegs[0]}
+    assert contents(tmp_path / "back") == pictures | others | {"linked.jpg": jpegs[0]}
     assert (tmp_path / "back" / "A.JPG").stat().st_mtime_ns == 1_234_567_890_123_456_789
-    assert len(run("list", photos / "inside").out.splitlines()) == 15
-    assert "13 cipher files" in run("encrypt", photos, tmp_path / "again").err
+    assert len(run("list", photos / "inside").out.splitlines()) == 20
 
 
-def test_the_owners_files_in_the_output_folder_are_accounted_for(run, folder_of, jpegs, saved, make_photo):
+def test_the_owners_files_in_the_output_folder_are_accounted_for(
+    run, keyless, folder_of, jpegs, saved, make_photo
+):
     photos = folder_of({"a.jpg": jpegs[0], "old/x/b.png": saved(make_photo(), "PNG"), "old/clip.mov": b"x"})
     for result in (
-        run("encrypt", photos, photos / "old", "--views", "1", "--keep-names"),
+        keyless(photos, photos / "old", "--views", "1", "--keep-names"),
         run("verify", photos / "old", "--source", photos),
     ):
         assert result.status == 1
         assert "old/x/b.png: a plain picture inside the cipher folder" in result.err
-        assert "1 failed, 1 file skipped (1 .mov)" in result.err
+        assert "old/clip.mov: a plain file inside the cipher folder" in result.err
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("empty cipher", "holds no files"),
-        ("notes cipher", "holds no photos"),
-        ("notes/a.txt cipher", "not an image"),
+        ("notes cipher --search-only", "holds no photos"),
+        ("notes/a.txt cipher --search-only", "not an image"),
         ("absent cipher", "no such photo"),
         ("photos photos", "inside the cipher folder"),
         ("photos notes/a.txt", "must be a folder"),
@@ -92,29 +87,31 @@ def test_a_mistake_gets_one_line(arguments, message, run, folder_of, jpegs, tmp_
     assert not (tmp_path / "cipher").exists()
 
 
-def test_kept_names_and_their_collisions(run, folder_of, jpegs, cipher):
+def test_kept_names_and_their_collisions(keyless, folder_of, jpegs, cipher):
     fine = ["a/b.jpg", "c.png", "D.JPG", "e\u0301e.jpg"]
     refused = ["x.png", "x.png.jpg", "\u00e9.jpg", "e\u0301.jpg"]
-    result = run("encrypt", folder_of(dict(zip(fine + refused, jpegs, strict=False))), cipher, "--keep-names")
+    result = keyless(folder_of(dict(zip(fine + refused, jpegs, strict=False))), cipher, "--keep-names")
     assert (result.status, result.err.count("collides")) == (1, 4)
     assert "4 encrypted, 4 failed" in result.err
     assert cipher_ids(cipher) == ["D.JPG.jpg", "a/b.jpg", "c.png.jpg", "\u00e9e.jpg"]
 
 
-def test_another_photo_at_one_path_needs_overwrite(run, folder_of, saved, make_photo, cipher, contents):
+def test_another_photo_at_one_path_needs_overwrite(
+    run, keyless, folder_of, saved, make_photo, cipher, contents
+):
     cards = [folder_of({"IMG_0001.bmp": saved(make_photo(0, n), "BMP")}, f"card{n}") for n in range(2)]
     for card in cards:
         os.utime(card / "IMG_0001.bmp", (0, 0))
-    run("encrypt", cards[0], cipher, "--views", 2)
-    before, result = contents(cipher), run("encrypt", cards[1], cipher)
+    keyless(cards[0], cipher, "--views", 2)
+    before, result = contents(cipher), keyless(cards[1], cipher)
     assert (result.status, contents(cipher)) == (1, before)
     assert "another photo" in result.err
-    assert run("encrypt", cards[1], cipher, "--overwrite").status == 0
+    assert keyless(cards[1], cipher, "--overwrite").status == 0
     assert len(cipher_ids(cipher)) == 1, "the old photo's views are gone"
     assert run("verify", cipher, "--source", cards[1]).status == 0
 
 
-def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder_of, jpegs, cipher):
+def test_a_stored_original_is_added_freely_and_never_dropped_unasked(keyless, folder_of, jpegs, cipher):
     photos = folder_of({"a.jpg": jpegs[0]})
     for flags, search_only in [
         ("--search-only", True),
@@ -122,39 +119,36 @@ def test_a_stored_original_is_added_freely_and_never_dropped_unasked(run, folder
         ("--search-only", False),
         ("--search-only --overwrite", True),
     ]:
-        assert run("encrypt", photos, cipher, *flags.split()).status == 0
+        assert keyless(photos, cipher, *flags.split()).status == 0
         assert [read_header((cipher / id_).read_bytes()).search_only for id_ in cipher_ids(cipher)] == [
             search_only
         ]
 
 
-def test_other_settings_or_another_key_are_pointed_out(run, evit, folder_of, jpegs, cipher, tmp_path):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_damaged_cipher_file_is_mended(has_checksums, keyless, folder_of, jpegs, cipher, contents):
     photos = folder_of({"a.jpg": jpegs[0]})
-    assert "outlines" in run("encrypt", photos, cipher, "--scheme", "paper", "--keep-names").err
-    assert "has scheme paper" in run("encrypt", photos, cipher, "--keep-names").err
-    save_key(OwnerKey.generate(), tmp_path / "other")
-    result = evit("encrypt", photos, cipher, "--keep-names", "--key", tmp_path / "other")
-    assert (result.status, result.err.count("another key")) == (1, 2)
-
-
-def test_a_damaged_cipher_file_is_mended(run, folder_of, jpegs, cipher, contents):
-    photos = folder_of({"a.jpg": jpegs[0]})
-    run("encrypt", photos, cipher, "--keep-names")
+    keyless(photos, cipher, "--keep-names")
     good = contents(cipher)["a.jpg"]
-    for damaged, flags in [(b"", []), (good[:-9], ["--overwrite"]), (good[:-9] + bytes(9), ["--overwrite"])]:
+    for damaged, is_unknown in [(b"", False), (good[:-9], True), (good[:-9] + bytes(9), False)]:
         (cipher / "a.jpg").write_bytes(damaged)
-        assert run("encrypt", photos, cipher, "--keep-names", *flags).status == 0
-        trashed = [item.path.read_bytes() for item in Trash(cipher).items()]
-        assert trashed == ([damaged] if damaged else [])
+        if not has_checksums:
+            shutil.rmtree(cipher / CHECKSUMS)
+        assert keyless(photos, cipher, "--keep-names").status == is_unknown
+        if is_unknown:
+            assert keyless(photos, cipher, "--keep-names", "--overwrite").status == 0
+        assert [item.path.read_bytes() for item in Trash(cipher).items()] == [damaged] * is_unknown
         Trash(cipher).empty()
         assert contents(cipher) == {"a.jpg": good}
 
 
-def test_views_can_be_added_later_and_stay_out_of_the_way(run, photo_folder, cipher, tmp_path, contents):
+def test_views_can_be_added_later_and_stay_out_of_the_way(
+    run, keyless, photo_folder, cipher, tmp_path, contents
+):
     photos = photo_folder / "kind0"
-    run("encrypt", photos, tmp_path / "at-once", "--views", 3)
+    keyless(photos, tmp_path / "at-once", "--views", 3)
     for views in (0, 1, 3):
-        assert run("encrypt", photos, cipher, "--views", views).status == 0
+        assert keyless(photos, cipher, "--views", views).status == 0
     files = contents(cipher)
     assert files == contents(tmp_path / "at-once")
     assert len({len(data) for data in files.values()}) > 18
@@ -165,12 +159,12 @@ def test_views_can_be_added_later_and_stay_out_of_the_way(run, photo_folder, cip
     assert contents(tmp_path / "back") == contents(photos)
 
 
-def test_labels_are_opaque_in_id_order_and_keep_their_splits(run, key, folder_of, jpegs, cipher):
+def test_labels_are_opaque_in_id_order_and_keep_their_splits(keyless, key, folder_of, jpegs, cipher):
     photos = folder_of({"a/1.jpg": jpegs[0], "a/2.jpg": jpegs[1], "é.jpg": jpegs[2], "bare.jpg": jpegs[3]})
     table = "File;Label;split_a;note\r\na\\1.jpg;cat;train;x\r\n./a/2.jpg;dog;Test;y\r\n"
     table += "e\u0301.jpg;cat;test;z\r\ngone.jpg;cat;test;\r\n"
     labels = folder_of({"l.csv": table.encode("utf-8-sig")}, "notes") / "l.csv"
-    result = run("encrypt", photos, cipher, "--labels", labels)
+    result = keyless(photos, cipher, "--labels", labels)
     assert (result.status, "gone.jpg" in result.err, "bare.jpg" in result.err) == (0, True, True)
     written = read_table(cipher / "labels.csv", ["file"])
     assert list(written) == ["file", "label", "split_a"]
@@ -181,21 +175,21 @@ def test_labels_are_opaque_in_id_order_and_keep_their_splits(run, key, folder_of
     assert "cat" != first[0] == third[0] != second[0]
 
 
-def test_labels_of_a_second_card_join_the_first(run, folder_of, jpegs, cipher):
+def test_labels_of_a_second_card_join_the_first(keyless, folder_of, jpegs, cipher):
     for card in range(2):
         photos = folder_of(
             {f"cat/{card}.jpg": jpegs[card], f"dog/{card}.jpg": jpegs[6 + card]}, f"card{card}"
         )
-        run("encrypt", photos, cipher, "--labels", "folders", "--keep-names")
+        keyless(photos, cipher, "--labels", "folders", "--keep-names")
     written = read_table(cipher / "labels.csv", ["file"])
     assert written["file"] == ["cat/0.jpg", "cat/1.jpg", "dog/0.jpg", "dog/1.jpg"]
     assert written["label"][0] == written["label"][1] != written["label"][2] == written["label"][3]
 
 
-def test_the_owners_own_labels_file_is_not_replaced(run, folder_of, jpegs, contents):
+def test_the_owners_own_labels_file_is_not_replaced(keyless, folder_of, jpegs, contents):
     photos, cipher = (
         folder_of({"a.jpg": jpegs[0]}),
         folder_of({"labels.csv": b"file,label\na.jpg,cat"}, "cipher"),
     )
-    assert "would be replaced" in run("encrypt", photos, cipher, "--labels", cipher / "labels.csv").err
+    assert "would be replaced" in keyless(photos, cipher, "--labels", cipher / "labels.csv").err
     assert contents(cipher) == {"labels.csv": b"file,label\na.jpg,cat"}

@@ -13,7 +13,7 @@ from evit_base import staging, workers
 from evit_base.atomic import PARTIAL_PREFIX
 from evit_base.staging import _wait_for_disk, stage, writing_into
 from evit_jax.cipher import encryption
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.stored import decrypt_file
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_complete
@@ -156,7 +156,7 @@ def test_two_runs_at_once_do_not_replace_each_others_photo(
 
     def overtaken(photo):
         monkeypatch.setattr(encryption, "decode", decode)
-        assert encrypt_tree(cards[1], tmp_path / "cipher", key).ok
+        assert encrypt_tree(cards[1], tmp_path / "cipher", key, Options("shuffled")).ok
         return decode(photo)
 
     def no_links(*_):
@@ -164,6 +164,9 @@ def test_two_runs_at_once_do_not_replace_each_others_photo(
 
     monkeypatch.setattr(encryption, "decode", overtaken)
     monkeypatch.setattr(os, "link", os.link if has_links else no_links)
-    assert "another photo" in encrypt_tree(cards[0], tmp_path / "cipher", key).failed["IMG_0001.jpg"]
+    assert (
+        "another photo"
+        in encrypt_tree(cards[0], tmp_path / "cipher", key, Options("shuffled")).failed["IMG_0001.jpg"]
+    )
     (stored,) = (tmp_path / "cipher").glob("*.jpg")
     assert decrypt_file(stored, key).data == jpegs[1]

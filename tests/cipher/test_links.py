@@ -12,10 +12,10 @@ import pytest
         ("../else", "--exclude 2019", False),
         ("../else", "--exclude 2019/", False),
         ("../else", "--exclude deep", False),
-        ("../notes", "", False),
-        ("../notes", "--all-files", True),
+        ("../notes", "", True),
+        ("../notes", "--exclude *.txt", False),
         ("inner", "", False),
-        ("../cipher", "--all-files", False),
+        ("../cipher", "", False),
     ],
 )
 def test_a_link_to_a_folder(target, flags, fails, run, folder_of, jpegs, tmp_path):
@@ -28,6 +28,6 @@ def test_a_link_to_a_folder(target, flags, fails, run, folder_of, jpegs, tmp_pat
         (tmp_path / name).symlink_to(leads_to)
     encrypted = run("encrypt", photos, cipher, "--scheme", "sealed", *flags.split())
     verified = run("verify", cipher, "--source", photos, *flags.split())
-    assert (encrypted.status, "warning: 2019: a link" in encrypted.err) == (0, fails)
+    assert (encrypted.status, "2019: a link" in encrypted.err) == (fails, fails)
     assert (verified.status, "2019: a link" in verified.err) == (fails, fails)
     assert ("--exclude the link" in verified.err) == fails

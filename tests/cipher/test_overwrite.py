@@ -7,20 +7,15 @@ import pytest
 
 from evit_base.trash import Trash
 from evit_jax.cipher import encryption
-from evit_jax.cipher.batch import Options, encrypt_tree
+from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 
 SEALED = "--scheme", "sealed"
 
 
 @pytest.fixture
-def cipher(tmp_path):
-    return tmp_path / "cipher"
-
-
-@pytest.fixture
-def encrypt(run, cipher):
-    return lambda photos, *flags: run("encrypt", photos, cipher, "--keep-names", *flags)
+def encrypt(keyless, cipher):
+    return lambda photos, *flags: keyless(photos, cipher, "--keep-names", *flags)
 
 
 def trashed(cipher):
@@ -64,10 +59,10 @@ def test_the_same_photo_is_trashed_only_with_its_original(
     assert trashed(cipher) == ({"a.jpg": old} if is_kept else {})
 
 
-def test_a_keyless_file_under_another_key_is_kept_and_said_to_leak(encrypt, folder_of, jpegs, cipher):
-    photos = folder_of({"a.jpg": jpegs[0]})
-    encrypt_tree(photos, cipher, OwnerKey.generate(), Options(keep_names=True))
-    old, result = (cipher / "a.jpg").read_bytes(), encrypt(photos, "--overwrite", *SEALED)
+def test_a_stray_file_under_another_key_is_kept_and_said_to_leak(encrypt, folder_of, jpegs, cipher):
+    encrypt(folder_of({"b.jpg": jpegs[1]}))
+    folder_of({"a.jpg": (old := encrypt_bytes(jpegs[0], OwnerKey.generate(), scheme="shuffled"))}, "cipher")
+    result = encrypt(folder_of({"a.jpg": jpegs[0]}), "--overwrite", *SEALED)
     assert trashed(cipher) == {"a.jpg": old}
     assert "the trash leaks what is pictured in 1 keyless file" in result.err
 
@@ -85,7 +80,7 @@ def test_a_run_that_dies_leaves_the_old_file_in_place(has_links, encrypt, folder
 
     encrypt(folder_of({"a.jpg": b"old"}), *SEALED)
     old, photos = (cipher / "a.jpg").read_bytes(), folder_of({"a.jpg": b"new"})
-    monkeypatch.setattr(encryption, "store", refuse)
+    monkeypatch.setattr(encryption, "write_cipher_file", refuse)
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
     assert encrypt(photos, "--overwrite", *SEALED).status == 1
@@ -113,3 +108,12 @@ def test_each_cause_of_a_clash_is_named(is_older, encrypt, run, folder_of, ciphe
     (line,) = (line for line in result.err.splitlines() if "a.jpg: replaced" in line)
     assert (line.startswith("warning"), "older" in line, "decrypt --overwrite" in line) == (is_older,) * 3
     assert run("verify", cipher, "--source", photos).status == result.status == 0
+
+
+def test_a_stale_source_is_told_from_an_edit_whatever_the_clocks_say(encrypt, key, folder_of, cipher):
+    encrypt(photos := folder_of({"a.jpg": b"first"}), *SEALED)
+    # As a pull would bring it, from a machine whose clock is behind.
+    (cipher / "a.jpg").write_bytes(edit := encrypt_bytes(b"an edit", key, "a.jpg", mtime_ns=1))
+    result = encrypt(photos, *SEALED)
+    assert (result.status, "decrypt --overwrite" in result.err) == (1, True)
+    assert (cipher / "a.jpg").read_bytes() == edit

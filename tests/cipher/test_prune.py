@@ -7,36 +7,36 @@ from pathlib import Path
 import pytest
 
 from evit_base.trash import Trash
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.cipher.origins import ORIGINS, carry_origins, read_origins, write_origin
-from evit_jax.cipher.stored import opaque_id
-from evit_jax.cipher.unrendered import Unrendered
-from evit_jax.jpeg.folder import cipher_ids
+from evit_jax.cipher.origins import carry_origins, read_origins, write_origin
+from evit_jax.cipher.stored import Unrendered, opaque_id
+from evit_jax.jpeg.folder import ORIGINS, cipher_ids, deletion_mark
 from input_pipeline.labels import read_table
 
 NAMES = ["a/1.jpg", "a/2.jpg", "b/3.jpg", "b/4.jpg"]
 
 
 @pytest.fixture
-def cipher(tmp_path):
-    return tmp_path / "cipher"
-
-
-@pytest.fixture
 def card(folder_of, jpegs, tmp_path):
-    """Mounts a card at one path, in place of the last. A file's number says which photo it holds."""
+    """Mounts a card at one path. A file's number says which photo it holds.
 
-    def mount(names, at="card"):
-        shutil.rmtree(tmp_path / at, ignore_errors=True)
-        return folder_of({name: jpegs[int(Path(name).stem)] for name in names}, at)
+    The card is the last one, less or plus some files, unless it is `new`: then every file is a copy.
+    """
+
+    def mount(names, at="card", new=False):
+        for path in list((tmp_path / at).rglob("*.*")):
+            if new or path.relative_to(tmp_path / at).as_posix() not in names:
+                path.unlink()
+        absent = (name for name in names if not (tmp_path / at / name).exists())
+        return folder_of({name: jpegs[int(Path(name).stem)] for name in absent}, at)
 
     return mount
 
 
 @pytest.fixture
-def encrypt(run, cipher):
-    return lambda photos, *flags: run("encrypt", photos, cipher, "--keep-names", *flags)
+def encrypt(keyless, cipher):
+    return lambda photos, *flags: keyless(photos, cipher, "--keep-names", *flags)
 
 
 @pytest.fixture
@@ -51,28 +51,31 @@ def prune(encrypt, cipher):
     return go
 
 
-def test_deletions_and_moves_are_listed_and_then_go_to_the_trash(card, run, key, cipher, tmp_path, contents):
+def test_deletions_and_moves_are_listed_and_then_go_to_the_trash(
+    card, keyless, key, cipher, tmp_path, contents
+):
     photos, flags = card(NAMES), ["--views", 1, "--labels", "folders"]
-    run("encrypt", photos, cipher, *flags)
+    keyless(photos, cipher, *flags)
     before = contents(cipher)
     (photos / "a/1.jpg").unlink()
     (photos / "b/3.jpg").rename(photos / "a/3.jpg")
-    listed = run("encrypt", photos, cipher, *flags, "--prune")
+    listed = keyless(photos, cipher, *flags, "--prune")
     assert (listed.status, before.keys() < contents(cipher).keys()) == (0, True)
     assert all(text in listed.err for text in ("a/1.jpg: gone", "b/3.jpg: gone", "2 files would go", "--yes"))
-    assert "2 moved to the trash" in run("encrypt", photos, cipher, *flags, "--prune", "--yes").err
+    assert "2 moved to the trash" in keyless(photos, cipher, *flags, "--prune", "--yes").err
     gone = [opaque_id(key, name) for name in ("a/1.jpg", "b/3.jpg")]
     trashed = {item.id: item.path.read_bytes() for item in Trash(cipher).items()}
     assert gone[0].encode() in trashed.pop("labels.csv")
     assert trashed == {name: data for name, data in before.items() if Path(name).name in gone}
-    run("encrypt", photos, tmp_path / "fresh", *flags)
+    keyless(photos, tmp_path / "fresh", *flags)
     assert {n: data for n, data in contents(cipher).items() if n[0] != "."} == contents(tmp_path / "fresh")
-    assert "nothing to prune" in run("encrypt", photos, cipher, "--prune").err
+    assert "nothing to prune" in keyless(photos, cipher, "--prune").err
 
 
 def test_rows_go_even_when_labels_are_not_given(card, encrypt, prune, cipher):
     encrypt(card(NAMES), "--labels", "folders")
     assert prune(card(NAMES[:1])) == NAMES[1:]
+    assert [deletion_mark(cipher, name).exists() for name in NAMES] == [False, True, True, True]
     assert read_table(cipher / "labels.csv", ["file"])["file"] == NAMES[:1]
 
 
@@ -81,9 +84,27 @@ def test_rows_go_even_when_labels_are_not_given(card, encrypt, prune, cipher):
 def test_each_card_prunes_only_its_own(at, shared, card, encrypt, prune):
     second = [*shared, "c/5.jpg", "c/6.jpg", "c/7.jpg"]
     encrypt(card(NAMES))
-    assert prune(card(second, at)) == []
-    assert prune(card(NAMES[1:3])) == [name for name in ("a/1.jpg", "b/4.jpg") if name not in shared]
-    assert prune(card(second[-2:], at)) == second[:-2]
+    assert prune(card(second, at, new=True)) == []
+    assert prune(card(NAMES[1:], new=True)) == ([] if shared else ["a/1.jpg"])
+    assert prune(card(second[-2 - len(shared) :], at, new=True)) == second[:1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("1.jpg 2.jpg 3.jpg", "1.jpg"),
+        ("1.jpg 2.jpg", "1.jpg 5.jpg"),
+        ("1.jpg 2.jpg 3.jpg", "1.jpg 2.jpg 5.jpg 6.jpg"),
+        ("1.jpg 2.mov", "1.jpg"),
+    ],
+)
+def test_a_second_card_with_copies_leaves_the_firsts_others(first, second, card, encrypt, prune, folder_of):
+    def mount(names):
+        card([name for name in names.split() if name.endswith(".jpg")], new=True)
+        return folder_of({name: b"film" for name in names.split() if name.endswith(".mov")}, "card")
+
+    encrypt(mount(first))
+    assert prune(mount(second)) == []
 
 
 def test_a_copy_at_another_path_is_another_source(card, encrypt, prune):
@@ -137,15 +158,17 @@ def test_what_may_not_be_gone_stays(change, card, encrypt, prune, tmp_path):
         shutil.rmtree(photos / "a")
     flags = {"excluded": ["--exclude", "b"], "search-only": ["--search-only"]}.get(change, [])
     assert prune(photos, *flags) == []
+    shutil.rmtree(photos)
+    encrypt(card(NAMES))
     assert prune(card(NAMES[:2])) == NAMES[2:]
 
 
-def test_only_all_files_prunes_other_files(card, encrypt, prune, folder_of):
+def test_other_files_are_pruned_too(card, encrypt, prune, folder_of):
     card(NAMES)
-    encrypt(photos := folder_of({"clip.mov": b"film"}, "card"), "--all-files")
+    encrypt(photos := folder_of({"clip.mov": b"film"}, "card"))
     (photos / "clip.mov").rename(photos / "a/clip.mov")
-    assert prune(photos) == []
-    assert prune(photos, "--all-files") == ["clip.mov.jpg"]
+    assert prune(photos, "--search-only") == []
+    assert prune(photos) == ["clip.mov.jpg"]
 
 
 @pytest.mark.parametrize(("at", "message"), [(13, "newer than this program"), (-1, "is damaged")])
@@ -164,8 +187,8 @@ def test_a_record_that_cannot_be_read_stops_only_pruning(at, message, card, encr
 def test_the_record_outlives_a_change_of_key(card, key, cipher, tmp_path):
     photos, new_key, new = card(NAMES), OwnerKey.generate(), tmp_path / "new"
     (photos / "b/4.jpg").write_bytes(b"not yet readable")
-    encrypt_tree(photos, cipher, key)
-    encrypt_tree(photos, new, new_key)
+    encrypt_tree(photos, cipher, key, Options("shuffled"))
+    encrypt_tree(photos, new, new_key, Options("shuffled"))
     for hidden in list(new.glob(".evit-*")):
         shutil.rmtree(hidden)
     ids = {opaque_id(key, name): opaque_id(new_key, name) for name in NAMES}

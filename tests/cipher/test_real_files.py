@@ -72,7 +72,7 @@ def picture(make_photo):
 @pytest.mark.parametrize(("kind", "mode"), [(kind, mode) for kind in KINDS for mode in KINDS[kind].split()])
 def test_every_kind_round_trips_and_shows_its_picture(kind, mode, picture, saved, key):
     photo = saved(in_mode(picture, mode), kind, **({"quality": 95} if kind in "JPEG WEBP HEIF AVIF" else {}))
-    data = encrypt_bytes(photo, key)
+    data = encrypt_bytes(photo, key, scheme="shuffled")
     assert decrypt_bytes(data, key).data == photo
     assert read_features(data)[0].any()
     is_grey = mode in ("L", "LA", "F") or mode.startswith("I")
@@ -87,9 +87,9 @@ def test_of_several_frames_the_first_is_shown(kind, picture, saved):
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5000), (5000, 1), (7, 9)])
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_tiny_and_thin_pictures(size, kind, saved, run, folder_of, tmp_path, contents):
+def test_tiny_and_thin_pictures(size, kind, saved, run, keyless, folder_of, tmp_path, contents):
     photos = folder_of({"a": saved(Image.new("1", size, 1), kind)})
-    assert run("encrypt", photos, tmp_path / "cipher", "--views", 2).status == 0
+    assert keyless(photos, tmp_path / "cipher", "--views", 2).status == 0
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
     assert contents(tmp_path / "back") == contents(photos)
 
@@ -115,7 +115,9 @@ def test_every_orientation_is_turned_upright(kind, picture, saved):
         assert distance(upright, picture) < 6
 
 
-def test_orientations_and_depths_find_each_other(make_photo, jpegs, saved, folder_of, run, evit, tmp_path):
+def test_orientations_and_depths_find_each_other(
+    make_photo, jpegs, saved, folder_of, keyless, evit, tmp_path
+):
     picture = make_photo(0, 50, (900, 600))
     files = {f"turned{n}.jpg": with_orientation(saved, picture, n, "JPEG", quality=92) for n in range(1, 9)}
     files |= {f"other{n}.jpg": photo for n, photo in enumerate(jpegs)}
@@ -124,7 +126,7 @@ def test_orientations_and_depths_find_each_other(make_photo, jpegs, saved, folde
         folder_of(files),
         folder_of({"a.png": saved(in_mode(make_photo(1, 51), "I;16"), "PNG")}, "deep"),
     )
-    assert run("encrypt", photos, tmp_path / "cipher", "--keep-names").status == 0
+    assert keyless(photos, tmp_path / "cipher", "--keep-names").status == 0
     assert evit("index", tmp_path / "cipher", tmp_path / "index").status == 0
 
     def best(query, k):
@@ -143,7 +145,7 @@ def test_broken_exif_does_not_stop_a_photo(picture, saved):
 
 @pytest.mark.parametrize("scheme", ["shuffled", "paper"])
 def test_no_metadata_name_or_label_reaches_the_cipher_folder(
-    scheme, picture, saved, folder_of, run, contents
+    scheme, picture, saved, folder_of, keyless, contents
 ):
     exif = Image.Exif()
     exif[0x010F], exif.get_ifd(0x8825)[0x001B] = "SECRET maker", b"SECRET place"
@@ -156,7 +158,18 @@ def test_no_metadata_name_or_label_reaches_the_cipher_folder(
     )
     cipher = photos.parent / "cipher"
     assert (
-        run("encrypt", photos, cipher, "--labels", photos / "l.csv", "--views", 2, "--scheme", scheme).status
+        keyless(
+            photos,
+            cipher,
+            "--labels",
+            photos / "l.csv",
+            "--views",
+            2,
+            "--scheme",
+            scheme,
+            "--exclude",
+            "l.csv",
+        ).status
         == 0
     )
     assert len(contents(cipher)) == 4
@@ -193,32 +206,32 @@ def test_a_picture_just_under_the_limit_is_read(saved):
     assert decode(header + bytes(1977**2 // 4 + 1) + b"\xff\xd9").width >= 384
 
 
-def test_the_variety_of_jpegs(shared_data, run, tmp_path, contents):
+def test_the_variety_of_jpegs(shared_data, run, keyless, tmp_path, contents):
     source = shared_data("jpeg-variety")
-    result = run("encrypt", source, tmp_path / "cipher")
+    result = keyless(source, tmp_path / "cipher")
     (unread,) = (line for line in result.err.splitlines() if "no decoder at hand reads" in line)
     assert "baseline_32x32x8_dnl.jpg" in unread
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
-    pictures = {name: data for name, data in contents(source).items() if data.startswith(b"\xff\xd8")}
-    assert contents(tmp_path / "back") == pictures
+    assert contents(tmp_path / "back") == contents(source)
     for row in csv.DictReader(io.StringIO(run("list", tmp_path / "cipher").out)):
-        assert row["path"] in unread or read_features((tmp_path / "cipher" / row["id"]).read_bytes())[1].any()
+        if row["path"] not in unread and (source / row["path"]).read_bytes().startswith(b"\xff\xd8"):
+            assert read_features((tmp_path / "cipher" / row["id"]).read_bytes())[1].any()
 
 
 @pytest.mark.slow
-def test_all_of_corel_round_trips(shared_data, run, tmp_path, contents):
+def test_all_of_corel_round_trips(shared_data, run, keyless, tmp_path, contents):
     source = shared_data("corel10k") / "images"
-    assert run("encrypt", source, tmp_path / "cipher")[::2] == (0, "10,000 encrypted\n")
+    assert keyless(source, tmp_path / "cipher")[::2] == (0, "10,000 encrypted\n")
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0
     assert contents(tmp_path / "back") == contents(source)
 
 
 @pytest.mark.parametrize("scheme", ["shuffled", "paper"])
 def test_a_cut_photo_is_backed_up_and_named_but_not_searched(
-    scheme, jpegs, folder_of, run, contents, tmp_path
+    scheme, jpegs, folder_of, run, keyless, contents, tmp_path
 ):
     photos = folder_of({"whole.jpg": jpegs[0], "half.jpg": jpegs[1][: len(jpegs[1]) * 2 // 3]})
-    encrypted = run("encrypt", photos, tmp_path / "cipher", "--scheme", scheme)
+    encrypted = keyless(photos, tmp_path / "cipher", "--scheme", scheme)
     assert "half.jpg" in encrypted.err
     assert "damaged" in encrypted.err
     assert run("decrypt", tmp_path / "cipher", tmp_path / "back").status == 0

@@ -159,11 +159,3 @@ def test_sealing_a_keyless_folder_needs_overwrite_and_drops_its_views(run, photo
     (tmp_path / "a.jpg").rename(photos / "a.jpg")
     assert "warning" not in run("encrypt", photos, cipher, *SEALED, "--overwrite").err
     assert schemes(cipher) == ["sealed"] * 2
-
-
-def test_forgetting_the_scheme_unseals_nothing(run, photos, vault, contents):
-    before, result = contents(vault), run("encrypt", photos, vault)
-    assert result.status == 1
-    assert "without --scheme sealed" in result.err
-    assert result.err.count("has scheme sealed:") == 2, "the third has no rendition to get"
-    assert contents(vault) == before

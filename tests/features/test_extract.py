@@ -9,9 +9,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_query
-from evit_jax.cipher.encryption import Options
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.errors import EvitError
 from evit_jax.features.extract import extract, read_many

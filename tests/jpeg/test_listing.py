@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from evit_jax.cipher.batch import encrypt_tree
-from evit_jax.cipher.encryption import Options
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.errors import EvitError
 from evit_jax.features.source import list_cipher, stream_features

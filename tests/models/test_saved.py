@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from evit_jax.cipher.views import make_view
+from evit_jax.cipher.encryption import make_view
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.models.model import Model

@@ -11,9 +11,8 @@ from PIL import Image
 
 from evit_base.trash import Trash
 from evit_jax.cipher import rekey as rekeying
-from evit_jax.cipher.batch import encrypt_tree
+from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
-from evit_jax.cipher.encryption import Options
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.cipher.label_file import opaque_label, read_label_rows
 from evit_jax.cipher.origins import read_origins, short_id

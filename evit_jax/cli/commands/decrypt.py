@@ -1,4 +1,4 @@
-"""Restore the original files from a cipher file or a tree of them."""
+"""Restore the original files from a cipher file or a tree of them, for you alone to read."""
 
 import argparse
 from pathlib import Path

@@ -1,14 +1,14 @@
-"""Encrypt a photo, a tree of photos or a dataset into a folder of cipher files.
+"""Encrypt a file, every file of a tree, or a dataset into a folder of cipher files.
 
-Run again, it skips what is done. A picture that cannot be decoded is sealed whole, and thumbnail caches
-are skipped.
+A new folder is sealed unless keyless files are asked for, and a folder keeps its scheme and quality. Run
+again, it skips what is done. Thumbnail caches are left out.
 """
 
 import argparse
 import logging
 from pathlib import Path
 
-from evit_jax.jpeg.header import ALL_SCHEMES, DEFAULT_QUALITY
+from evit_jax.jpeg.header import ALL_SCHEMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,33 +24,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--scheme",
         choices=ALL_SCHEMES,
-        help="paper leaves blocks in place, which shows outlines; sealed shows only sizes, and is searched "
-        "with the key (default: sealed)",
+        help="sealed shows a server only sizes; shuffled files can be searched and trained on with no key, "
+        "and show what is alike; paper also shows outlines (default: the folder's own, or sealed)",
     )
     add(
         "--quality",
         type=int,
-        default=DEFAULT_QUALITY,
-        help="of the rendition, 1 to 100 (default: %(default)s)",
+        help="of a keyless file's picture, 1 to 100 (default: the folder's own, or 100)",
     )
     add("--keep-names", action="store_true", help="use paths as ids, which shows them to the server")
-    add("--search-only", action="store_true", help="leave the originals out: the result is no backup")
+    add("--search-only", action="store_true", help="keyless files without originals: no backup")
     labels = parser.add_mutually_exclusive_group().add_argument
     labels(
         "--labels", metavar="CSV|folders", help="write OUT/labels.csv from a CSV file, or from folder names"
     )
     labels("--no-labels", action="store_true", help="leave a dataset's own labels and splits out")
-    add("--views", metavar="N", type=int, default=0, help="add N altered copies of each photo for training")
+    add("--views", metavar="N", type=int, default=0, help="add N altered, keyless copies of each photo")
     add("--shard", metavar="I/N", help="do only part I (from 0) of N; all parts write to the same OUT")
     add(
         "--overwrite",
         action="store_true",
-        help="replace cipher files that differ or are damaged; what would be lost goes to the trash",
+        help="store edits, or apply --scheme and --quality; what would be lost goes to the trash",
     )
     add(
         "--all-files",
         action="store_true",
-        help="also seal sidecars, documents and videos, up to 512 MiB each",
+        help="seal a dataset's files as they are, not the pictures in them",
     )
     add(
         "--exclude",

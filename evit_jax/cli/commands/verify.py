@@ -1,6 +1,6 @@
 """Check every seal of a cipher folder, without writing anything.
 
-With --source, also fail for each photo that is not backed up: missing, changed, or held search-only.
+With --source, also fail for each file that is not backed up: missing, changed, or held search-only.
 """
 
 import argparse
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--all-files",
         action="store_true",
-        help="also fail for the source's other files that are not backed up",
+        help="compare a dataset's files as they are, not the pictures in them",
     )
     add(
         "--exclude",

@@ -14,14 +14,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from benchmarks import corel
-from evit_jax.baseline import coding
+from evit_jax.baseline import extract
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.jpeg.rendition import decode, render, resize
 from evit_jax.jpeg.walker import Scan
 from evit_jax.models.histogram import HistogramConfig, root_histogram
 from evit_jax.models.whitening import fit_whitening, whiten
 
-FULL = coding.STUDIO / np.array([219_000, 224_000, 224_000])[:, None]
+FULL = extract.STUDIO / np.array([219_000, 224_000, 224_000])[:, None]
 
 
 def full_planes(pixels: np.ndarray) -> np.ndarray:
@@ -32,17 +32,17 @@ def full_planes(pixels: np.ndarray) -> np.ndarray:
 
 def variants(image: Image.Image) -> dict[str, np.ndarray]:
     """One photo's length sequences, made in each way."""
-    resized, padded = np.asarray(resize(image)), coding.padded(image)
-    plain = coding.coefficients(full_planes(resized))
+    resized, padded = np.asarray(resize(image)), extract.padded(image)
+    plain = extract.coefficients(full_planes(resized))
     blocks = {
         "none of the three": plain,
-        "padding": coding.coefficients(full_planes(padded)),
-        "studio range": coding.coefficients(coding.studio_planes(resized)),
-        "three shuffles": coding.shuffled(plain, 0),
-        "all three": coding.shuffled(coding.coefficients(coding.studio_planes(padded)), 0),
+        "padding": extract.coefficients(full_planes(padded)),
+        "studio range": extract.coefficients(extract.studio_planes(resized)),
+        "three shuffles": extract.shuffled(plain, 0),
+        "all three": extract.shuffled(extract.coefficients(extract.studio_planes(padded)), 0),
     }
     ours = {"our cipher": Scan.unstuff(render(image, 100).scan).measure()[0]}
-    return ours | {name: coding.length_sequence(coding.code_sizes(each)) for name, each in blocks.items()}
+    return ours | {name: extract.length_sequence(extract.code_sizes(each)) for name, each in blocks.items()}
 
 
 def scores(histograms: np.ndarray, labels: np.ndarray, splits: np.ndarray) -> str:
@@ -61,7 +61,7 @@ def main() -> None:
         image = decode((folder / "images" / row["file"]).read_bytes())
         lengths = variants(image)
         found.append(np.array(describe(np.stack(list(lengths.values())))))
-        unfit += not coding.fills_the_blocks(image)
+        unfit += not extract.fills_the_blocks(image)
     labels, *splits = (np.array([row[name] for row in rows]) for name in ("label", "split_a", "split_b"))
     print(f"{unfit} of {len(rows)} photos do not pad to 384 blocks, and are resized in every row")
     print("features", "a: hits / strict", "b: hits / strict", sep=" | ")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from evit_jax.baseline.checkpoints import read_checkpoint
+from evit_jax.baseline.checkpoints import encoder_state, model_state, read_checkpoint
 from evit_jax.baseline.contenders import (
     CONTENDERS,
     JOBS,
@@ -19,7 +19,6 @@ from evit_jax.baseline.contenders import (
     prepare,
     random_batch,
 )
-from evit_jax.baseline.names import encoder_state, model_state
 from evit_jax.errors import EvitError, require_extra
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model

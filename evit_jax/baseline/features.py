@@ -1,36 +1,55 @@
 """The baseline's `.npy` feature files, in and out.
 
-It keeps them as two matrices, or as two folders with one file for each image.
+It keeps them as two matrices, or as two folders with one file for each image. Neither has room for our
+tags, so an export puts them in `evit.json`.
 """
 
+import io
+import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 from numpy.lib import format as npy
 from tqdm import tqdm
 
-from evit_base.atomic import atomic_file
+from evit_base.atomic import atomic_file, replace_file
+from evit_base.guard import check_replaceable
 from evit_base.locations import is_remote
-from evit_jax.baseline.coding import is_counted_otherwise
-from evit_jax.baseline.layouts import DTYPES, NAMES, SHAPES, write_folders, write_matrices
-from evit_jax.baseline.origin import check_origin, read_origin, recorded
-from evit_jax.baseline.stores import CHUNK, check_npz_target, label_columns, write_store
+from evit_base.partials import PARTIAL_PREFIX, claimed, sweep_beside
+from evit_jax.baseline.extract import (
+    CHUNK,
+    check_npz_target,
+    is_counted_otherwise,
+    label_columns,
+    write_store,
+)
 from evit_jax.errors import EvitError
 from input_pipeline.archives import HEADER_ERRORS
 from input_pipeline.labels import write_table
-from input_pipeline.records import Features, FeatureStore, Tags
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, row_checksums
 from input_pipeline.store import is_feature_store, open_features
 
 logger = logging.getLogger(__name__)
 
 Layout = Literal["matrices", "folders"]
+
+
+NAMES = ("difffeature_matrix", "huffman_feature")
+SHAPES = ((BLOCKS, LENGTHS), (HUFFMAN,))
+DTYPES: tuple[type[np.integer], ...] = (np.uint8, np.int32)
+
+ORIGIN = "evit.json"
+FORMAT = "evit-exported-features"
+VERSION = 1
 
 
 def baseline_folder(source: str | Path) -> Path | None:
@@ -75,7 +94,7 @@ def import_features(
     )
     if not ids:
         raise EvitError(f"the features in {folder} hold no image")
-    origin, columns, foreign = read_origin(folder), label_columns(ids, labels, split_column), False
+    origin, columns, foreign = _read_origin(folder), label_columns(ids, labels, split_column), False
 
     def images() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         nonlocal foreign
@@ -167,7 +186,7 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
         raise EvitError(f"{source} is in evit's format already: name a folder for the baseline's files")
     if baseline_folder(folder) or (folder / "rows.csv").exists():
         raise EvitError(f"{folder} holds the baseline's features already: remove them, or name a new folder")
-    check_origin(folder)
+    _check_origin(folder)
     if store.tags.scheme != "baseline":
         logger.warning("warning: the baseline counts differently, so its own checkpoints do not fit these")
     catalogue, rows = store.catalogue, store.catalogue.photo_rows
@@ -181,8 +200,8 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
             f"{source} repeats an id, so its images cannot each have a file: use --layout matrices"
         )
     with ExitStack() as stack:
-        batches = recorded(folder, store.tags, _batches(store, rows))
-        (write_folders if layout == "folders" else write_matrices)(stack, folder, files, batches)
+        batches = _recorded(folder, store.tags, _batches(store, rows))
+        (_write_folders if layout == "folders" else _write_matrices)(stack, folder, files, batches)
         columns = {"id": catalogue.ids, "label": catalogue.labels, "split": catalogue.splits}
         known = {name: column[rows].tolist() for name, column in columns.items() if column is not None}
         write_table(stack.enter_context(atomic_file(folder / "rows.csv")), {"file": files, **known})
@@ -191,3 +210,99 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
 
 def _batches(store: FeatureStore, rows: np.ndarray) -> Iterator[Features]:
     return store.stream(tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None))
+
+
+def _write_matrices(stack: ExitStack, folder: Path, names: list[str], batches: Iterator[Features]) -> None:
+    """One file for each of `NAMES`, with a row for each image. They appear as `stack` closes."""
+    files = [stack.enter_context(atomic_file(folder / f"{name}.npy")) for name in NAMES]
+    for file, shape, dtype in zip(files, SHAPES, DTYPES, strict=True):
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (len(names), *shape)}
+        npy.write_array_header_1_0(file, header)
+    for features in batches:
+        for file, array in zip(files, features, strict=True):
+            file.write(array.tobytes())
+
+
+def _write_folders(stack: ExitStack, folder: Path, stems: list[str], batches: Iterator[Features]) -> None:
+    """One folder for each of `NAMES`, with a file for each image."""
+    staging = _staging(stack, folder)
+    images = chain.from_iterable(zip(*features, strict=True) for features in batches)
+    for stem, (lengths, huffman) in zip(stems, images, strict=True):
+        for name, array in zip(NAMES, (lengths[None], huffman), strict=True):
+            np.save(content := io.BytesIO(), array)
+            try:
+                (staging / name / f"{stem}.npy").write_bytes(content.getvalue())
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(folder / name / f"{stem}.npy")) from error
+    for name in NAMES:
+        (staging / name).rename(folder / name)
+
+
+def _staging(stack: ExitStack, folder: Path) -> Path:
+    """A hidden folder, named after a partial file. When that is swept as a dead run's, this goes too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sweep_beside(folder / NAMES[0])
+    for left in folder.glob(f"{PARTIAL_PREFIX}*.files"):
+        if not left.with_suffix("").exists():
+            shutil.rmtree(left, ignore_errors=True)
+    stack.callback((lock := stack.enter_context(claimed(folder / NAMES[0]))).unlink)
+    staging = Path(f"{lock}.files")
+    stack.callback(shutil.rmtree, staging, ignore_errors=True)
+    for name in NAMES:
+        (staging / name).mkdir(parents=True)
+    return staging
+
+
+class Origin(NamedTuple):
+    """How some features were made. The checksums keep that from being said of others put in their place."""
+
+    path: Path
+    tags: Tags
+    checksums: frozenset[int]
+
+    def checked(self, batches: Iterator[Features]) -> Iterator[Features]:
+        """Passes `batches` on. Images may have been dropped or reordered, but not changed."""
+        for features in batches:
+            if not self.checksums.issuperset(row_checksums(features).tolist()):
+                raise EvitError(
+                    f"{self.path} was written for other features than those beside it: "
+                    "convert ours again, or remove it if these are the baseline's own"
+                )
+            yield features
+
+
+def _check_origin(folder: Path) -> None:
+    """Refuses a folder in which `_recorded` would fail, or would replace another's file."""
+    check_replaceable(folder / ORIGIN, (), FORMAT.encode(), "ours")
+
+
+def _recorded(folder: Path, tags: Tags, batches: Iterator[Features]) -> Iterator[Features]:
+    """Passes `batches` on, and writes their origin after the last: so before the files that hold them."""
+    checksums: list[int] = []
+    for features in batches:
+        checksums += row_checksums(features).tolist()
+        yield features
+    record = {"format": FORMAT, "version": VERSION, "tags": vars(tags), "checksums": checksums}
+    replace_file(folder / ORIGIN, json.dumps(record).encode() + b"\n")
+
+
+def _read_origin(folder: Path) -> Origin | None:
+    """None if the folder has no record, as the baseline's own has not."""
+    if not (path := folder / ORIGIN).exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] != FORMAT:
+            raise ValueError(record["format"])
+        if record["version"] > VERSION:
+            raise EvitError(f"{path} has format {record['version']}: upgrade evit-jax to read it")
+        tags = Tags(**record["tags"])
+        if not isinstance(tags.scheme, str | None) or not isinstance(tags.quality, int | None):
+            raise TypeError(tags)
+        return Origin(path, tags, frozenset(record["checksums"]))
+    except EvitError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise EvitError(
+            f"{path} is damaged: convert our features again, or remove it if these are the baseline's own"
+        ) from error

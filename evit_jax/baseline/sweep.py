@@ -1,12 +1,12 @@
-"""Runs the ablations and lays them out as tables. The scores are on test rows, and choose nothing."""
+"""Runs the ablations of the paper's Tables 4 to 7. The scores are on test rows, and choose nothing."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from evit_jax.baseline.ablations import TITLES, Size, ablations, row_of, table_of
 from evit_jax.errors import EvitError
+from evit_jax.experiments.design import Stage, read_experiment
 from evit_jax.experiments.results import markdown
 from evit_jax.experiments.runs import Dataset, Run, Scores, run_all
 from evit_jax.experiments.scoring import summary
@@ -29,8 +29,8 @@ class Cell(NamedTuple):
 def plan(
     data: Mapping[str, str | Path],
     pixels: Mapping[str, str | Path] | None = None,
-    tables: Sequence[int] = tuple(TITLES),
-    size: Size = "compact",
+    tables: Sequence[int] = (4, 5, 6, 7),
+    size: Literal["compact", "paper"] = "compact",
     overrides: Sequence[str] = (),
 ) -> list[Cell]:
     """Every cell of `tables`, with the run that fills it.
@@ -49,13 +49,24 @@ def plan(
         if (name not in data) != (store.tags.scheme == "pixels"):
             raise EvitError(f"{store.path}: give features to --data, and cipher pixels to --pixels")
     cells = []
-    for trial in expand(ablations(size), stores, overrides):
+    for trial in expand(
+        read_experiment("ablations-paper" if size == "paper" else "ablations"), stores, overrides
+    ):
         run, note = trial.run, "" if trial.run else "needs --pixels"
         if run and run.config.model.uses_positions and run.data.tags.scheme == "shuffled":
             run, note = None, "needs --scheme paper"
-        if (table := table_of(trial.stage)) in tables:
-            cells.append(Cell(table, row_of(trial.stage, trial.point).label, trial.dataset, run, note=note))
+        if (table := _table_of(trial.stage)) in tables:
+            cells.append(Cell(table, _row_label(trial.stage, trial.point), trial.dataset, run, note=note))
     return cells
+
+
+def _table_of(stage: Stage) -> int:
+    return int(stage.table.removeprefix("Table ").partition(".")[0])
+
+
+def _row_label(stage: Stage, point: dict[str, Any]) -> str:
+    """The paper's name for one point of a stage's grid."""
+    return {4: "L = {}", 6: "s = {}, margin {}"}.get(_table_of(stage), stage.name).format(*point.values())
 
 
 def sweep(cells: Sequence[Cell], workdir: str | Path, jobs: int = 1) -> list[Cell]:
@@ -77,13 +88,14 @@ def sweep(cells: Sequence[Cell], workdir: str | Path, jobs: int = 1) -> list[Cel
 
 def format_tables(cells: Sequence[Cell]) -> str:
     """The tables in Markdown. A cell that is still to be run shows its run's folder."""
+    titles = {_table_of(stage): stage.table for stage in read_experiment("ablations").stages}
     sections = []
     for table in dict.fromkeys(cell.table for cell in cells):
         own = [cell for cell in cells if cell.table == table]
         lines = [["", *dict.fromkeys(cell.column for cell in own)]]
         for row in dict.fromkeys(cell.row for cell in own):
             lines.append([row, *(_text(cell) for cell in own if cell.row == row)])
-        sections.append(f"Table {table}. {TITLES[table]}: mAP@100, hits / strict\n\n{markdown(lines)}")
+        sections.append(f"{titles[table]}: mAP@100, hits / strict\n\n{markdown(lines)}")
     return "\n\n".join(sections)
 
 

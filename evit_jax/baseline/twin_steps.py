@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from evit_jax.baseline.names import encoder_state
+from evit_jax.baseline.checkpoints import encoder_state
 from evit_jax.baseline.twin import TwinEncoder
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.baseline.names import state_model
+from evit_jax.baseline.checkpoints import state_model
 from evit_jax.objectives.step import Batch
 from evit_jax.training.config.reader import read_config
 from input_pipeline.npz_store import write_npz

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from evit_jax.baseline.checkpoints import read_checkpoint
-from evit_jax.baseline.names import model_state, state_model
+from evit_jax.baseline.checkpoints import model_state, read_checkpoint, state_model
 from evit_jax.errors import EvitError
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model, save_model

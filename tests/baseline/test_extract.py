@@ -5,8 +5,8 @@ import pytest
 import scipy.fft
 from PIL import Image
 
-from evit_jax.baseline import coding, stores
-from evit_jax.baseline.names import state_model
+from evit_jax.baseline import extract
+from evit_jax.baseline.checkpoints import state_model
 from evit_jax.models.saved import save_model
 from input_pipeline.records import Tags
 from input_pipeline.store import open_features
@@ -33,7 +33,7 @@ def test_a_photo_gives_what_the_baseline_gave(evit, shared_data, tmp_path):
     # The rest depends on its keys, or on how ties were rounded.
     np.testing.assert_allclose(ours.lengths[0][:, DC].mean(axis=0), lengths[:, DC].mean(axis=0), atol=0.15)
     assert np.abs(ours.huffman[0] - huffman).reshape(3, -1)[:, 12:].sum() < 0.005 * huffman.sum()
-    assert np.array_equal(coding.huffman_counts(lengths[:, :64]), huffman[:174])
+    assert np.array_equal(extract.huffman_counts(lengths[:, :64]), huffman[:174])
 
 
 def test_lengths_are_those_of_padded_studio_range_blocks(make_photo):
@@ -43,7 +43,7 @@ def test_lengths_are_those_of_padded_studio_range_blocks(make_photo):
     planes = np.pad(np.rint(rgb2ycbcr(np.asarray(photo))), ((0, 2), (0, 5), (0, 0)), "edge") - 128
     blocks = planes.reshape(16, 8, 24, 8, 3).transpose(4, 0, 2, 1, 3).reshape(3, 384, 8, 8)
     wanted = scipy.fft.dctn(blocks, axes=(2, 3), norm="ortho").reshape(3, 384, 64)
-    found = coding.coefficients(coding.studio_planes(coding.padded(photo)))
+    found = extract.coefficients(extract.studio_planes(extract.padded(photo)))
     zigzag = {0: 0, 1: 1, 2: 8, 3: 16, 4: 9, 5: 2, 6: 3, 31: 28, 35: 56, 62: 62, 63: 63}
     assert np.abs(found[..., list(zigzag)] - wanted[..., list(zigzag.values())]).max() < 0.5001
 
@@ -51,11 +51,13 @@ def test_lengths_are_those_of_padded_studio_range_blocks(make_photo):
 def test_each_component_is_shuffled_alone_before_dc_steps_are_taken():
     blocks = np.zeros((3, 384, 64), np.int16)
     blocks[:, :, :2] = np.arange(384)[None, :, None]
-    mixed = coding.shuffled(blocks, 0)
+    mixed = extract.shuffled(blocks, 0)
     assert np.array_equal(np.sort(mixed, axis=1), blocks)
     assert len({tuple(order) for order in (*mixed[:, :, 1], blocks[0, :, 1])}) == 4
     steps = np.diff(mixed[1, :, 0], prepend=0).tolist()
-    assert coding.length_sequence(coding.code_sizes(mixed))[:, 64].tolist() == [s.bit_length() for s in steps]
+    assert extract.length_sequence(extract.code_sizes(mixed))[:, 64].tolist() == [
+        s.bit_length() for s in steps
+    ]
 
 
 def test_symbols_are_counted_as_the_baseline_counts_them():
@@ -63,7 +65,7 @@ def test_symbols_are_counted_as_the_baseline_counts_them():
     # Runs of 0, 2, 17 and 13 zeros, then in the next block 12, 15 and 12.
     sizes[0, [0, 1, 4, 22, 36]] = 5, 3, 1, 2, 1
     sizes[1, [13, 29, 42]] = 8, 1, 9
-    counts = coding.huffman_counts(sizes)
+    counts = extract.huffman_counts(sizes)
     assert {row: counts[row] for row in np.flatnonzero(counts)} == {
         **{0: 383, 5: 1},
         **{12 + row: 1 for row in (2, 20, 21, 127)},
@@ -72,7 +74,7 @@ def test_symbols_are_counted_as_the_baseline_counts_them():
 
 @pytest.fixture
 def photos(tmp_path, make_photo, monkeypatch):
-    monkeypatch.setattr(stores, "CHUNK", 2)
+    monkeypatch.setattr(extract, "CHUNK", 2)
     (folder := tmp_path / "photos" / "cats").mkdir(parents=True)
     for seed, size in enumerate([(187, 126), (128, 192), (500, 300)]):
         make_photo(0, seed, size).save(folder / f"{seed}.jpg")
@@ -96,7 +98,8 @@ def test_a_bad_photo_is_named_and_the_rest_suit_an_imported_model(evit, photos, 
     assert catalogue.splits.tolist() == ["train", "test", "validation", "test"]
     with Image.open(photos / "cats" / "1.jpg") as image:
         assert all(
-            np.array_equal(a[1], b[0]) for a, b in zip(features, coding.baseline_features(image), strict=True)
+            np.array_equal(a[1], b[0])
+            for a, b in zip(features, extract.baseline_features(image), strict=True)
         )
     save_model(state_model(their_state("arcface")), tmp_path / "theirs")
     assert evit("embed", out, tmp_path / "e.npz", "--model", tmp_path / "theirs").status == 0

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from evit_jax.baseline import extract
 from evit_jax.baseline import features as conversion
-from evit_jax.baseline import stores
 from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
 from input_pipeline.store import open_features
@@ -20,7 +20,7 @@ GOLDEN = Path(__file__).parents[1] / "golden" / "baseline" / "origin-1.json"
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
     monkeypatch.setattr(conversion, "CHUNK", 4)
-    monkeypatch.setattr(stores, "CHUNK", 3)
+    monkeypatch.setattr(extract, "CHUNK", 3)
 
 
 def matrices(folder, lengths=LENGTHS, huffman=HUFFMAN):

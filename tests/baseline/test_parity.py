@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from evit_jax.baseline.names import model_state, state_model
+from evit_jax.baseline.checkpoints import model_state, state_model
 from evit_jax.objectives.arcface import arcface_logits
 from evit_jax.training.parallel import make_parallel
 from evit_jax.training.state import initial_state

@@ -123,7 +123,7 @@ def _pixels_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _pixels(args: argparse.Namespace) -> int:
     """Store the cipher files' decoded pixels in place of features, for Table 7."""
-    from evit_jax.baseline.pixels import extract_pixels
+    from evit_jax.baseline.extract import extract_pixels
 
     count, failed = extract_pixels(args.cipher, args.out, args.labels, args.split_column)
     logger.info("wrote the pixels of %d images to %s", count, args.out)

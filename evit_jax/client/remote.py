@@ -10,8 +10,7 @@ from evit_jax.client.connection import Connection
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
-from evit_jax.search.hits import Hit
-from evit_jax.search.protocol import API_VERSION, MAX_BATCH, MAX_K
+from evit_jax.search.protocol import API_VERSION, MAX_BATCH, MAX_K, Hit
 from input_pipeline.records import Tags
 
 BYTES_AN_ID = 2 * MAX_ID_BYTES + 128

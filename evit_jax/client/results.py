@@ -19,7 +19,7 @@ from evit_jax.cipher.stored import check_place
 from evit_jax.client.results_page import Card, card_of, write_results_page
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import is_cipher
-from evit_jax.search.hits import Hit
+from evit_jax.search.protocol import Hit
 
 if TYPE_CHECKING:
     from evit_jax.client.sealed.index import SealedIndex

@@ -20,8 +20,8 @@ from evit_jax.jpeg.header import (
     read_scan,
 )
 from evit_jax.jpeg.rendition import check_file_size
-from evit_jax.search.hits import Hit, check_k
 from evit_jax.search.parts import SERVED, is_sealed_index
+from evit_jax.search.protocol import Hit, check_k
 from input_pipeline.records import Tags
 
 if TYPE_CHECKING:

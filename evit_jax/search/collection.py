@@ -11,10 +11,10 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg.ids import check_id
 from evit_jax.jpeg.served import DATABASE
 from evit_jax.search.database import Database, Entry, Space
-from evit_jax.search.hits import Hit
 from evit_jax.search.holdings import Holdings
 from evit_jax.search.mirror import Mirror, ModelChangedError, check_space
 from evit_jax.search.neighbours import SNAPSHOT
+from evit_jax.search.protocol import Hit
 from input_pipeline.records import Tags
 
 __all__ = ["DATABASE", "Collection", "check_quality"]
@@ -154,7 +154,7 @@ class Collection(Holdings):
         Results never depend on this being called: a query finds the links that it lacks.
         """
         with suppress(ModelChangedError):
-            return self._mirror.reranker.link(images)
+            return self._mirror.link(images)
         return True
 
     def tidy(self) -> None:

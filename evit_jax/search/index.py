@@ -28,8 +28,8 @@ from evit_jax.search.arrival import Arrival
 from evit_jax.search.collection import DATABASE, Collection, check_quality
 from evit_jax.search.creation import create_index, own_model
 from evit_jax.search.database import Entry, Space
-from evit_jax.search.hits import Hit
 from evit_jax.search.mirror import Mirror, ModelChangedError
+from evit_jax.search.protocol import Hit
 from input_pipeline.records import BLOCKS, Features, Tags
 
 ModelSource = Model | str | Path | None

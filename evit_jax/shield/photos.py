@@ -16,9 +16,8 @@ from evit_jax.client.sealed.queries import encoder_of, query_picture
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import read_header
 from evit_jax.models.pretrained import Pretrained
-from evit_jax.search.hits import Hit
 from evit_jax.search.parts import is_sealed_index
-from evit_jax.search.protocol import version_of
+from evit_jax.search.protocol import Hit, version_of
 from evit_jax.shield.hosts import Host
 from evit_jax.shield.keys import OwnerKeys
 from evit_jax.shield.remote import ask

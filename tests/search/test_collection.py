@@ -163,3 +163,20 @@ def test_wrong_vectors_are_refused(index):
 def test_ids_that_could_escape_or_act_on_a_terminal_are_refused(bad):
     with pytest.raises(EvitError):
         check_id(bad)
+
+
+@pytest.mark.parametrize("spread", [1e-2, 1e-4, 1e-6])
+@pytest.mark.parametrize(("others", "late"), [(0, 0), (1000, 0), (1000, 1500)])
+def test_an_exact_copy_comes_first_among_near_copies(index, builds, spread, others, late):
+    """`late` ones arrive after the lists and the rounding were chosen."""
+    near = unit_vectors(1, 5) + spread * unit_vectors(2000, 6)
+    vectors = np.vstack([unit_vectors(others), near / np.linalg.norm(near, axis=1, keepdims=True)])
+    early = len(vectors) - late
+    for start, stop in ((0, 400), (400, early), (early, len(vectors))):
+        if start < stop:
+            add(index, range(start, stop), vectors[start:stop])
+            index.tidy()
+        for row in range(start, stop, 131):
+            for rerank in (False, True):
+                assert index.nearest(vectors[row], 1, rerank=rerank) == [(str(row), 1)]
+    assert builds == [early]

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from evit_base.text import printable
     from evit_jax.cipher.keys import load_key
     from evit_jax.client.search import open_either, read_query
-    from evit_jax.search.hits import check_k
+    from evit_jax.search.protocol import check_k
 
     check_k(args.k)
     check_outputs(args, args.index, inputs=[args.query])

@@ -22,7 +22,7 @@ from evit_jax.client.search import Searchable
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search.bodies import read_body
-from evit_jax.search.hits import Hit
+from evit_jax.search.protocol import Hit
 from evit_jax.search.server import base_app
 
 # Named here because some systems' own tables call a script plain text, which a browser refuses to run.

@@ -16,7 +16,7 @@ from evit_jax.client.search import Searchable, search_with
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri
 from evit_jax.jpeg.header import is_cipher
-from evit_jax.search.hits import Hit
+from evit_jax.search.protocol import Hit
 
 MAX_RESULTS = 300
 

@@ -23,8 +23,7 @@ from evit_jax.jpeg.folder import CipherFiles
 from evit_jax.jpeg.header import read_header
 from evit_jax.jpeg.served import server_folder
 from evit_jax.models.pretrained import Pretrained
-from evit_jax.search.hits import Hit, check_k, unit_query
-from evit_jax.search.protocol import version_of
+from evit_jax.search.protocol import Hit, check_k, unit_query, version_of
 
 Vector = Float[np.ndarray, " dim"]
 _PACKS_HELD = 128

@@ -26,13 +26,10 @@ from PIL import Image, ImageDraw, ImageOps
 
 from benchmarks.corel import evit, rows
 from evit_jax.cipher.keys import OwnerKey, generate_key, load_owner_key
-from evit_jax.client.sealed.contents import Manifest, Row, quantised
-from evit_jax.client.sealed.duplicates import THRESHOLD, find_duplicates
-from evit_jax.client.sealed.filters import Filter
-from evit_jax.client.sealed.index import SealedIndex
-from evit_jax.client.sealed.opening import open_sealed
-from evit_jax.client.sealed.sketches import SIDE
-from evit_jax.client.sealed.writer import PACK_ROWS, Writer
+from evit_jax.client.sealed.copies import SIDE, THRESHOLD
+from evit_jax.client.sealed.format import Manifest, Row, quantised
+from evit_jax.client.sealed.index import Filter, SealedIndex, open_sealed
+from evit_jax.client.sealed.update import PACK_ROWS, Writer
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 
@@ -119,7 +116,7 @@ def copies(index: SealedIndex, corel: Path, count: int = 100) -> None:
             first += (right := index.describe(hit.id)["path"] == path)
             near += right and hit.score >= THRESHOLD
         print(f"{name}: the original is first for {first} of {count}, and a duplicate for {near}", flush=True)
-    groups = find_duplicates(index)
+    groups = index.duplicates()
     print(f"of the {len(index.ids)} originals, {sum(map(len, groups))} fall into {len(groups)} groups")
 
 
@@ -165,7 +162,7 @@ def speed(scratch: Path, count: int = 100_000) -> None:
         synthetic_index(folder, key, count, encoder.dim, encoder)
     with open_sealed(folder, key) as index:
         query, plain, where = (
-            index.words_vector("a dog on a beach"),
+            encoder.embed_words(["a dog on a beach"])[0],
             index.vectors(),
             Filter("2010", path="*trip 1*"),
         )
@@ -177,7 +174,7 @@ def speed(scratch: Path, count: int = 100_000) -> None:
         }.items():
             seconds = _median(work, 30)
             print(f"{name}: {seconds * 1e3:.1f} ms, {seconds / peer:.1f}x plain NumPy ({peer * 1e3:.1f} ms)")
-        print(f"the encoder, for words: {_median(lambda: index.words_vector('a cat'), 10) * 1e3:.0f} ms")
+        print(f"the encoder, for words: {_median(lambda: encoder.embed_words(['a cat']), 10) * 1e3:.0f} ms")
     command = [sys.executable, "-m", "evit_jax", "search", folder, "--key", scratch / "owner.key", "--json"]
     whole = _median(lambda: json.loads(subprocess.check_output([*command, "--text", "a dog on a beach"])), 5)
     peer = _median(lambda: subprocess.check_call([sys.executable, "-c", "import jax"]), 5)

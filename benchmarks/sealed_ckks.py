@@ -28,7 +28,7 @@ from benchmarks.corel import rows
 from benchmarks.sealed import synthetic_index
 from benchmarks.shield import random_vectors, seconds
 from evit_jax.cipher.keys import OwnerKey, load_owner_key
-from evit_jax.client.sealed.opening import open_sealed
+from evit_jax.client.sealed.index import open_sealed
 from evit_jax.evaluation.metrics import DEPTH, query_scores
 from evit_jax.search.index import Index
 from evit_jax.search.parts import SERVED

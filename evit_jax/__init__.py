@@ -26,7 +26,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "Index": "search.index",
     "update_sealed_index": "client.sealed.update",
-    "open_sealed": "client.sealed.opening",
+    "open_sealed": "client.sealed.index",
     "EvitError": "errors",
 }
 __all__ = list(_HOMES)

@@ -10,7 +10,7 @@ from evit_base.guard import check_page, check_writable
 from evit_jax.errors import EvitError
 
 if TYPE_CHECKING:
-    from evit_jax.client.sealed.filters import Filter
+    from evit_jax.client.sealed.index import Filter
 
 
 def add_place_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +42,11 @@ def add_index_arguments(parser: argparse.ArgumentParser) -> None:
     )
     way = parser.add_mutually_exclusive_group().add_argument
     way("--sealed", action="store_true", help="use a sealed index or fail: never send a keyless query")
-    way(
-        "--keyless", action="store_true", help="send a keyless query, which leaks, even beside a sealed index"
-    )
+    way("--keyless", action="store_true", help="send a keyless query, which leaks, to any server")
 
 
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keywords for `open_either`."""
+    """Keywords for `open_index`."""
     return place_options(args) | {
         name: getattr(args, name) for name in ("model", "allow_paper", "sealed", "keyless")
     }
@@ -64,7 +62,7 @@ def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
 def filter_of(args: argparse.Namespace) -> "Filter | None":
     if not (args.since or args.until or args.path):
         return None
-    from evit_jax.client.sealed.filters import Filter
+    from evit_jax.client.sealed.index import Filter
 
     return Filter(args.since, args.until, args.path)
 

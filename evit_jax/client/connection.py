@@ -8,12 +8,15 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, Self
+from urllib.parse import quote
 
 import httpx
 
 from evit_base.text import printable
 from evit_jax.errors import EvitError
-from evit_jax.search.protocol import is_loopback
+from evit_jax.jpeg.header import MAX_CIPHER_BYTES
+from evit_jax.jpeg.ids import check_id
+from evit_jax.search.protocol import API_VERSION, is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +121,23 @@ class Connection:
         except (ValueError, RecursionError):
             raise self.nonsense("it is not JSON") from None
 
+    def info(self) -> dict[str, Any]:
+        """What the server announces now."""
+        info = self.json("GET", "/info")
+        if not isinstance(info, dict) or type(info.get("api")) is not int:
+            raise self.nonsense("it names no version")
+        if info["api"] > API_VERSION:
+            raise EvitError(f"{self.url} speaks a newer protocol than this client: upgrade evit-jax")
+        if any(type(info.get(name)) is not int for name in ("images", "quality", "max_body")):
+            raise self.nonsense("it does not describe an index")
+        if not 1 <= info["quality"] <= 100:
+            raise self.nonsense("its quality is out of range")
+        return info
+
+    def fetch(self, image_id: str) -> bytes:
+        """What the server gives as the image's cipher file. Only decrypting it shows whether it is one."""
+        return self.request("GET", image_route(image_id), limit=MAX_CIPHER_BYTES)
+
     def nonsense(self, why: str) -> ServerError:
         """The error for an answer that no honest server gives."""
         return ServerError(f"cannot use the answer of {self.url} ({why}): check that it is an evit server")
@@ -148,6 +168,10 @@ class Connection:
         return ServerError(
             f"no answer from {self.url} ({cause}): check the address, http or https, and that it is running"
         )
+
+
+def image_route(image_id: str) -> str:
+    return f"/images/{quote(check_id(image_id))}"
 
 
 def check_transfer(jobs: int, retries: int) -> None:

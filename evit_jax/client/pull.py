@@ -18,7 +18,7 @@ from evit_base.workers import read_ahead
 from evit_jax.client.connection import Connection, ServerError, check_transfer
 from evit_jax.client.history import History
 from evit_jax.client.reconcile import Copy, Step, pull_step, sha256_of
-from evit_jax.client.sealed.download import Download
+from evit_jax.client.sealed.transfer import Download
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.client.successors import successors
 from evit_jax.errors import EvitError

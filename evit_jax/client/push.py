@@ -13,8 +13,8 @@ from evit_jax.client.connection import Connection, ServerError, check_transfer
 from evit_jax.client.deletion import carry_deletions
 from evit_jax.client.history import History
 from evit_jax.client.reconcile import Step
-from evit_jax.client.sealed.memory import note_files
-from evit_jax.client.sealed.upload import Upload
+from evit_jax.client.sealed.places import note_sealed
+from evit_jax.client.sealed.transfer import Upload
 from evit_jax.client.sending import Sending
 from evit_jax.client.store import RemoteStore
 from evit_jax.client.successors import successors
@@ -115,10 +115,8 @@ def push(
             raise EvitError(f"{connection.url} cannot keep a sealed index: upgrade evit-jax there")
         keys = (header.fingerprint for header in _headers(files, photos))
         sealed = None if index is None else Upload(index, connection, keys, new_index=new_index)
-        if not all(header.is_sealed for header in _headers(files, photos)):
-            note_files(connection.url, only_sealed=False)
-        elif any(_headers(files, photos)) and not server.info["images"]:
-            note_files(connection.url, only_sealed=True)
+        if any(_headers(files, photos)) and all(header.is_sealed for header in _headers(files, photos)):
+            note_sealed(connection.url, server.info)
         record, heirs, report = History(files.folder, server), successors(files.folder), PushReport()
 
         if record.versions and server.keeps_trash and not overwrite:

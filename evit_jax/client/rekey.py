@@ -18,7 +18,7 @@ from evit_jax.cipher.origins import carry_origins
 from evit_jax.cipher.rekey import rekey_files
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.stored import Archive
-from evit_jax.client.sealed.rekey import IndexRekeying, indexes_beside
+from evit_jax.client.sealed.update import IndexRekeying, indexes_beside
 from evit_jax.client.successors import carry_records
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, photo_of

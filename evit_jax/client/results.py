@@ -1,36 +1,80 @@
-"""Fetches and decrypts the results of a search."""
+"""Decrypts the results of a search, and draws them for a page."""
 
+import io
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
+from PIL import ExifTags, Image
 from tqdm import tqdm
 
+from evit_base.atomic import PRIVATE, replace_file
 from evit_base.staging import writing_into
 from evit_base.text import printable, printable_name
 from evit_jax.cipher.codec import Decrypted, decrypt_bytes
 from evit_jax.cipher.decryption import Restoration, stage_photo
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.cipher.stored import check_place
-from evit_jax.client.results_page import Card, card_of, write_results_page
+from evit_jax.client.connection import ServerError
 from evit_jax.errors import EvitError
+from evit_jax.evaluation.pages import image_uri, render_page
 from evit_jax.jpeg.header import is_cipher
+from evit_jax.jpeg.rendition import decode
 from evit_jax.search.protocol import Hit
 
-if TYPE_CHECKING:
-    from evit_jax.client.sealed.index import SealedIndex
-
 logger = logging.getLogger(__name__)
+
+CARD_SIDE = 480
+_BODY = """
+<style>
+.frame { display: grid; place-items: center; height: 12rem; background: #eef1f5; border-radius: .3rem; }
+.frame img { max-height: 12rem; }
+.frame p { margin: .75rem; overflow: auto; max-height: 10rem; }
+figcaption { margin-top: .3rem; }
+.name { display: block; color: #1c2330; unicode-bidi: isolate; white-space: pre-wrap; }
+</style>
+{% macro figure(card, rank=none, score=none) %}
+<figure>
+<div class="frame">
+{% if card.picture %}<img src="{{ card.picture }}" alt="{{ card.path }}">
+{% else %}<p class="note">{{ card.error }}</p>
+{% endif %}
+</div>
+<figcaption><span class="name">{{ card.path }}</span>
+{% if rank %}{{ rank }}. score {{ "%.3f" | format(score) }}{% endif %}</figcaption>
+</figure>
+{% endmacro %}
+<p class="note">This page holds decrypted pictures. Keep it as private as the photos.</p>
+<h2>Query</h2>
+{% if query.picture or query.error %}<div class="grid" id="query">{{ figure(query) }}</div>
+{% else %}<p class="name" id="query">{{ query.path }}</p>
+{% endif %}
+<h2>Results</h2>
+<div class="grid" id="results">
+{% for hit, card in results %}{{ figure(card, loop.index, hit.score) }}
+{% else %}<p>No photo was found.</p>{% endfor %}
+</div>
+"""
 
 
 class Fetching(Protocol):
     """Any index, as a source of cipher files."""
 
     def fetch(self, image_id: str) -> bytes: ...
+
+
+class Card(NamedTuple):
+    """A photo as a page shows it. `picture` is a data URI, and `error` says why there is none."""
+
+    path: str
+    date: str = ""
+    picture: str = ""
+    error: str = ""
 
 
 @dataclass
@@ -62,6 +106,8 @@ def open_results(
 ) -> Opened:
     """Decrypts the hits one at a time. Those that fail are logged, and the rest are done.
 
+    Only their owner can read the files that it writes.
+
     Args:
         index: Where they were found.
         hits: Best first.
@@ -73,37 +119,28 @@ def open_results(
     """
     opened, cards = Opened(), []
     saved = Restoration(os.path.realpath(save), overwrite) if save else None
-    with writing_into(Path(save)) if save else nullcontext():
+    with writing_into(Path(save), PRIVATE) if save else nullcontext():
         for hit in tqdm(hits, unit="file", disable=None, leave=False, delay=1):
             try:
-                photo = decrypt_bytes(index.fetch(hit.id), key)
-                check_place(key, hit.id, photo.record)
+                photo = open_photo(hit.id, index.fetch(hit.id), key)
                 if saved and _save(photo, saved):
                     opened.renditions.append(hit.id)
             except (EvitError, OSError) as error:
-                from evit_jax.client.connection import ServerError
-
                 if isinstance(error, ServerError) and error.status is None:
                     raise
                 if isinstance(error, WrongKeyError) and isinstance(key, SharedKeys):
                     opened.unshared.append(hit.id)
                 else:
                     opened.failed[hit.id] = error
-                cards.append(Card(hit.id, hit.score, note=str(error)))
+                cards.append(Card(hit.id, error=str(error)))
             else:
                 opened.paths[hit.id] = photo.path
                 if html:
-                    cards.append(card_of(photo.path, photo.data, hit.score))
+                    cards.append(card_of(photo.path, photo.data))
     _report(opened, len(hits))
     if html:
-        write_results_page(html, _query_card(*query, key), cards)
+        write_results_page(html, query_card(*query, key), hits, cards)
     return opened
-
-
-def show_thumbnails(index: "SealedIndex", hits: Sequence[Hit], html: Path, query: tuple[str, bytes]) -> None:
-    """Writes the page of `open_results` from a sealed index's thumbnails, and so fetches no original."""
-    cards = [card_of(index.describe(hit.id)["path"], index.thumbnail(hit.id), hit.score) for hit in hits]
-    write_results_page(html, _query_card(*query, index.key), cards)
 
 
 def _save(photo: Decrypted, saved: Restoration) -> bool:
@@ -131,13 +168,50 @@ def _report(opened: Opened, count: int) -> None:
         logger.info("%s: not shared with you, so it stays encrypted", image_id)
 
 
-def _query_card(name: str, data: bytes, key: Key) -> Card:
-    if not data:
-        return Card(printable(name))
-    if not is_cipher(data):
-        return card_of(name, data)
+def open_photo(image_id: str, cipher: bytes, key: Key) -> Decrypted:
+    """Raises unless the file verifies, and belongs under that id."""
+    photo = decrypt_bytes(cipher, key)
+    check_place(key, image_id, photo.record)
+    return photo
+
+
+def date_of(photo: Decrypted) -> str:
+    """When the camera says that a photo was taken, or else when its file was last changed."""
+    # Pillow raises nearly every built-in exception on broken EXIF, and cameras with no clock write zeros.
+    with suppress(Exception):
+        exif = Image.open(io.BytesIO(photo.data)).getexif().get_ifd(ExifTags.IFD.Exif)
+        return datetime.strptime(exif[ExifTags.Base.DateTimeOriginal][:19], "%Y:%m:%d %H:%M:%S").isoformat()
+    with suppress(ValueError, OverflowError, OSError):
+        return datetime.fromtimestamp(photo.record.mtime_ns // 10**9).isoformat()
+    return datetime.min.isoformat()
+
+
+def small_jpeg(picture: Image.Image, side: int, quality: int = 85) -> bytes:
+    """The picture drawn again, so that a page never carries a file's own bytes or metadata."""
+    small, jpeg = picture.copy(), io.BytesIO()
+    small.thumbnail((side, side))
+    small.info = {}
+    small.save(jpeg, "JPEG", quality=quality, optimize=True)
+    return jpeg.getvalue()
+
+
+def card_of(path: str, photo: bytes, date: str = "", side: int = CARD_SIDE) -> Card:
     try:
-        photo = decrypt_bytes(data, key)
-    except EvitError:
-        return Card(name, note="a cipher file that this key does not open")
-    return card_of(photo.path, photo.data)
+        return Card(printable(path), date, image_uri(small_jpeg(decode(photo), side)))
+    except EvitError as error:
+        return Card(printable(path), date, error=printable(str(error)))
+
+
+def query_card(name: str, query: bytes, key: Key) -> Card:
+    """With no bytes, the name is words. A cipher file that the key does not open may still be a query."""
+    if is_cipher(query):
+        try:
+            name, query = decrypt_bytes(query, key)[:2]
+        except EvitError:
+            return Card(printable(name), error="a cipher file that this key does not open")
+    return card_of(name, query) if query else Card(printable(name))
+
+
+def write_results_page(path: Path, query: Card, hits: Sequence[Hit], cards: Sequence[Card]) -> None:
+    page = render_page("Search results", _BODY, query=query, results=list(zip(hits, cards, strict=True)))
+    replace_file(path, page.encode(errors="replace"), PRIVATE)

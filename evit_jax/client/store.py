@@ -7,14 +7,14 @@ from typing import Any, TypeVar, get_type_hints
 from urllib.parse import quote
 
 from evit_base.errors import NO_ROOM
-from evit_jax.client.connection import Connection, ServerError
-from evit_jax.client.remote import BYTES_AN_ID, RemoteIndex, image_route
+from evit_jax.client.connection import Connection, ServerError, image_route
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.jpeg.ids import check_id
+from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
 from evit_jax.search.protocol import MAX_BATCH, FileState, Trashed
 
 _Row = TypeVar("_Row", FileState, Trashed)
+BYTES_AN_ID = 2 * MAX_ID_BYTES + 128
 _PAGE_BYTES = 2 * MAX_BATCH * BYTES_AN_ID
 # With any other status the fault is not the file's, and the next one would fare no better.
 _FAULT_OF_THE_FILE = {400, 404, 409, 410, 413, 414, 415, 422}
@@ -36,8 +36,7 @@ class RemoteStore:
     """
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self._index, self.url = connection, RemoteIndex(connection), connection.url
-        self.info = self._index.info
+        self.connection, self.url, self.info = connection, connection.url, connection.info()
         self.keeps_trash = "store" in self.info
         self.name = str(self.info.get("store") or self.url)
 
@@ -60,12 +59,22 @@ class RemoteStore:
         )
         return {state.id: state for state in self._rows(answer, FileState) if state.id in digests}
 
+    def missing(self, versions: Mapping[str, str]) -> dict[str, str]:
+        """`Index.missing`, for at most `MAX_BATCH` ids. Ids that were not asked about are dropped."""
+        body = json.dumps(versions, ensure_ascii=False).encode()
+        answer = self.connection.json("POST", "/missing", content=body, limit=MAX_BATCH * BYTES_AN_ID)
+        if not isinstance(answer, dict) or any(
+            state not in ("absent", "different") for state in answer.values()
+        ):
+            raise self.connection.nonsense("it does not say which ids are missing")
+        return {image_id: answer[image_id] for image_id in versions if image_id in answer}
+
     def infer(self, ours: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, FileState]:
         """What `check` would say, of an old server, which only tells whether it has a given version."""
-        missing = self._index.missing(ours)
+        missing = self.missing(ours)
         held = {image: ours[image] for image in ours.keys() - missing.keys()}
         others = {image: earlier.get(image, "") for image, state in missing.items() if state == "different"}
-        missing = self._index.missing(others) if others else {}
+        missing = self.missing(others) if others else {}
         held |= {image: "" if image in missing else version for image, version in others.items()}
         return {image: FileState(image, version, None, None, None, None) for image, version in held.items()}
 

@@ -10,11 +10,12 @@ from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_query
 from evit_jax.cipher.keys import OwnerKey, generate_key
 from evit_jax.cipher.sources import Source
-from evit_jax.client.search import Searchable, open_index, search_with
+from evit_jax.client.search import KeylessIndex
 from evit_jax.demo.photos import Collection, own_collection, sample_collection
 from evit_jax.demo.picture import Tile, check_replaceable, draw
 from evit_jax.errors import EvitError
 from evit_jax.features.extract import extract
+from evit_jax.search.index import Index
 from evit_jax.search.update import update_index
 from evit_jax.training.config.reader import read_config
 from evit_jax.training.loop import train
@@ -66,7 +67,8 @@ def run_demo(out: str | Path, photos: str | Path | None = None, steps: int | Non
     update_index(run / "cipher", run / "index", run / "workdir")
 
     logger.info("5/5 The owner sends encrypted queries, and decrypts the results to %s", run / "results")
-    with open_index(run / "index") as index:
+    with Index.open(run / "index") as opened:
+        index = KeylessIndex(opened)
         searches = [_search(index, query, key, run, len(collection.names)) for query in collection.queries]
     draw(picture, searches, collection.about, results=RESULTS)
     logger.info("Search again with: evit search %s PHOTO --key %s --html FILE", run / "index", run / "key")
@@ -105,12 +107,12 @@ def _train(run: Path, config_name: str, steps: int) -> None:
     (run / "features.npz").unlink()
 
 
-def _search(index: Searchable, query: Path, key: OwnerKey, run: Path, photos: int) -> list[Tile]:
+def _search(index: KeylessIndex, query: Path, key: OwnerKey, run: Path, photos: int) -> list[Tile]:
     """The query, the best results and, to give their scores a scale, the photo that ranks halfway down."""
     photo = query.read_bytes()
     cipher = encrypt_query(photo)
     tiles = [Tile(cipher, "under a one-time key", photo, str(query.relative_to(run)))]
-    hits = search_with(index, cipher, max(RESULTS, photos // 2))
+    hits = index.by_photo(cipher, max(RESULTS, photos // 2))
     for rank, hit in enumerate(hits, 1):
         if RESULTS < rank < len(hits):
             continue

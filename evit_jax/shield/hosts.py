@@ -9,8 +9,7 @@ from typing import NamedTuple, Protocol
 from evit_base.atomic import atomic_file
 from evit_base.copies import cache_folder
 from evit_jax.client.connection import Connection, ServerError
-from evit_jax.client.sealed.memory import place_name
-from evit_jax.client.sealed.places import is_url
+from evit_jax.client.sealed.places import is_url, place_name
 from evit_jax.errors import EvitError
 from evit_jax.shield.envelope import Reader
 from evit_jax.shield.gallery import Gallery, open_gallery

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evit_jax.cipher.keys import Key
+from evit_jax.client.sealed.index import encoder_of, query_picture
 from evit_jax.client.sealed.places import Place, is_url, open_place
-from evit_jax.client.sealed.queries import encoder_of, query_picture
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import read_header
 from evit_jax.models.pretrained import Pretrained

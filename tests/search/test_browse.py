@@ -17,11 +17,12 @@ from PIL import Image
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, SharedKeys
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.client.browse.app import create_app
+from evit_jax.client.browse.listen import create_app
 from evit_jax.client.push import push
 from evit_jax.client.sealed.update import update_sealed_index
-from evit_jax.client.search import open_either
+from evit_jax.client.search import KeylessIndex, open_index
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES, read_header
+from evit_jax.search.index import Index
 from evit_jax.search.server import create_app as create_server
 
 FIRST = "kind0/photo0.jpg"
@@ -33,7 +34,7 @@ def page(host):
     with ExitStack() as stack:
 
         def serve(index, key):
-            app, path = create_app(index, key)
+            app, path = create_app(KeylessIndex(index, key) if isinstance(index, Index) else index, key)
             return stack.enter_context(httpx.Client(base_url=host(app) + path, timeout=60))
 
         yield serve
@@ -43,7 +44,7 @@ def page(host):
 def page_at(page):
     """`page`, for a folder or a URL."""
     with ExitStack() as stack:
-        yield lambda place, key: page(stack.enter_context(open_either(place, key)), key)
+        yield lambda place, key: page(stack.enter_context(open_index(place, key)), key)
 
 
 def card(client, image_id):
@@ -211,7 +212,7 @@ def test_damage_to_a_sealed_index_is_one_line(page_at, vault):
 
     assert "swapped" in cause(client.get(f"original?id={image_id}"))
     shown = card(client, image_id).json()
-    assert (shown["path"], "picture" in shown, "damaged" in shown["error"]) == ("2021/a.jpg", False, True)
+    assert (shown["path"], bool(shown["picture"]), "damaged" in shown["error"]) == ("2021/a.jpg", False, True)
     assert "damaged" in cause(page_at(vault.index, vault.key).get("newest"))
 
 

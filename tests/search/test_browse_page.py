@@ -11,9 +11,10 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.client.browse.app import create_app
-from evit_jax.client.sealed.opening import open_sealed
+from evit_jax.client.browse.listen import create_app
+from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
+from evit_jax.client.search import KeylessIndex
 
 MARKUP = "<img src=x onerror=document.title='x'>&amp;" + "long" * 30 + ".jpg"
 DESKTOP, PHONE = (1280, 800), (360, 740)
@@ -125,7 +126,7 @@ def test_a_sealed_index_by_keyboard(size, browser, host, vault, make_photo, tmp_
 def test_a_keyless_index_and_what_goes_wrong(browser, host, full_index, archive, make_photo):
     make_photo(0).save(photo := io.BytesIO(), "JPEG")
     full_index.put("<b>locked.jpg", [encrypt_bytes(photo.getvalue(), OwnerKey.generate(), scheme="shuffled")])
-    (app, path), down = create_app(full_index, archive.key), []
+    (app, path), down = create_app(KeylessIndex(full_index, archive.key), archive.key), []
 
     async def failing(scope, receive, send):
         is_down = down and scope.get("path", "").endswith("/card")

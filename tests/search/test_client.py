@@ -198,7 +198,7 @@ def test_a_server_gets_only_a_shuffled_jpeg_under_a_fresh_key(evit, archive, moc
     url, answers, bodies = mock
     answers |= {"info": INFO | {"scheme": "paper", "quality": 80}, "search": []}
     for _ in range(2):
-        assert evit("search", url, archive.photos / PHOTO, "--key", archive.key_file).status == 0
+        assert evit("search", url, archive.photos / PHOTO, "--key", archive.key_file, "--keyless").status == 0
     sent = [body for body in bodies if body]
     headers = [read_header(body) for body in sent]
     assert [(h.scheme, h.quality, h.jpeg_length) for h in headers] == [
@@ -249,6 +249,7 @@ def test_wrong_answers_get_one_harmless_line(evit, archive, mock, tmp_path):
             archive.photos / PHOTO,
             "-k",
             2,
+            "--keyless",
             "--key",
             archive.key_file,
             "--save",

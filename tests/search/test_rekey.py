@@ -18,7 +18,7 @@ from evit_jax.cipher.label_file import opaque_label, read_label_rows
 from evit_jax.cipher.origins import read_origins, short_id
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.rekey import rekey
-from evit_jax.client.sealed.opening import open_sealed
+from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.client.successors import successors
 from evit_jax.jpeg.folder import cipher_ids, photo_of

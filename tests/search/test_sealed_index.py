@@ -16,10 +16,8 @@ from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, generate_key
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.client.sealed import update, writer
-from evit_jax.client.sealed.duplicates import find_duplicates
-from evit_jax.client.sealed.filters import Filter
-from evit_jax.client.sealed.opening import open_sealed
+from evit_jax.client.sealed import update
+from evit_jax.client.sealed.index import Filter, open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode
@@ -162,7 +160,7 @@ def test_an_interrupted_update_keeps_its_work(vault, tiny_siglip, tmp_path, monk
     for module, name, value in (
         (update, "COMMIT_SECONDS", 0),
         (update, "_EMBEDDED_AT_ONCE", 2),
-        (writer, "BATCH_ROWS", 4),
+        (update, "BATCH_ROWS", 4),
     ):
         monkeypatch.setattr(module, name, value)
     calls = iter([update._add])
@@ -288,8 +286,8 @@ def test_duplicates(evit, vault, monkeypatch):
         angles = np.radians([0, 40, 10, 90, 20, 50])
         index.vectors = lambda: np.stack([np.cos(angles), np.sin(angles)], axis=1)
         index.sketches = np.zeros_like(index.sketches)
-        monkeypatch.setattr("evit_jax.client.sealed.duplicates._TILE", 2)
-        groups = find_duplicates(index, np.cos(np.radians(11)), Filter())
+        monkeypatch.setattr("evit_jax.client.sealed.copies._TILE", 2)
+        groups = index.duplicates(np.cos(np.radians(11)), Filter())
         assert [sorted(map(index.row, group)) for group in groups] == [[0, 2, 4], [1, 5]]
 
 
@@ -323,14 +321,14 @@ def test_a_copy_is_lifted_and_no_other_photo(vault, make_photo, alter):
 def test_duplicates_has_turned_grey_copies_and_not_blanks_of_two_colours(
     evit, vault, make_photo, monkeypatch
 ):
-    monkeypatch.setattr("evit_jax.client.sealed.duplicates._SKETCHED", 9)
+    monkeypatch.setattr("evit_jax.client.sealed.copies._SKETCHED", 9)
     vault.put("turned.jpg", make_photo(1).convert("L").rotate(270, expand=True))
     for colour in ("black", "white"):
         vault.put(f"{colour}.png", Image.new("RGB", (60, 40), colour))
     evit(*vault.update)
     with open_sealed(vault.index, vault.key) as index:
         index.vectors = lambda: np.sqrt(0.2) * np.eye(9, 10) + np.sqrt(0.8) * np.eye(10)[-1]
-        found = [[index.describe(image)["path"] for image in group] for group in find_duplicates(index)]
+        found = [[index.describe(image)["path"] for image in group] for group in index.duplicates()]
     assert found == [["2021-copies/a.jpg", "2021/a.jpg"], ["2021/b.jpg", "turned.jpg"]]
 
 

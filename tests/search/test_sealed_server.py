@@ -132,8 +132,9 @@ def test_a_lying_server_gets_no_keyless_query(evit, vault, full_index, server, p
     assert json.loads(find(query).out)[0]["path"] == "2021/b.jpg"
     lies["/info"] = JSONResponse(lie)
     assert find(query).status == 1
-    assert "has held a sealed index" in evit("search", url, query).err
-    with pytest.raises(EvitError, match="has held a sealed index"):
+    cause = "has held a sealed index" if lie else "names no version"
+    assert cause in evit("search", url, query).err
+    with pytest.raises(EvitError, match=cause):
         search(f"{url}/", query)
     new_machine()
     for options in ([query, "--sealed"], [query, "--since", "2000"], ["--text", "a"]):
@@ -167,17 +168,11 @@ def test_a_server_with_nothing_keyless_gets_no_query(evit, vault, server, find, 
     assert find(query).out == "[]\n"
     evit("push", vault.cipher, server[0])
     server[2]["/info"] = JSONResponse(KEYLESS)
-    assert "or only sealed files" in find(query).err
+    assert "or sealed files" in find(query).err
     server[2].clear()
     new_machine()
     assert "holds only sealed files" in find(query).err
     assert "POST /search" not in server[1]
-
-
-def test_pushing_keyless_files_brings_keyless_search_back(evit, vault, archive, server):
-    for folder in (vault.cipher, archive.cipher, vault.cipher):
-        evit("push", folder, server[0])
-    assert evit("search", server[0], vault.photos / "2021/b.jpg").status == 0
 
 
 def test_push_names_an_index_that_is_out_of_date_and_a_damaged_manifest(vault, push, make_photo, index):

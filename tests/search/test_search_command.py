@@ -70,7 +70,7 @@ def test_a_saved_rendition_is_announced_and_replaces_nothing(search, home, tmp_p
 
 
 def test_outputs_are_refused_before_the_search(search, home, tmp_path, monkeypatch):
-    monkeypatch.setattr("evit_jax.client.search.open_either", None)
+    monkeypatch.setattr("evit_jax.client.search.open_index", None)
     monkeypatch.chdir(tmp_path)
     Path("mine.html").write_text("<!doctype html><p>My own page")
     for options, cause in [

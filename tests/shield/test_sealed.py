@@ -13,7 +13,7 @@ import pytest
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import load_owner_key
 from evit_jax.cli.main import main
-from evit_jax.client.sealed.opening import open_sealed
+from evit_jax.client.sealed.index import open_sealed
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.search.index import Index

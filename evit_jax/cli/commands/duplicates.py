@@ -27,14 +27,12 @@ def run(args: argparse.Namespace) -> None:
     from evit_base.text import printable
     from evit_jax.cipher.keys import load_key
     from evit_jax.cipher.report import counted
-    from evit_jax.client.sealed.duplicates import THRESHOLD, find_duplicates
-    from evit_jax.client.sealed.opening import open_sealed
+    from evit_jax.client.sealed.copies import THRESHOLD
+    from evit_jax.client.sealed.index import open_sealed
 
     where, threshold = filter_of(args), THRESHOLD if args.threshold is None else args.threshold
     with open_sealed(args.index, load_key(args.key), **place_options(args)) as index:
-        groups = [
-            [index.describe(image) for image in group] for group in find_duplicates(index, threshold, where)
-        ]
+        groups = [[index.describe(image) for image in group] for group in index.duplicates(threshold, where)]
     if args.json:
         print(json.dumps(groups))
     elif groups:

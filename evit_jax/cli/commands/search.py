@@ -8,7 +8,7 @@ import argparse
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from evit_jax.cli.index_arguments import (
     add_filter_arguments,
@@ -20,15 +20,10 @@ from evit_jax.cli.index_arguments import (
 from evit_jax.errors import EvitError
 
 if TYPE_CHECKING:
-    from evit_jax.cipher.keys import Key
-    from evit_jax.client.sealed.filters import Filter
     from evit_jax.client.sealed.index import SealedIndex
-    from evit_jax.client.search import Searchable
+    from evit_jax.search.protocol import Hit
 
 logger = logging.getLogger(__name__)
-
-# What to print of each result, and whether any failed to open.
-Found = tuple[list[dict[str, Any]], bool]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from evit_base.text import printable
     from evit_jax.cipher.keys import load_key
-    from evit_jax.client.search import open_either, read_query
+    from evit_jax.client.results import open_results
+    from evit_jax.client.sealed.index import SealedIndex
+    from evit_jax.client.search import open_index, read_query
     from evit_jax.search.protocol import check_k
 
     check_k(args.k)
@@ -64,63 +61,48 @@ def run(args: argparse.Namespace) -> int:
         raise EvitError("only a sealed index knows words, dates and paths: leave --keyless out")
     query = (args.query.name, read_query(args.query)) if args.query else (args.text, b"")
     key = load_key(args.key) if args.key else None
-    with open_either(args.index, key, **options) as index:
-        if hasattr(index, "by_photo"):
-            results, failed = _sealed(cast("SealedIndex", index), args, query, where)
+    with open_index(args.index, key, rerank=args.rerank, **options) as index:
+        for folder in index.cipher_folders if isinstance(index, SealedIndex) else ():
+            check_outputs(args, folder, "cipher folder")
+        if args.query:
+            hits = index.by_photo(query[1], args.k, where, str(args.query))
         else:
-            results, failed = _keyless(index, args, query, key)
+            hits = index.by_words(args.text, args.k, where)
+        if not hits:
+            logger.info("no photo passes the filters" if where else "the index is empty")
+        facts, failed = {}, False
+        if isinstance(index, SealedIndex):
+            facts, failed = {hit.id: index.describe(hit.id) for hit in hits}, _show(index, hits, args, query)
+        elif key:
+            outputs = {"save": args.save, "overwrite": args.overwrite, "html": args.html}
+            opened = open_results(index, hits, key, query=query, **outputs)
+            facts, failed = (
+                {image: {"path": path} for image, path in opened.paths.items()},
+                bool(opened.failed),
+            )
     if args.json:
-        print(json.dumps(results))
+        print(json.dumps([hit._asdict() | facts.get(hit.id, {}) for hit in hits]))
     else:
-        for hit in results:
+        for image, score in hits:
             print(
-                f"{hit['score']:.4f}",
-                hit["id"],
-                *([printable(hit["path"])] if "path" in hit else []),
+                f"{score:.4f}",
+                image,
+                *([printable(facts[image]["path"])] if image in facts else []),
                 sep="\t",
             )
     return int(failed)
 
 
-def _sealed(
-    index: "SealedIndex", args: argparse.Namespace, query: tuple[str, bytes], where: "Filter | None"
-) -> Found:
-    from evit_jax.client.results import open_results, show_thumbnails
+def _show(
+    index: "SealedIndex", hits: list["Hit"], args: argparse.Namespace, query: tuple[str, bytes]
+) -> bool:
+    """Writes what was asked for, and says whether any photo failed. The page needs no original."""
+    from evit_jax.client.results import open_results, query_card, write_results_page
 
-    if args.rerank:
-        raise EvitError("a sealed index is not re-ranked: leave --rerank out")
-    for folder in index.cipher_folders:
-        check_outputs(args, folder, "cipher folder")
-    if args.query:
-        hits = index.by_photo(query[1], args.k, where, str(args.query))
-    else:
-        hits = index.by_words(args.text, args.k, where)
-    if not hits:
-        logger.info(
-            "no photo passes the filters; paths are as evit list shows them"
-            if index.ids
-            else "the index is empty"
-        )
-    failed = False
+    cards = [index.card(hit.id) for hit in hits] if args.html else []
     if args.html:
-        show_thumbnails(index, hits, args.html, query)
-    if args.save:
-        failed = bool(open_results(index, hits, index.key, save=args.save, overwrite=args.overwrite).failed)
-    return [hit._asdict() | index.describe(hit.id) for hit in hits], failed
-
-
-def _keyless(
-    index: "Searchable", args: argparse.Namespace, query: tuple[str, bytes], key: "Key | None"
-) -> Found:
-    from evit_jax.client.search import search_with
-
-    hits = search_with(index, query[1], args.k, str(args.query), rerank=args.rerank)
-    if not key:
-        return [hit._asdict() for hit in hits], False
-    from evit_jax.client.results import open_results
-
-    opened = open_results(
-        index, hits, key, save=args.save, overwrite=args.overwrite, html=args.html, query=query
-    )
-    paths = {image: {"path": path} for image, path in opened.paths.items()}
-    return [hit._asdict() | paths.get(hit.id, {}) for hit in hits], bool(opened.failed)
+        write_results_page(args.html, query_card(*query, index.key), hits, cards)
+    for card in (damaged := [card for card in cards if card.error]):
+        logger.error("%s: %s", card.path, card.error)
+    saved = args.save and open_results(index, hits, index.key, save=args.save, overwrite=args.overwrite)
+    return bool(damaged or (saved and saved.failed))

@@ -1,42 +1,182 @@
-"""Brings a sealed index up to date with a cipher folder."""
+"""Writes a sealed index: brings it up to date with a cipher folder, or carries it over to a new key."""
 
+import io
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from filelock import FileLock, Timeout
+from tqdm import tqdm
 
+from evit_base.atomic import PARTIAL_PREFIX
+from evit_base.guard import check_writable
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
-from evit_jax.cipher.stored import Archive
-from evit_jax.client.sealed.contents import Manifest, Row, quantised
-from evit_jax.client.sealed.folder import index_folder, locked
-from evit_jax.client.sealed.opening import checked_manifest, owner_key
-from evit_jax.client.sealed.queries import encoder_of
-from evit_jax.client.sealed.reading import Photo, check_file, read_photo
-from evit_jax.client.sealed.writer import PACK_ROWS, Writer
+from evit_jax.cipher.stored import Archive, check_place, decrypt_file
+from evit_jax.client.results import date_of, small_jpeg
+from evit_jax.client.sealed.copies import Sketch, sketch_of
+from evit_jax.client.sealed.format import (
+    Batch,
+    Boxes,
+    Manifest,
+    Row,
+    open_batch,
+    open_pack,
+    quantised,
+    seal_batch,
+    seal_pack,
+)
+from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key
+from evit_jax.client.sealed.places import Folder
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import check_complete, photo_of
+from evit_jax.jpeg.folder import LOST_AND_FOUND, CipherFiles, check_complete, photo_of
+from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.ids import check_id
+from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.parts import PartStore, digest_of, is_sealed_index
+from evit_jax.search.parts import MANIFEST, PARTS, Outline, PartStore, digest_of, is_sealed_index
 from evit_jax.search.protocol import peek, version_of
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "siglip"
+# A client fetches a whole batch again for one new photo, and a whole pack for one thumbnail.
+BATCH_ROWS, PACK_ROWS = 1024, 16
 # Work is committed this often, or less where that would take over a fiftieth of the time.
 COMMIT_SECONDS = 5.0
 _EMBEDDED_AT_ONCE = 2 * PACK_ROWS
+_THUMBNAIL_SIDE = 256
 _KEYLESS = "keyless"
+
+#: From the id and version of each old file to those of the new.
+Renamed = Mapping[tuple[str, str], tuple[str, str]]
+
+
+def index_folder(index: str | Path) -> Path:
+    """Raises unless `index` can be written, and is a sealed index or holds nothing."""
+    if "://" in str(index):
+        raise EvitError(f"{index} is no folder: make the index here, and send it with evit push --index")
+    if (index := Path(index)).is_file():
+        raise EvitError(f"{index} is a file, and an index is a folder: give a new name")
+    others = {path.name for path in index.glob("*") if not path.name.startswith(".")} - {LOST_AND_FOUND}
+    if others and not is_sealed_index(index):
+        raise EvitError(f"{index} is not a sealed index and holds other files: give a new or empty folder")
+    check_writable(index)
+    return index
+
+
+@contextmanager
+def locked(index: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other writers out of it."""
+    index.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(index / ".evit-updating", timeout=0):
+            yield
+    except Timeout:
+        raise EvitError(f"another evit index is updating {index}: wait for it to end") from None
+
+
+class Writer:
+    """Changes an index whose folder is `locked`. Nothing shows until the manifest is committed.
+
+    Args:
+        digest: The SHA-256 of the manifest that is in place; None for a new index.
+    """
+
+    def __init__(self, folder: Path, key: OwnerKey, manifest: Manifest, digest: str | None = None) -> None:
+        self.manifest = self._committed = manifest
+        self._key, self._digest = key, digest
+        self._place, self._store = Folder(folder), PartStore(folder)
+        self._boxes = Boxes(key, manifest.outline.id)
+        self._pending: list[Row] = []
+
+    def _rows(self, batch: Batch) -> list[Row]:
+        return open_batch(self._boxes, self._place.part(batch.digest), batch, self.manifest.dim).rows()
+
+    def _write(self, rows: Sequence[Row]) -> Batch:
+        part, packs = seal_batch(self._boxes, rows)
+        return Batch(self._store.put(part), packs, [row.id for row in rows], [row.version for row in rows])
+
+    def damaged(self) -> set[str]:
+        """The ids whose batch or pack is missing or damaged."""
+        ids: set[str] = set()
+        for batch in self.manifest.batches:
+            if self._store.missing([batch.digest]):
+                ids.update(batch.ids)
+            elif packs := set(self._store.missing(batch.packs)):
+                ids.update(row.id for row in self._rows(batch) if row.pack in packs)
+        return ids
+
+    def remove(self, ids: Collection[str]) -> None:
+        """Writes the batches and packs that held them again, so that nothing of those photos stays."""
+        batches = []
+        for batch in self.manifest.batches:
+            if not any(image_id in ids for image_id in batch.ids):
+                batches.append(batch)
+            elif any(image_id not in ids for image_id in batch.ids):
+                batches.append(self._write(self._without(self._rows(batch), ids)))
+        unsearchable = {
+            image: version for image, version in self.manifest.unsearchable.items() if image not in ids
+        }
+        self.manifest = replace(self.manifest, batches=batches, unsearchable=unsearchable)
+
+    def _without(self, rows: list[Row], ids: Collection[str]) -> list[Row]:
+        kept, packs = [row for row in rows if row.id not in ids], {}
+        for pack in {row.pack for row in rows if row.id in ids} & {row.pack for row in kept}:
+            thumbnails = open_pack(self._boxes, self._place.part(pack))
+            packs[pack] = self.pack({image: jpeg for image, jpeg in thumbnails.items() if image not in ids})
+        return [row._replace(pack=packs.get(row.pack, row.pack)) for row in kept]
+
+    def pack(self, thumbnails: Mapping[str, bytes]) -> str:
+        """Stores thumbnails by id, and returns what their rows' `pack` is."""
+        return self._store.put(seal_pack(self._boxes, thumbnails))
+
+    def add(self, rows: Sequence[Row]) -> None:
+        """Takes the rows of one pack."""
+        if len(self._pending) + len(rows) > BATCH_ROWS:
+            self._flush()
+        self._pending += rows
+
+    def pass_over(self, versions: Mapping[str, str]) -> None:
+        """Records sound files that cannot be searched."""
+        if versions:
+            self.manifest = replace(self.manifest, unsearchable={**self.manifest.unsearchable, **versions})
+
+    def _flush(self) -> None:
+        rows, batches = self._pending, self.manifest.batches
+        if rows and batches and len(batches[-1].ids) + len(rows) <= BATCH_ROWS:
+            rows, batches = self._rows(batches[-1]) + rows, batches[:-1]
+        if rows:
+            self.manifest, self._pending = replace(self.manifest, batches=[*batches, self._write(rows)]), []
+
+    def commit(self) -> None:
+        """Does nothing if nothing has changed."""
+        self._flush()
+        if self._digest and self.manifest == self._committed:
+            return
+        if self._digest:
+            self.manifest = replace(self.manifest, outline=self.manifest.outline.after(self._digest))
+        sealed = self.manifest.seal(self._key)
+        self._store.commit(sealed, self._digest)
+        self._committed, self._digest = self.manifest, digest_of(sealed)
+        self._place.notes.remember(sealed)
+
+    def sweep(self) -> None:
+        """After a commit, removes what a killed run left: partial files, and parts that no manifest lists."""
+        folder, listed = self._store.folder, set(Outline.read(self._store.manifest() or b"").parts)
+        for path in (*folder.glob(f"{PARTIAL_PREFIX}*"), *(folder / PARTS).glob("*")):
+            if path.name not in listed:
+                path.unlink(missing_ok=True)
 
 
 @dataclass
@@ -75,7 +215,12 @@ def update_sealed_index(
         new_index: Accepts an index that does not follow the one that this machine last saw there.
     """
     key, archive = owner_key(key), Archive.open(cipher)
-    _check_folders(archive, Path(index))
+    if archive.only is None:
+        if is_sealed_index(archive.folder):
+            raise EvitError(f"{archive.folder} is an index: the order is evit index CIPHER INDEX")
+        if Path(index).resolve().is_relative_to(archive.folder.resolve()):
+            raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
+        check_complete(archive.folder)
     index = index_folder(index)
     files = Report()
     versions, present = _survey(archive, key, files)
@@ -92,7 +237,7 @@ def update_sealed_index(
             gone = set()
         # A photo's row gives way only to a file that verifies.
         for image in [image for image, version in versions.items() if held.get(image, version) != version]:
-            if (outcome := attempt(partial(check_file, archive, key), image)).state != DONE:
+            if (outcome := attempt(partial(_verified, archive, key), image)).state != DONE:
                 files.add(outcome)
                 del versions[image]
         if damaged := writer.damaged():
@@ -121,15 +266,6 @@ def update_sealed_index(
     return report
 
 
-def _check_folders(archive: Archive, index: Path) -> None:
-    if archive.only is None:
-        if is_sealed_index(archive.folder):
-            raise EvitError(f"{archive.folder} is an index: the order is evit index CIPHER INDEX")
-        if index.resolve().is_relative_to(archive.folder.resolve()):
-            raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
-        check_complete(archive.folder)
-
-
 def _version(archive: Archive, key: OwnerKey, image_id: str) -> Outcome:
     header = peek(archive.path(check_id(image_id)))
     key.image_key(header)
@@ -146,18 +282,15 @@ def _survey(archive: Archive, key: OwnerKey, files: Report) -> tuple[dict[str, s
     outcomes += [Outcome(name, FAILED, str(error)) for name, error in archive.failures()]
     versions = {outcome.name: outcome.value for outcome in outcomes if outcome.state == DONE}
     if not versions:
-        cause = (
-            f"{printable_name(outcomes[0].name)}: {outcomes[0].note}"
-            if outcomes
-            else "give a folder that evit encrypt wrote"
-        )
+        causes = (f"{printable_name(outcome.name)}: {outcome.note}" for outcome in outcomes)
+        cause = next(causes, "give a folder that evit encrypt wrote")
         raise EvitError(f"{archive.folder} holds no cipher file to index: {cause}")
     for outcome in outcomes:
         files.add(outcome)
     if keyless := files.done[_KEYLESS]:
         logger.warning(
             "warning: %s would show a server which photos are alike, whatever the index: "
-            "encrypt with --scheme sealed to hide that",
+            "encrypt with --scheme sealed --overwrite to hide that",
             counted(keyless, "keyless file"),
         )
     return versions, set(ids)
@@ -165,7 +298,7 @@ def _survey(archive: Archive, key: OwnerKey, files: Report) -> tuple[dict[str, s
 
 def _open(index: Path, key: OwnerKey, encoder: Pretrained | None, new_index: bool) -> Writer:
     if (sealed := PartStore(index).manifest()) is not None:
-        manifest = checked_manifest(os.path.realpath(index), sealed, key, new_index=new_index)
+        manifest = checked_manifest(Folder(index), sealed, key, new_index=new_index)
         return Writer(index, key, manifest, digest_of(sealed))
     if encoder is None or (is_sealed_index(index) and not new_index):
         raise EvitError(f"{index} has lost its manifest: restore it, or pass --new-index to start again")
@@ -190,14 +323,46 @@ def _relocate(writer: Writer, archive: Archive, index: Path, gone: int, prune: b
     writer.manifest = replace(writer.manifest, folders=[os.path.relpath(folder, here), folder])
 
 
+class _Photo(NamedTuple):
+    """`pixels` are ready for the model."""
+
+    id: str
+    version: str
+    path: str
+    date: str
+    thumbnail: bytes
+    sketch: Sketch
+    pixels: np.ndarray
+
+
+def _verified(files: CipherFiles, key: OwnerKey, image_id: str) -> Outcome:
+    """Raises unless the file verifies, and belongs under its id. The value is what it holds."""
+    photo = decrypt_file(files.path(image_id), key)
+    check_place(key, image_id, photo.record)
+    return Outcome(image_id, DONE, "", photo)
+
+
+def _read_photo(files: CipherFiles, key: OwnerKey, encoder: Pretrained, image_id: str) -> Outcome:
+    """A `_Photo` that is done; or the version of a sound file that is skipped, with a picture's cause."""
+    photo = _verified(files, key, image_id).value
+    version = version_of(photo.header)
+    name = photo.path.rpartition("/")[2]
+    if not is_picture(io.BytesIO(photo.data)) and (name.startswith("._") or not is_named_as_picture(name)):
+        return Outcome(image_id, SKIPPED, "", version)
+    try:
+        picture = decode(photo.data)
+    except EvitError as error:
+        return Outcome(image_id, SKIPPED, f"{printable_name(photo.path)} is not searchable: {error}", version)
+    shown = small_jpeg(picture, _THUMBNAIL_SIDE, quality=70), sketch_of(picture), encoder.prepare(picture)
+    return Outcome(image_id, DONE, "", _Photo(image_id, version, photo.path, date_of(photo), *shown))
+
+
 def _embed(
     writer: Writer, encoder: Pretrained, archive: Archive, key: OwnerKey, ids: list[str], files: Report
 ) -> Iterator[str]:
     """Yields the id of each photo that has gone in."""
-    work, due = (
-        partial(attempt, partial(read_photo, archive, key, encoder)),
-        time.monotonic() + COMMIT_SECONDS,
-    )
+    work = partial(attempt, partial(_read_photo, archive, key, encoder))
+    due = time.monotonic() + COMMIT_SECONDS
     with closing(Workers().map(work, ids, len(ids))) as read:
         outcomes = progress(read, len(ids), "embedding")
         while group := list(islice(outcomes, _EMBEDDED_AT_ONCE)):
@@ -216,10 +381,120 @@ def _embed(
     writer.commit()
 
 
-def _add(writer: Writer, encoder: Pretrained, photos: list[Photo]) -> None:
-    vectors = encoder.embed_pixels(np.stack([photo.pixels for photo in photos]))
+def _add(writer: Writer, encoder: Pretrained, photos: list[_Photo]) -> None:
+    vectors = quantised(encoder.embed_pixels(np.stack([photo.pixels for photo in photos])))
     for start in range(0, len(photos), PACK_ROWS):
         some = slice(start, start + PACK_ROWS)
         pack = writer.pack({photo.id: photo.thumbnail for photo in photos[some]})
-        pairs = zip(photos[some], quantised(vectors[some]), strict=True)
+        pairs = zip(photos[some], vectors[some], strict=True)
         writer.add([Row(p.id, p.version, p.path, p.date, pack, vector, p.sketch) for p, vector in pairs])
+
+
+def indexes_beside(folder: Path, key: OwnerKey, ids: set[str]) -> list[Path]:
+    """The sealed indexes under `key`, beside a cipher folder or in the current one, with any of `ids`."""
+    found: dict[str, Path] = {}
+    for parent in (Path(), Path(os.path.normpath(folder / os.pardir))):
+        for index in sorted(parent.glob("*")):
+            with suppress(EvitError, OSError):
+                sealed = PartStore(index).manifest()
+                if sealed and not ids.isdisjoint(Manifest.open(sealed, key).versions()):
+                    found.setdefault(os.path.realpath(index), index)
+    return list(found.values())
+
+
+class IndexRekeying:
+    """Seals an index again under another key, with no model. Making one checks both, before any write.
+
+    Args:
+        folder: The new cipher folder.
+        ids: Those of the old one.
+    """
+
+    def __init__(
+        self, old: Path, new: Path, old_key: OwnerKey, new_key: OwnerKey, folder: Path, ids: set[str]
+    ) -> None:
+        self.old, self.new, self._key, self._folder = old, index_folder(new), new_key, folder
+        self._place, self._from = Folder(old), None
+        if (sealed := self._place.manifest()) is not None:
+            self._from = checked_manifest(self._place, sealed, old_key)
+            self._boxes = Boxes(old_key, self._from.outline.id)
+            if ids.isdisjoint(self._from.versions()):
+                raise EvitError(
+                    f"{old} has none of these cipher files: give --index the index of this folder"
+                )
+        self._open()
+
+    def _open(self) -> Writer:
+        """The old index may be gone if there is a new one, as after a run that was killed while deleting."""
+        old, real = self._from, os.path.realpath(self._folder)
+        if (sealed := PartStore(self.new).manifest()) is not None:
+            manifest = checked_manifest(Folder(self.new), sealed, self._key)
+            folders = [os.path.realpath(self.new / path) for path in manifest.folders]
+            if real in folders and manifest.revision == (old or manifest).revision:
+                return Writer(self.new, self._key, manifest, digest_of(sealed))
+            raise EvitError(f"{self.new} is another index: give --new-index a new or empty folder")
+        if old is None:
+            raise EvitError(
+                f"{self.old} is not a sealed index: give --index what evit index --key wrote; "
+                "a keyless index is made again with evit index"
+            )
+        manifest = Manifest.new(self._key, old.model, old.revision, old.dim, old.reads_words)
+        folders = [os.path.relpath(real, os.path.realpath(self.new)), real]
+        return Writer(self.new, self._key, replace(manifest, folders=folders))
+
+    def run(self, renamed: Renamed) -> set[str]:
+        """Carries over what the new index lacks of these files, reads it back, and returns all of its ids.
+
+        A photo stays behind if its file has changed since it was indexed, or its part is damaged.
+        """
+        with locked(self.new):
+            writer = self._open()
+            held = writer.manifest.versions()
+            stale = {image for image, version in renamed.values() if held.get(image, version) != version}
+            writer.remove(writer.damaged() | stale)
+            writer.commit()
+            if self._from:
+                held = writer.manifest.versions()
+                lacking = {old: new for old, new in renamed.items() if new[0] not in held}
+                writer.pass_over(
+                    dict(lacking[old] for old in self._from.unsearchable.items() if old in lacking)
+                )
+                for rows, thumbnails in self._packs(self._from, lacking):
+                    pack = writer.pack(thumbnails)
+                    writer.add([row._replace(pack=pack) for row in rows])
+            writer.commit()
+            writer.sweep()
+            if (written := self._open()).damaged():
+                raise EvitError(
+                    f"{self.new} does not read back as it was written: check the disk, and run again"
+                )
+        return set(written.manifest.versions())
+
+    def _packs(self, old: Manifest, renamed: Renamed) -> Iterator[tuple[list[Row], dict[str, bytes]]]:
+        """The rows and thumbnails of each pack, with their new ids and versions."""
+        for batch in tqdm(old.batches, "rekeying the index", unit="batch", disable=None, leave=False):
+            try:
+                rows = open_batch(self._boxes, self._place.part(batch.digest), batch, old.dim).rows()
+            except EvitError:
+                continue
+            for pack, group in groupby((row for row in rows if row[:2] in renamed), lambda row: row.pack):
+                try:
+                    thumbnails = open_pack(self._boxes, self._place.part(pack))
+                except EvitError:
+                    continue
+                moved = {row.id: Row._make((*renamed[row[:2]], *row[2:])) for row in group}
+                yield list(moved.values()), {row.id: thumbnails[image] for image, row in moved.items()}
+
+    def delete_old(self) -> None:
+        """Whatever else its folder holds stays. The manifest goes last, so that a killed run can go on."""
+        if self._from is None:
+            return
+        with locked(self.old):
+            parts = (self.old / PARTS).glob("[0-9a-f]" * 64)
+            for path in (*parts, *self.old.rglob(f"{PARTIAL_PREFIX}*"), self.old / MANIFEST):
+                path.unlink()
+        for path in self.old.glob(".evit-*"):
+            path.unlink()
+        for folder in (self.old / PARTS, self.old):
+            with suppress(OSError):
+                folder.rmdir()

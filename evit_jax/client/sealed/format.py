@@ -1,20 +1,57 @@
-"""What a manifest, a batch and a thumbnail pack hold. docs/sealed.md is the specification."""
+"""The sealed index's manifest, batches and thumbnail packs. docs/sealed.md is the specification."""
 
+import json
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from jaxtyping import Float, Int8, UInt8
 
-from evit_jax.cipher.keys import OwnerKey, WrongKeyError
-from evit_jax.client.sealed.boxes import Boxes
-from evit_jax.client.sealed.sketches import SIDE, Sketch
+from evit_jax.cipher.codec import padme
+from evit_jax.cipher.keys import ZERO_NONCE, OwnerKey, WrongKeyError
+from evit_jax.client.sealed.copies import SIDE, Sketch
+from evit_jax.errors import EvitError
 from evit_jax.search.parts import Outline, files_digest
 
+Kind = Literal["manifest", "batch", "thumbnails"]
+_SALT_BYTES = 32
 # The size of a lone thumbnail would tell of its picture.
 _LEAST_PACK_BYTES = 32 << 10
+
+
+class Boxes(NamedTuple):
+    """Seals the files of the index with this `id`: some JSON and some bytes, each under its own key."""
+
+    key: OwnerKey
+    id: str
+
+    def _cipher(self, salt: bytes) -> ChaCha20Poly1305:
+        return ChaCha20Poly1305(self.key.hash("index", salt))
+
+    def _context(self, kind: Kind, public: bytes) -> bytes:
+        return f"{kind} {self.id}\n".encode() + public
+
+    def seal(self, kind: Kind, fields: Any, data: bytes = b"", public: bytes = b"", least: int = 0) -> bytes:
+        """`public` is vouched for, and neither hidden nor stored. `least` is a floor for the padding."""
+        plain = json.dumps(fields, separators=(",", ":")).encode() + b"\n" + data
+        salt, padded = secrets.token_bytes(_SALT_BYTES), plain.ljust(padme(max(len(plain), least)), b"\0")
+        return salt + self._cipher(salt).encrypt(ZERO_NONCE, padded, self._context(kind, public))
+
+    def open(self, kind: Kind, box: bytes, public: bytes = b"") -> tuple[Any, memoryview]:
+        """The fields, and the data with its padding."""
+        cipher, sealed = self._cipher(box[:_SALT_BYTES]), memoryview(box)[_SALT_BYTES:]
+        try:
+            plain = cipher.decrypt(ZERO_NONCE, sealed, self._context(kind, public))
+        except InvalidTag:
+            raise EvitError(
+                f"its {kind} was damaged or changed: restore the index from a copy, or make a new one"
+            ) from None
+        end = plain.index(b"\n")
+        return json.loads(plain[:end]), memoryview(plain)[end + 1 :]
 
 
 class Row(NamedTuple):
@@ -86,8 +123,7 @@ class Manifest:
             )
         line = outline.line()
         fields, _ = Boxes(key, outline.id).open("manifest", sealed[len(line) :], line)
-        manifest = cls(outline, **fields)
-        return replace(manifest, batches=[Batch(**batch) for batch in fields["batches"]])
+        return cls(outline, **fields | {"batches": [Batch(**batch) for batch in fields["batches"]]})
 
 
 def quantised(vectors: Float[np.ndarray, "n dim"]) -> Int8[np.ndarray, "n dim"]:

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
+from tqdm import tqdm
 
 SIDE = 16
+# A sure copy scores this much if its cosine is 0.5. Other photos of one subject seldom do.
+THRESHOLD = 0.985
 Sketch = UInt8[np.ndarray, "16 16"]
 Box = tuple[float, float, float, float]
 
@@ -21,6 +24,7 @@ _LEFT = 0.03
 # Left out on each side, where scans have borders and a frame is found only roughly.
 _MARGIN = 0.04
 _GROUNDS, _FRAMES, _LEAST_SHARE = 3, 3, 0.02
+_TILE, _SKETCHED = 2048, 6
 
 
 def sketch_of(picture: Image.Image, box: Box | None = None) -> Sketch:
@@ -73,4 +77,37 @@ def edges(sketches: UInt8[np.ndarray, "*n 16 16"]) -> Float[np.ndarray, "*n 480"
 
 def lifted(cosines: Float[np.ndarray, " n"], likeness: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     """Scores, given how the pairs' edges correlate. They are the cosines themselves, but for copies."""
-    return cosines + (1 - cosines) * np.interp(likeness, [_MAYBE, _SURELY], [0, 1 - _LEFT]).astype(np.float32)
+    return cosines + (1 - cosines) * np.interp(likeness, [_MAYBE, _SURELY], [0, 1 - _LEFT])
+
+
+def _scores(vectors: np.ndarray, sketches: np.ndarray, these: slice, those: slice) -> np.ndarray:
+    """The cosines of a tile of pairs, with the copies among each row's best few lifted."""
+    scores = vectors[these] @ vectors[those].T
+    count, rows = min(_SKETCHED, scores.shape[1]), np.arange(len(scores))
+    mine, theirs = edges(turned(sketches[these])), edges(sketches[those])
+    for columns in np.argpartition(scores, -count, axis=1)[:, -count:].T:
+        likeness = np.einsum("tne,ne->tn", mine, theirs[columns]).max(axis=0)
+        scores[rows, columns] = lifted(scores[rows, columns], likeness)
+    return scores
+
+
+def groups_of_copies(
+    vectors: Float[np.ndarray, "n dim"], sketches: UInt8[np.ndarray, "n 16 16"], threshold: float
+) -> list[list[int]]:
+    """The rows that scores of `threshold` or more link together. Every pair is compared, in flat memory."""
+    from scipy.sparse import coo_array, csgraph
+
+    groups = np.arange(count := len(vectors))
+    tiles = [(top, left) for top in range(0, count, _TILE) for left in range(top, count, _TILE)]
+    for top, left in tqdm(tiles, "comparing", disable=None, leave=False, delay=1):
+        scores = _scores(vectors, sketches, slice(top, top + _TILE), slice(left, left + _TILE))
+        # Rounding can leave equal vectors just short of 1.
+        first, second = np.nonzero(scores >= threshold - 1e-5)
+        if len(first):
+            ends = groups[top + first], groups[left + second]
+            links = coo_array((np.ones(len(first), bool), ends), (count, count))
+            groups = csgraph.connected_components(links, directed=False)[1][groups]
+    members: dict[int, list[int]] = {}
+    for row in np.flatnonzero(np.bincount(groups)[groups] > 1):
+        members.setdefault(groups[row], []).append(row)
+    return list(members.values())

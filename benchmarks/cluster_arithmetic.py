@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from evit_jax.experiments.plan import READING
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from evit_jax.training.parallel import step_flops
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
 

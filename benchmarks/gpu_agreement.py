@@ -38,7 +38,7 @@ def case(name: str, dtype: str, reference: bool, args: argparse.Namespace) -> di
 
     from evit_jax.baseline.contenders import random_batch
     from evit_jax.models.saved import load_model
-    from evit_jax.training.config.reader import read_config
+    from evit_jax.training.config import read_config
     from evit_jax.training.loop import train
     from input_pipeline.npz_store import ArrayStore
     from input_pipeline.records import Catalogue, Features, Tags

@@ -12,7 +12,7 @@ import argparse
 from evit_jax.experiments.design import Experiment, Stage
 from evit_jax.experiments.experiment import run_experiment
 from evit_jax.experiments.results import as_text
-from evit_jax.training.config.reader import parse_overrides
+from evit_jax.training.config import parse_overrides
 
 WIDE = "model.width=512,model.mlp=1024"
 VARIANTS = ["steps=4000", "steps=16000", f"steps=4000,{WIDE}", f"steps=16000,{WIDE}"]

@@ -32,7 +32,7 @@ def measure(variant: str, job: Any, args: argparse.Namespace, parent: Connection
     import jax
 
     from evit_jax.baseline.contenders import image_flops, images_per_second, prepare
-    from evit_jax.training.config.reader import read_config
+    from evit_jax.training.config import read_config
     from evit_jax.training.record.speed import PEAK_TFLOPS
 
     try:

@@ -28,7 +28,7 @@ from evit_jax.experiments.compiler import (
 from evit_jax.experiments.devices import find_device
 from evit_jax.experiments.estimate import estimated_memory
 from evit_jax.experiments.plan import check
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from evit_jax.training.state import state_shapes
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)", re.MULTILINE)

@@ -12,8 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from evit_jax.training.config import Config
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import Config, read_config
 from evit_jax.training.data.examples import fit_statistics, training_examples
 from evit_jax.training.data.feed import host_batches
 from evit_jax.training.data.holdout import photos_in

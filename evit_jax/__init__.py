@@ -14,7 +14,7 @@ _HOMES = {
     "pull": "client.pull",
     "rekey": "client.rekey",
     "extract": "features.extract",
-    "read_config": "training.config.reader",
+    "read_config": "training.config",
     "train": "training.loop",
     "plan": "experiments.plan",
     "run_experiment": "experiments.experiment",

@@ -1,10 +1,13 @@
-"""Config fields that carry their own meaning and range."""
+"""Config fields that carry their own meaning, type and range."""
 
 import dataclasses
 import math
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from types import UnionType
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin
 
 from evit_jax.errors import EvitError
+
+_LARGEST_WHOLE = 2**31 - 1
 
 
 def setting(default: Any, doc: str = "", **marks: Any) -> Any:
@@ -58,3 +61,48 @@ class Section:
                 for words, holds in limits(field).items() if hasattr(number, "__float__") else ():
                     if not (holds(number) and math.isfinite(number)):
                         raise EvitError(f"{name} must be {words}, not {number}")
+
+
+class Typed(str):
+    """Text from `--set`, which becomes whatever type its field has."""
+
+
+def checked_value(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` as the type that `annotation` names, or says what the field `name` needs."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (UnionType, Union):
+        return None if value == "none" else checked_value(name, value, arguments[0])
+    if origin is tuple:
+        if isinstance(value, Typed):
+            value = [Typed(item) for item in value.strip("[]()").replace(",", " ").split()]
+        if not isinstance(value, list):
+            raise EvitError(f"{name} must be a list such as [1, 2], not {value!r}")
+        return tuple(checked_value(name, item, arguments[0]) for item in value)
+    if origin is Literal:
+        for choice in arguments:
+            if str(value) == str(choice):
+                return choice
+        raise EvitError(f"{name} must be {' or '.join(map(str, arguments))}, not {value!r}")
+    if annotation is bool:
+        if isinstance(value, bool | Typed) and str(value).lower() in ("true", "false"):
+            return str(value).lower() == "true"
+        raise EvitError(f"{name} must be true or false, not {value!r}")
+    if annotation in (int, float):
+        return _number(name, value, annotation)
+    if not isinstance(value, str):
+        raise EvitError(f"{name} must be text in quotes, not {value!r}")
+    return str(value)
+
+
+def _number(name: str, value: Any, kind: type) -> float:
+    try:
+        number = float(value) if type(value) in (int, float, Typed) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if type(value) is str:
+        raise EvitError(f"{name} must be a number without quotes, not {value!r}")
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise EvitError(f"{name} must be {'a whole' if kind is int else 'a finite'} number, not {value!r}")
+    if kind is int and number > _LARGEST_WHOLE:
+        raise EvitError(f"{name} must be at most {_LARGEST_WHOLE}, not {value}")
+    return kind(number)

@@ -25,8 +25,7 @@ from evit_jax.models.saved import load_model
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.objectives.step import Batch
-from evit_jax.training.config import Config
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import Config, read_config
 from evit_jax.training.parallel import make_parallel
 from evit_jax.training.state import initial_state, state_model
 from input_pipeline.records import BLOCKS, Tags

@@ -17,7 +17,7 @@ from evit_jax.errors import EvitError
 from evit_jax.features.extract import extract
 from evit_jax.search.index import Index
 from evit_jax.search.update import update_index
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from evit_jax.training.loop import train
 
 logger = logging.getLogger(__name__)

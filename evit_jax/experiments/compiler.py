@@ -15,8 +15,7 @@ from unittest import mock
 import jax
 
 from evit_jax.experiments.devices import Device, find_device
-from evit_jax.training.config import Config, flat_fields
-from evit_jax.training.config.reader import config_from_fields
+from evit_jax.training.config import Config, config_from_fields, flat_fields
 from evit_jax.training.data.thinning import batch_shapes
 from evit_jax.training.parallel import ShardMap
 from evit_jax.training.state import state_shapes

@@ -10,7 +10,7 @@ from typing import Any
 
 from evit_jax.errors import EvitError
 from evit_jax.shipped import shipped_folder
-from evit_jax.training.config.reader import flatten, read_toml, shipped_configs
+from evit_jax.training.config import flatten, read_toml, shipped_configs
 
 
 @dataclass(frozen=True)

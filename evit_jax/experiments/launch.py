@@ -24,8 +24,7 @@ from evit_jax.experiments.job import Job
 from evit_jax.experiments.preflight import PACKAGED, check_experiment, check_run
 from evit_jax.plugins import named_plugins
 from evit_jax.shipped import shipped_folder
-from evit_jax.training.config import flat_fields
-from evit_jax.training.config.reader import config_fields, read_config, shipped_configs
+from evit_jax.training.config import config_fields, flat_fields, read_config, shipped_configs
 
 logger = logging.getLogger(__name__)
 

@@ -17,11 +17,10 @@ from evit_jax.objectives.optimiser import peak_learning_rate
 from evit_jax.training.config import Config, flat_fields
 from evit_jax.training.data.summaries import caches_summaries, neighbour_count
 from evit_jax.training.parallel import check_batch, step_flops
-from evit_jax.training.record.identity import identify
 from evit_jax.training.record.speed import duration, peak_flops
-from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import Data, Init, checked_inputs, start_cautions
 from evit_jax.training.state import state_shapes, with_architecture
+from evit_jax.training.workdir import Workdir, identify
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +68,7 @@ def check(
 ) -> Checked:
     """Raises what `train` would raise before its first step, as far as the things given can show."""
     photos, has_views = None, None
+    config = Workdir(workdir).as_started(config) if workdir else config
     if data is None:
         if init is not None:
             config = with_architecture(config, load_model(str(init)))

@@ -16,11 +16,10 @@ from evit_jax.experiments.results import check_results
 from evit_jax.experiments.runs import Dataset, recorded
 from evit_jax.experiments.trials import distinct_runs, expand
 from evit_jax.models.saved import model_files
-from evit_jax.training.config import Config
-from evit_jax.training.config.reader import read_config
-from evit_jax.training.record.workdir import Workdir
+from evit_jax.training.config import Config, read_config
 from evit_jax.training.run import Data
 from evit_jax.training.state import with_architecture_of
+from evit_jax.training.workdir import Workdir
 from input_pipeline.records import Tags
 from input_pipeline.store import is_feature_store, open_features
 

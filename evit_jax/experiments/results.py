@@ -13,7 +13,7 @@ from evit_base.text import printable
 from evit_jax.evaluation.pages import render_page
 from evit_jax.experiments.runs import Scores
 from evit_jax.experiments.trials import Trial
-from evit_jax.training.record.workdir import Workdir
+from evit_jax.training.workdir import Workdir
 from input_pipeline.tables import write_table
 
 SCORES = {"validation_map_at_100_hits": "validation hits", "map_at_100_hits": "hits", "map_at_100": "strict"}

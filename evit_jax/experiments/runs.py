@@ -28,8 +28,8 @@ from evit_jax.training.config import FREE_FIELDS, Config, flat_fields
 from evit_jax.training.hosts import from_leader, is_leader, together
 from evit_jax.training.loop import train
 from evit_jax.training.preemption import stop_requests
-from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import Data
+from evit_jax.training.workdir import Workdir
 from input_pipeline.records import FeatureStore, Tags
 from input_pipeline.store import open_features
 

@@ -11,8 +11,7 @@ from evit_jax.evaluation.evaluate import Run as Scored
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.evaluation.selection import catalogue_labels, scored_entries
 from evit_jax.models.saved import load_model
-from evit_jax.training.record.logbook import logged_lines
-from evit_jax.training.record.workdir import Workdir
+from evit_jax.training.workdir import Workdir
 from input_pipeline.records import Catalogue, FeatureStore
 
 VERSION = 1
@@ -39,7 +38,7 @@ def score_run(store: FeatureStore, workdir: Workdir) -> Scores:
     write_embeddings(workdir.path / "test-embeddings.npz", store.catalogue.ids[rows], embeddings, note)
     scores = Scored("", embeddings, np.asarray(store.catalogue.labels)[rows], queries=queries).scores
     scores |= {name: score for name, score in workdir.best.items() if name != "step"}
-    if losses := [line["loss"] for line in logged_lines(workdir)]:
+    if losses := [line["loss"] for line in workdir.log()]:
         scores |= {"first_loss": losses[0], "last_loss": losses[-1]}
     return scores
 

@@ -10,8 +10,14 @@ from evit_jax.errors import EvitError
 from evit_jax.experiments.design import Experiment, Stage
 from evit_jax.experiments.runs import Dataset, Run
 from evit_jax.objectives.objective import OBJECTIVES
-from evit_jax.training.config import Config, flat_fields
-from evit_jax.training.config.reader import config_fields, config_from_fields, overlay, parse_overrides
+from evit_jax.training.config import (
+    Config,
+    config_fields,
+    config_from_fields,
+    flat_fields,
+    overlay,
+    parse_overrides,
+)
 from input_pipeline.shards import Shard
 
 MAX_RUNS = 10_000

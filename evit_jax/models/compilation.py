@@ -1,40 +1,58 @@
-"""Keeps compiled programs on disk, for the next process."""
+"""Keeps compiled programs on disk, for the same user's next process."""
 
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from evit_base.copies import cache_folder
-from evit_base.locations import Location, is_remote
+from evit_base.locations import is_remote
+
+MAX_BYTES = 2 << 30
 
 
 @contextmanager
-def cached_compilation(folder: Location, *, quick_ones: bool = False) -> Iterator[None]:
-    """Keeps what the block compiles in `folder`, unless JAX has been given a cache already.
+def cached_compilation(*, quick_ones: bool = False) -> Iterator[None]:
+    """Keeps what the block compiles in the user's cache folder, or in the one that JAX has been given.
 
-    XLA's autotuner writes there too and knows no buckets, so this machine's cache stands in for one.
+    A cache holds machine code, so none is ever read from a workdir, which may be a stranger's.
 
     Args:
         quick_ones: Also keeps what took under a second, which JAX would compile again.
     """
-    if given := jax.config.values["jax_compilation_cache_dir"]:
-        if is_remote(given):
-            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-        yield
-        return
-    local = cache_folder() / "compilation" if is_remote(folder) else folder
-    ours: dict[str, Any] = {"jax_compilation_cache_dir": os.fspath(local)}
-    ours |= {"jax_persistent_cache_min_compile_time_secs": 0} if quick_ones else {}
+    ours = _settings(quick_ones)
     before = {name: jax.config.values[name] for name in ours}
     _configure(ours)
     try:
-        yield
+        with warnings.catch_warnings():
+            # A program that a full disk kept out of the cache, or cut short, is only compiled again.
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+            yield
     finally:
         _configure(before)
+
+
+def _settings(quick_ones: bool) -> dict[str, Any]:
+    if jax.process_count() > 1:
+        # Only process 0 writes a cache. If it then finds a program that another does not, it skips its share
+        # of the GPUs' autotuning, and the other waits for that share for ever.
+        return {"jax_enable_compilation_cache": False}
+    # The autotuner's own files know no buckets, and no limit of size.
+    no_autotuner = {"jax_persistent_cache_enable_xla_caches": "none"}
+    quick = {"jax_persistent_cache_min_compile_time_secs": 0} if quick_ones else {}
+    if given := jax.config.values["jax_compilation_cache_dir"]:
+        return quick | no_autotuner if is_remote(given) else quick
+    folder = cache_folder() / "compiled"
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.stat().st_uid == os.getuid() and not folder.stat().st_mode & 0o022:
+            own = {"jax_compilation_cache_dir": str(folder), "jax_compilation_cache_max_size": MAX_BYTES}
+            return own | no_autotuner | quick
+    return {}
 
 
 def _configure(settings: dict[str, Any]) -> None:

@@ -5,9 +5,8 @@ from evit_jax.models.model import Model
 from evit_jax.training.config import Config
 from evit_jax.training.data.examples import fit_statistics
 from evit_jax.training.hosts import is_leader, together
-from evit_jax.training.record.identity import identify
-from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import Data, Init, checked_inputs
+from evit_jax.training.workdir import Workdir, identify
 
 
 def fit_only(config: Config, data: Data, workdir: Workdir, init: Init) -> None:

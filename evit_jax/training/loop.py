@@ -15,11 +15,11 @@ import numpy as np
 from evit_base.errors import NO_ROOM
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
+from evit_jax.models.compilation import cached_compilation
 from evit_jax.models.encoder import ENCODERS
 from evit_jax.objectives.step import TrainState
 from evit_jax.training.cluster import abandon
-from evit_jax.training.config import Config
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import Config, read_config
 from evit_jax.training.data.feed import device_batches, thin_batches
 from evit_jax.training.fitting import fit_only
 from evit_jax.training.hosts import is_leader, together
@@ -27,9 +27,9 @@ from evit_jax.training.preemption import StopSignal, stop_requests
 from evit_jax.training.record.monitor import Monitor, diverged
 from evit_jax.training.record.speed import Speedometer
 from evit_jax.training.record.tracing import Profiler
-from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import Data, Init, Run, open_run
 from evit_jax.training.state import state_model
+from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ def train(
     ENCODERS.check(config.model)
     folder = Workdir(workdir)
     with _explained_failures(), ExitStack() as stack:
+        stack.enter_context(cached_compilation())
+        config = folder.as_started(config)
         if not config.model.learns:
             fit_only(config, data, folder, init)
             outcome = Outcome(0)
@@ -153,7 +155,7 @@ def _take_steps(
                     scores = _score(run, fetched)
                 monitor.record(step, metrics, scores)
                 with speed.paused():
-                    _keep(run, fetched, scores, bool(saving))
+                    _keep(run, fetched, scores, bool(saving), bool(stop) or step == config.steps)
             if stop and step < config.steps:
                 return Outcome(step, stop)
     return Outcome(config.steps)
@@ -168,7 +170,7 @@ def _score(run: Run, state: TrainState) -> dict[str, float]:
     return run.validator(state_model(run.config, state, run.store.tags, run.vote))
 
 
-def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool) -> None:
+def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool, last: bool) -> None:
     """The checkpoint comes last, so whatever a kill cuts short is done again after it."""
     with together():
         if run.logbook and run.checkpoints:
@@ -177,3 +179,5 @@ def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool) -
             run.workdir.offer(model, int(state.step), scores, f"validation_{run.config.validation.metric}")
             if saving:
                 run.checkpoints.save(state)
+            if last:
+                run.checkpoints.wait()

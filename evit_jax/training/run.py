@@ -3,9 +3,8 @@
 import json
 import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -14,30 +13,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from evit_base.locations import locate
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import workdir_of, write_provenance
-from evit_jax.models.checkpoint import saved_steps
-from evit_jax.models.checkpoint_files import plain_path
-from evit_jax.models.compilation import cached_compilation
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model, check_positions
 from evit_jax.models.saved import load_model
 from evit_jax.objectives.step import TrainState
+from evit_jax.training.checkpoints import Checkpoints, mend_model
 from evit_jax.training.config import Config
 from evit_jax.training.data.examples import Examples, fit_statistics, training_examples
 from evit_jax.training.data.holdout import photos_in, split_photos
 from evit_jax.training.data.summaries import training_vote, with_summaries
 from evit_jax.training.hosts import from_leader, gather_text, is_leader, together
 from evit_jax.training.parallel import Parallel, make_parallel
-from evit_jax.training.record.checkpoints import Checkpoints
-from evit_jax.training.record.identity import Identity, differences, identify
-from evit_jax.training.record.logbook import Logbook, logged_lines
-from evit_jax.training.record.mending import mend_model
-from evit_jax.training.record.workdir import Workdir
-from evit_jax.training.state import initial_state, state_shapes, with_architecture
+from evit_jax.training.record.logbook import Logbook
+from evit_jax.training.state import initial_state, state_model, state_shapes, with_architecture
 from evit_jax.training.validation import Validator, validation_steps
+from evit_jax.training.workdir import Identity, Workdir, differences, identify
 from input_pipeline.records import INPUT_MEMORY, FeatureStore
 from input_pipeline.store import open_features
 
@@ -114,12 +107,11 @@ def open_run(
         if is_leader():
             stack.enter_context(workdir.held())
             workdir.claim(identity)
-            checkpoints = Checkpoints(workdir.checkpoints, config.keep_checkpoints)
+            checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.keep_checkpoints))
             # A resumed run keeps what its starting model was trained on, whether or not that is given again.
             start = workdir.path if checkpoints.latest else init
             write_provenance(workdir.path, store.catalogue.ids[examples.rows].tolist(), data, start)
     with together():
-        stack.enter_context(_cached_compilation(workdir))
         if checkpoints and not checkpoints.latest:
             statistics = (
                 None if model and "statistics" in model.variables else fit_statistics(examples, store)
@@ -142,19 +134,15 @@ def open_run(
         if state.step < config.steps:
             examples = with_summaries(examples, store, state.statistics)
         fit_vote = cache(partial(training_vote, examples, store, state.statistics))
+
+        def model_of(kept: TrainState) -> Model:
+            return state_model(config, kept, store.tags, fit_vote())
+
         if checkpoints and state.step:
-            mend_model(workdir, checkpoints, state, config, store.tags, fit_vote)
+            metric = f"validation_{config.validation.metric}"
+            mend_model(workdir, checkpoints, state, model_of, metric)
         vote = fit_vote() if state.step < config.steps else None
     return Run(config, store, examples, parallel, *validation, workdir, checkpoints, logbook, vote), state
-
-
-@contextmanager
-def _cached_compilation(workdir: Workdir) -> Iterator[None]:
-    """A program that a full disk kept out of the cache, or cut short, is only compiled again."""
-    with plain_path(workdir.path) as plain, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-        with cached_compilation(locate(plain) / workdir.compilation_cache.name):
-            yield
 
 
 def _starting_model(init: Init, store: FeatureStore) -> Model | None:
@@ -171,10 +159,7 @@ def start_cautions(init: Init) -> list[str]:
     # A checkpoint that is named by its step is what was meant.
     if not (folder := workdir_of(init)) or Path(str(init)).parent.name == "checkpoints":
         return []
-    run = Workdir(folder)
-    # A run may have a model before its first checkpoint, and a finished one may have lost its checkpoints.
-    done = saved_steps(run.checkpoints) or [int(line["step"]) for line in logged_lines(run)]
-    if not done or (left := run.steps - max(done)) <= 0:
+    if not (left := Workdir(folder).steps_left):
         return []
     name = printable_name(str(folder))
     return [f"the run in {name} has {left:,} steps left, so --init starts from an unfinished model"]

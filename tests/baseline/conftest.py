@@ -6,7 +6,7 @@ import pytest
 
 from evit_jax.baseline.checkpoints import state_model
 from evit_jax.objectives.step import Batch
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
 

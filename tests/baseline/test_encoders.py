@@ -11,7 +11,7 @@ from evit_jax.models.sampling import Dropout, LayerDropout, dropouts
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig, augment
 from evit_jax.objectives.optimiser import schedule
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 
 VIT = ViTConfig(width=8, depth=2, heads=2, mlp=16, huffman_width=8, dropout_layout="baseline")
 RESNET = ResNetConfig(width=8, stages=(1, 1), channels=4)

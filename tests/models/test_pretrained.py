@@ -209,4 +209,4 @@ def test_programs_are_kept_for_the_next_process_and_jaxs_settings_are_put_back(
         assert jax.config.values["jax_compilation_cache_dir"] is None
     finally:
         compilation._configure(shared)
-    assert len(list(tmp_path.glob("evit-jax/programs/jit_stage*"))) == 4
+    assert len(list(tmp_path.glob("evit-jax/compiled/jit_stage*-cache"))) == 4

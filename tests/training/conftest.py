@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from input_pipeline.npz_store import ArrayStore, write_npz
 from input_pipeline.records import Catalogue, Features, Tags
 

@@ -2,10 +2,12 @@
 
 import errno
 import json
+import os
 import resource
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,13 +16,13 @@ import pytest
 from etils import epath
 
 from evit_jax.errors import EvitError
-from evit_jax.models.checkpoint_files import CHECKSUMS, UNFINISHED, write_checksums
+from evit_jax.models.checkpoint import CHECKSUMS, UNFINISHED, write_checksums
 from evit_jax.models.saved import load_model
 from evit_jax.objectives.step import TrainState
+from evit_jax.training.checkpoints import Checkpoints
 from evit_jax.training.loop import Outcome, train
-from evit_jax.training.record.checkpoints import Checkpoints
 from evit_jax.training.record.logbook import Logbook
-from evit_jax.training.record.workdir import Workdir
+from evit_jax.training.workdir import Workdir
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 ODD = "sweep[1] *?%41#:|'\"é中\n\\\udcff.__lock"
@@ -32,9 +34,9 @@ def state_at(step, size=2000):
 
 
 def saved(folder, *states):
-    checkpoints = Checkpoints(epath.Path(folder), 2)
-    for state in states:
-        checkpoints.save(state)
+    with Checkpoints(epath.Path(folder), 2) as checkpoints:
+        for state in states:
+            checkpoints.save(state)
     return checkpoints
 
 
@@ -85,14 +87,18 @@ def test_what_the_first_release_left_unfinished_is_restored(tmp_path, name):
 def test_a_change_to_any_file_is_found(tmp_path):
     checkpoints = saved(tmp_path, state_at(1), state_at(2))
     files = [path for path in (tmp_path / "2").rglob("*") if path.is_file()]
-    for path in set(files) - {tmp_path / "2" / "commit_success.txt"}:
+    notes = {tmp_path / "2" / name for name in ("commit_success.txt", "_CHECKPOINT_METADATA")}
+    for path in set(files) - notes:
         whole = path.read_bytes()
         middle = len(whole) // 2
         path.write_bytes(whole[:middle] + bytes([whole[middle] ^ 0x80]) + whole[middle + 1 :])
         with pytest.raises(EvitError, match=r"/2 is damaged \(.*\): delete it to resume from the one before"):
             checkpoints.restore(state_at(0))
         path.write_bytes(whole)
-    assert restores(checkpoints, 2)
+    for path in notes:
+        path.write_bytes(b"\xff")
+    assert restores(saved(tmp_path), 2)
+    assert saved(tmp_path, state_at(3), state_at(4)).steps == [3, 4]
 
 
 def test_without_checksums_what_no_run_saves_is_still_refused(tmp_path):
@@ -106,7 +112,9 @@ def test_without_checksums_what_no_run_saves_is_still_refused(tmp_path):
 def test_the_checksums_keep_their_format_and_a_newer_one_is_refused(tmp_path):
     step = shutil.copytree(GOLDEN / "workdir-v1" / "checkpoints" / "2", tmp_path / "2")
     write_checksums(step)
-    assert (step / CHECKSUMS).read_text() == (GOLDEN / "checksums-v1.json").read_text()
+    released = json.loads((GOLDEN / "checksums-v1.json").read_text())
+    del released["sha256"]["_CHECKPOINT_METADATA"]
+    assert json.loads((step / CHECKSUMS).read_text()) == released
     (step / CHECKSUMS).write_text(json.dumps({"version": 2}))
     with pytest.raises(EvitError, match="has format 2: upgrade"):
         saved(tmp_path).restore(state_at(0))
@@ -115,12 +123,50 @@ def test_the_checksums_keep_their_format_and_a_newer_one_is_refused(tmp_path):
 def test_a_failed_save_is_named_and_spares_the_last_checkpoint(tmp_path, caplog):
     checkpoints = saved(tmp_path, state_at(1))
     with files_up_to(1 << 20), pytest.raises(OSError, match="too large") as caught:
-        checkpoints.save(state_at(2, 1 << 20))
+        saved(tmp_path, state_at(2, 1 << 20))
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(tmp_path / "2"))
     assert not [record for record in caplog.records if record.exc_info]
     assert restores(checkpoints, 1)
-    checkpoints.save(state_at(2))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+    saved(tmp_path, state_at(2), state_at(3))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3"]
+
+
+def test_a_save_goes_on_in_the_background_and_asks_nothing_about_preemption(tmp_path, monkeypatch):
+    asked, may_commit = [], threading.Event()
+    monkeypatch.setattr("jax.experimental.multihost_utils.reached_preemption_sync_point", asked.append)
+    monkeypatch.setattr("evit_jax.training.checkpoints.write_checksums", lambda _: may_commit.wait(60))
+    with Checkpoints(epath.Path(tmp_path), 1) as checkpoints:
+        checkpoints.save(state_at(1))
+        assert checkpoints.steps == []
+        may_commit.set()
+    assert (checkpoints.steps, asked) == ([1], [])
+
+
+def test_whatever_a_kill_leaves_holds_only_whole_checkpoints(tmp_path, monkeypatch):
+    """The folder is copied as it stands before each renaming and each deletion."""
+    saved(folder := tmp_path / "run", state_at(1))
+    moments = []
+
+    def after_a_copy(change):
+        def changed(*args, **options):
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            return change(*args, **options)
+
+        return changed
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "unlink"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        with Checkpoints(epath.Path(folder), 1) as checkpoints:
+            checkpoints.save(state_at(2))
+    found = [saved(moment) for moment in moments]
+    assert {tuple(checkpoints.steps) for checkpoints in found} == {(1,), (1, 2), (2,)}
+    for moment, checkpoints in zip(moments, found, strict=True):
+        assert sorted(int(path.name) for path in moment.iterdir()) == checkpoints.steps
+        for step in checkpoints.steps:
+            assert (moment / str(step) / CHECKSUMS).exists()
+            assert checkpoints.restore(state_at(0), step).step == step
 
 
 def test_a_full_disk_is_not_taken_for_a_lack_of_memory(evit, tiny_file, features_file, finished, monkeypatch):

@@ -4,8 +4,7 @@ import pytest
 
 from evit_jax.errors import EvitError
 from evit_jax.objectives.moco import keys_per_step
-from evit_jax.training.config import flat_fields
-from evit_jax.training.config.reader import config_from_fields, read_config, shipped_configs
+from evit_jax.training.config import config_from_fields, flat_fields, read_config, shipped_configs
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -23,6 +22,23 @@ def test_a_file_builds_on_its_base_and_set_wins(tmp_path):
     config = read_config(tmp_path / "child.toml", ["steps=9", "steps=1e3"])
     assert (config.objective, config.seed, config.steps) == ("moco", 3, 1000)
     assert (config.model.kind, config.model.depth, config.model.heads) == ("vit", 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "steps", "queue"), [("gpu", 32, 512), ("8gpu", 7, 2048), ("tpu", 4, 4096)]
+)
+def test_any_recipe_takes_a_line_of_hardware(tiny_file, tmp_path, hardware, steps, queue):
+    (tmp_path / "mine.toml").write_text(f'base = "{tiny_file}"\nsteps = 500\n[hardware]\n8gpu.steps = 7')
+    config = read_config(tmp_path / f"mine-{hardware}")
+    assert (config.steps, config.moco.queue_size, config.dtype) == (steps, queue, "bfloat16")
+    assert (config.optimiser.reference_batch, read_config(tmp_path / "mine").steps) == (8, 500)
+
+
+def test_a_file_wins_over_what_its_base_says_of_hardware(tmp_path):
+    (tmp_path / "mine.toml").write_text('base = "vit-arcface"\nsteps = 400\nmodel.blocks = 31')
+    config = read_config(tmp_path / "mine-8gpu")
+    assert (config.steps, config.model.blocks, config.model.closing_share) == (100, 31, 0)
+    assert read_config("vit-arcface-8gpu", ["steps=400"]).steps == 400
 
 
 def test_another_kind_of_model_starts_from_its_own_defaults(tiny):
@@ -99,6 +115,9 @@ def test_ranges_hold_from_python_too(tiny, section, change, message):
         (b"steps = true", "whole number"),
         (b'steps = "8"', "without quotes"),
         (b"base = 3", "base must be text"),
+        (b'hardware = "gpu"', "end the name with it, as in bad-gpu"),
+        (b"hardware.gpus.steps = 3", "one of any, gpu, 8gpu, tpu"),
+        (b'base = "bad-gpu"', "its own base"),
         (b'base = "bad"', "its own base"),
         (b'base = "compact-mocco"', "did you mean compact-moco"),
         ("steps = 3".encode("utf-16"), "UTF-8"),

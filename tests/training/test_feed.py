@@ -9,7 +9,7 @@ import pytest
 from evit_jax.models import nearest
 from evit_jax.objectives.arcface import ArcFaceConfig
 from evit_jax.objectives.step import Batch
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from evit_jax.training.data.thinning import batch_shapes, blocks_sent, thinned
 from evit_jax.training.parallel import make_parallel
 from evit_jax.training.state import initial_state

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from evit_jax.training.config.reader import read_config, shipped_configs
+from evit_jax.training.config import read_config
+
+RECIPES = "paper-arcface", "paper-moco", "vit-arcface", "vit-arcface-open", "vit-moco"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs make test-slow")
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.endswith("-8gpu")])
+@pytest.mark.parametrize("name", [f"{recipe}-8gpu" for recipe in RECIPES])
 def test_the_compiled_step_wastes_no_card(name):
     command = [sys.executable, "-m", "benchmarks.h100_program", name]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2])

@@ -16,9 +16,11 @@ from evit_jax.models import attention
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.step import Batch
-from evit_jax.training.config.reader import read_config, shipped_configs
+from evit_jax.training.config import read_config
 from evit_jax.training.parallel import make_parallel
 from evit_jax.training.state import initial_state
+
+RECIPES = "paper-arcface", "paper-moco", "vit-arcface", "vit-arcface-open", "vit-moco"
 
 TINY = [f"model.{size}" for size in ("width=16", "depth=2", "heads=2", "mlp=16", "huffman_width=8")]
 FORWARD, BACKWARD = "@__cudnn$fmhaSoftmax(", "@__cudnn$fmhaSoftmaxBackward("
@@ -39,7 +41,9 @@ def product_batches(text):
     return set(map(int, re.findall(r"dot_general .* -> tensor<(\d+)x(?:385|386|64)x2048x", text)))
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.endswith(("gpu", "tpu"))])
+@pytest.mark.parametrize(
+    "name", [f"{recipe}-{line}" for recipe in RECIPES for line in ("gpu", "8gpu", "tpu")]
+)
 def test_a_shipped_config_lowers_for_its_hardware_without_the_cpus_tricks(name):
     text = lowered(name, "tpu" if name.endswith("tpu") else "cuda")
     assert (FORWARD in text, BACKWARD in text) == (name.endswith("gpu"),) * 2

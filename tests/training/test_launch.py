@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from evit_jax.cli.main import build_parser
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 
 AWKWARD = '/a b/it\'s "$HOME" $(touch hacked) `id` $$ \\ %j: #é😀\n{{ 7 }}'
 RUN = [

@@ -13,9 +13,9 @@ from evit_jax.errors import EvitError
 from evit_jax.models.saved import load_model
 from evit_jax.training.loop import Outcome, train
 from evit_jax.training.record.monitor import Monitor
-from evit_jax.training.record.workdir import Workdir
 from evit_jax.training.run import open_run, start_cautions
 from evit_jax.training.validation import Validator
+from evit_jax.training.workdir import Workdir
 from input_pipeline.npz_store import ArrayStore
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"

@@ -5,7 +5,7 @@ import pytest
 from evit_jax.errors import EvitError
 from evit_jax.experiments.devices import tpu_slice
 from evit_jax.experiments.plan import plan
-from evit_jax.training.config.reader import read_config
+from evit_jax.training.config import read_config
 from evit_jax.training.loop import train
 from evit_jax.training.record.speed import seconds_left
 from input_pipeline.npz_store import write_npz

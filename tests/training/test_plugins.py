@@ -25,8 +25,7 @@ from evit_jax.objectives.arcface import ArcFaceConfig
 from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.objectives.moco import MocoConfig
 from evit_jax.settings import setting
-from evit_jax.training.config import Config, flat_fields
-from evit_jax.training.config.reader import config_from_fields
+from evit_jax.training.config import Config, config_from_fields, flat_fields
 from evit_jax.training.state import initial_state, state_shapes
 
 EXAMPLES = ",".join(str(path) for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py")))

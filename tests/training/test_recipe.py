@@ -12,7 +12,7 @@ from evit_jax.models.sampling import ranked_blocks, varied_places
 from evit_jax.models.saved import load_model
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.step import AXIS, Batch
-from evit_jax.training.config.reader import read_config, shipped_configs
+from evit_jax.training.config import read_config, shipped_recipes
 from evit_jax.training.data.examples import fit_statistics, training_examples
 from evit_jax.training.data.summaries import with_summaries
 from evit_jax.training.loop import train
@@ -117,12 +117,10 @@ def test_a_vit_gets_neighbours_of_its_own_kind_and_knows_whose_key_it_holds(shuf
     assert (rows[:, 0] // 16 == rows[:, 1] // 16).mean() > 0.5
 
 
-@pytest.mark.parametrize("name", shipped_configs())
-def test_only_the_papers_moco_is_warned_of(name):
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_no_recipe_takes_the_shortcut(name):
     config = read_config(name)
-    assert bool(config.goal.cautions(config, False)) == name.startswith("paper-moco")
-    assert not config.goal.cautions(config, True)
-    assert config.moco.mask_own_keys == name.startswith("vit-")
+    assert not config.goal.cautions(config, False)
 
 
 def test_the_warning_comes_before_the_first_step(evit, features_file, tmp_path, monkeypatch):
@@ -131,5 +129,6 @@ def test_the_warning_comes_before_the_first_step(evit, features_file, tmp_path, 
 
     monkeypatch.setattr("evit_jax.training.run.initial_state", interrupt)
     run = ["paper-moco-8gpu", "--data", features_file, "--workdir", tmp_path]
+    run += ["--set", "moco.shuffle_key_huffman=false"]
     for command in (["train", *run], ["launch", "slurm", *run, "--dry-run"]):
         assert "share their Huffman counts" in evit(*command).err

@@ -14,7 +14,9 @@ from evit_jax.training.config import flat_fields
 from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue, Features, Tags
 
-CONFIGS = json.loads((Path(__file__).parents[1] / "golden/training/shipped-configs.json").read_text())
+GOLDEN = Path(__file__).parents[1] / "golden" / "training"
+CONFIGS = json.loads((GOLDEN / "shipped-configs.json").read_text())
+FIELDS = json.loads((GOLDEN / "shipped-fields.json").read_text())
 TINY = {
     "vit": "width=8 depth=2 heads=1 mlp=8 huffman_width=8",
     "compact": "width=16 depth=1 mlp=16 blocks=8 block_width=8 summary=8 matryoshka=[8]",
@@ -33,12 +35,23 @@ def tiny_store():
     return ArrayStore(catalogue, features, Tags("paper", 100))
 
 
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_shipped_name_resolves_as_it_did_but_for_mocos_corrections(name):
+    now = flat_fields(read_config(name))
+    changed = {field: now[field] for field, value in FIELDS[name].items() if now[field] != value}
+    if name.startswith("paper-moco"):
+        assert changed == {"moco.shuffle_key_huffman": True, "moco.mask_own_keys": True}
+    else:
+        assert changed == ({"moco.mask_own_keys": True} if name == "compact-moco" else {})
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_shipped_config_keeps_its_fields_and_its_losses(name, log_of, tmp_path):
-    config, then = read_config(name), CONFIGS[name]
+    config, then = read_config(name).uncorrected, CONFIGS[name]
     assert flat_fields(config) | then["fields"] == flat_fields(config)
     sizes = [f"model.{size}" for size in TINY[config.model.kind].split()]
-    train(read_config(name, [*sizes, *SHORT.split()]), tiny_store(), tmp_path, devices=jax.devices()[:1])
+    short = read_config(name, [*sizes, *SHORT.split()]).uncorrected
+    train(short, tiny_store(), tmp_path, devices=jax.devices()[:1])
     tolerance = 2e-2 if config.dtype == "bfloat16" else 5e-4
     assert [line["loss"] for line in log_of(tmp_path)] == pytest.approx(then["losses"], rel=tolerance)
 
@@ -49,4 +62,7 @@ def test_a_sweep_finds_the_runs_that_it_finished():
     free = ("log_every", "peak_tflops", "checkpoint_every", "keep_checkpoints")
     decisive = {name: fields[name] for name in fields if name not in free}
     digest = hashlib.sha256(json.dumps([decisive, "data", None], sort_keys=True).encode()).hexdigest()
-    assert Run(read_config("paper-moco"), Dataset("", "data", None)).name == f"vit-moco-{digest[:10]}"
+    assert (
+        Run(read_config("paper-moco").uncorrected, Dataset("", "data", None)).name
+        == f"vit-moco-{digest[:10]}"
+    )

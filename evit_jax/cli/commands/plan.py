@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from evit_jax.experiments.plan import describe, plan
     from evit_jax.training.cluster import leave_accelerators
-    from evit_jax.training.config.reader import read_config
+    from evit_jax.training.config import read_config
 
     leave_accelerators()
     config = read_config(args.config, args.overrides)

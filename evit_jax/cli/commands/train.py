@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from evit_jax.training.config.reader import read_config
+    from evit_jax.training.config import read_config
 
     config = read_config(args.config, args.overrides)
     join_hosts(args)

@@ -1,15 +1,12 @@
 """Compiles a module for some devices, and keeps the program for this process and for the next."""
 
-import os
 import threading
-from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import flax.linen as nn
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from evit_base.copies import cache_folder
 from evit_jax.models.compilation import cached_compilation
 from evit_jax.models.pretrained.towers import Params
 
@@ -35,13 +32,6 @@ def run(module: nn.Module, mesh: Mesh, dtype: str, params: Params, x: jax.Array)
     key = module, mesh, dtype, x.shape
     with _lock:
         if key not in _programs:
-            with _kept_on_disk():
+            with cached_compilation(quick_ones=True):
                 _programs[key] = jitted(module, mesh).lower(params, x).compile()
     return _programs[key](params, x)
-
-
-def _kept_on_disk() -> AbstractContextManager[None]:
-    folder = cache_folder() / "programs"
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    return cached_compilation(folder, quick_ones=True) if os.access(folder, os.W_OK) else nullcontext()

@@ -1,7 +1,6 @@
 """A run's log: `metrics.jsonl`, and the same numbers for TensorBoard."""
 
 import json
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from etils import epath
 from evit_base.atomic import replace_file
 from evit_base.locations import is_remote
 from evit_jax.training.record import events
-from evit_jax.training.record.workdir import Workdir
+from evit_jax.training.workdir import Workdir
 
 UPLOAD_SECONDS = 60
 
@@ -79,20 +78,6 @@ class _BucketLog:
     def sync(self) -> None:
         replace_file(self._path, bytes(self._content))
         self._uploaded = time.monotonic()
-
-
-def logged_lines(workdir: Workdir) -> list[dict[str, float]]:
-    """The log's whole lines."""
-    return [json.loads(line) for line in _lines_up_to(workdir.metrics, math.inf)]
-
-
-def validation_scores(workdir: Workdir) -> dict[int, dict[str, float]]:
-    """The scores of each step that was validated."""
-    return {
-        int(line["step"]): scores
-        for line in logged_lines(workdir)
-        if (scores := {name: line[name] for name in line if name.startswith("validation_")})
-    }
 
 
 def _lines_up_to(path: epath.Path, step: float) -> Iterator[bytes]:

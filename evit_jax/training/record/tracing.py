@@ -8,7 +8,7 @@ from etils import epath
 
 from evit_base.copies import staged_folder
 from evit_base.text import printable_name
-from evit_jax.models.checkpoint_files import first_words, plain_path
+from evit_jax.models.checkpoint import first_words, plain_path
 
 logger = logging.getLogger(__name__)
 

@@ -1,15 +1,18 @@
-"""The folder that holds a run. Only the leading host opens it."""
+"""The folder that holds a run, and what makes two runs the same: the config, the data and the first model."""
 
 import fcntl
+import hashlib
 import json
+import logging
 import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from evit_base.atomic import replace_file
@@ -19,17 +22,82 @@ from evit_jax import __version__
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import NAME as PROVENANCE
 from evit_jax.models.checkpoint import saved_steps
+from evit_jax.models.encoder import config_class
 from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
-from evit_jax.training.record.identity import Identity, differences
+from evit_jax.training.config import FREE_FIELDS, Config, flat_fields
+from evit_jax.training.hosts import from_leader, is_leader, together
+from input_pipeline.records import FeatureStore
+
+logger = logging.getLogger(__name__)
+
+Identity = dict[str, Any]
 
 FORMAT = "evit-run"
 VERSION = 1
+_MORE = {
+    "optimiser": "the optimiser= that it was given is missing, added or of other shapes",
+    "arrays": "the objective's arrays, such as a teacher's vectors, differ",
+}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
+def identify(
+    config: Config,
+    store: FeatureStore,
+    init: Model | None,
+    optimiser: str | None = None,
+    arrays: str | None = None,
+) -> Identity:
+    """Describes a run in plain JSON values. It holds no path, so data and workdir may move.
+
+    `optimiser` and `arrays` are digests of a caller's own optimiser and of the objective's own arrays.
+    """
+    catalogue = store.catalogue
+    data = {
+        "images": len(catalogue.ids),
+        **vars(store.tags),
+        "ids": _digest(catalogue.ids),
+        "labels": _digest(catalogue.labels),
+        "splits": _digest(catalogue.splits),
+        "features": store.fingerprint,
+    }
+    own = {"optimiser": optimiser, "arrays": arrays}
+    return {"config": flat_fields(config), "data": data, "init": init.fingerprint if init else None} | own
+
+
+def differences(old: Identity, new: Identity, free: tuple[str, ...] = FREE_FIELDS) -> list[str]:
+    """How `new` departs from `old`, in words, apart from the config fields in `free`."""
+    # A field that was added since the run began had its default then.
+    before = flat_fields(Config(model=config_class(old["config"]["model.kind"])())) | old["config"]
+    found = [
+        f"{name} is {value} and was {before[name]}"
+        for name, value in new["config"].items()
+        if name not in free and before.get(name, value) != value
+    ]
+    # Each entry is covered by those after it, so the first that differs says the most.
+    for name, value in new["data"].items():
+        if old["data"][name] != value:
+            plain = name in ("images", "scheme", "quality")
+            detail = f"{name}: {value}, not {old['data'][name]}" if plain else f"other {name}"
+            found.append(f"the dataset differs ({detail})")
+            break
+    if new["init"] not in (None, old["init"]):
+        found.append("--init is not the model that the run began from")
+    for name, words in _MORE.items():
+        if old.get(name) != new.get(name):
+            found.append(words)
+    return found
+
+
+def _digest(column: np.ndarray | None) -> str | None:
+    if column is None:
+        return None
+    return hashlib.sha256("\0".join(column.tolist()).encode(errors="surrogatepass")).hexdigest()[:16]
+
+
 class Workdir:
-    """A run's files, locally or under `gs://`."""
+    """A run's files, locally or under `gs://`. Only the leading host opens them."""
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = locate(path if is_remote(path) else os.path.abspath(path))
@@ -37,7 +105,6 @@ class Workdir:
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
-        self.compilation_cache = self.path / "compilation-cache"
         self._record = self.path / "run.json"
         self._best = self.path / "best.json"
 
@@ -69,6 +136,24 @@ class Workdir:
     def check_is_folder(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise EvitError(f"{self.path} is a file: give a folder as --workdir")
+
+    def as_started(self, config: Config) -> Config:
+        """`config`, less its recipe's corrections if the run here began without them. Every host calls it."""
+        earlier = False
+        with together():
+            if is_leader() and config.corrected and (saved_steps(self.checkpoints) or self.has_model):
+                # A record that cannot be understood is for `check` to explain.
+                with suppress(EvitError, FileNotFoundError, KeyError, TypeError):
+                    began = flat_fields(Config()) | self._read(self._record)["config"]
+                    plain = flat_fields(config.uncorrected)
+                    earlier = all(began[name] == plain[name] for name in config.corrected)
+        if not from_leader(np.array(earlier)):
+            return config
+        logger.info(
+            "this run began without %s, and goes on as it began: a new workdir gets the corrected recipe",
+            " and ".join(config.corrected),
+        )
+        return config.uncorrected
 
     def check(self, identity: Identity) -> Identity:
         """What `claim` would record. Refuses the run if the folder holds the results of a different one."""
@@ -103,9 +188,22 @@ class Workdir:
         return self._read(self._best) if self._best.exists() and self.has_model else {}
 
     @property
-    def steps(self) -> int:
-        """How many the recorded run was last asked to take."""
-        return self._read(self._record).get("config", {}).get("steps", 0) if self._record.exists() else 0
+    def steps_left(self) -> int:
+        """How far the recorded run is from the steps that it was last asked to take."""
+        # A run may have a model before its first checkpoint, and a finished one may have lost them.
+        done = saved_steps(self.checkpoints) or [int(line["step"]) for line in self.log()]
+        if not done or not self._record.exists():
+            return 0
+        return max(0, self._read(self._record).get("config", {}).get("steps", 0) - max(done))
+
+    def log(self) -> list[dict[str, float]]:
+        """The whole lines of `metrics.jsonl`. A kill can cut one short."""
+        lines = []
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with suppress(ValueError, KeyError, TypeError):
+                if (line := json.loads(text))["step"] >= 0:
+                    lines.append(line)
+        return lines
 
     def offer(self, model: Model, step: int, scores: dict[str, float], metric: str) -> None:
         """Keeps `model` if no better one is kept. Any model with scores beats one without."""

@@ -33,8 +33,7 @@ from evit_jax.models.checkpoint import (
     write_checksums,
 )
 from evit_jax.models.model import Model
-from evit_jax.models.saved import load_model, save_model
-from evit_jax.models.storage import DESCRIPTION, WEIGHTS, DamagedModelError
+from evit_jax.models.saved import DESCRIPTION, WEIGHTS, DamagedModelError, load_model, save_model
 from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)

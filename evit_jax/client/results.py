@@ -23,7 +23,7 @@ from evit_jax.cipher.stored import check_place
 from evit_jax.client.connection import ServerError
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri, render_page
-from evit_jax.jpeg.header import is_cipher
+from evit_jax.jpeg.header import LANDSCAPE, is_cipher
 from evit_jax.jpeg.rendition import decode
 from evit_jax.search.protocol import Hit
 
@@ -196,8 +196,10 @@ def small_jpeg(picture: Image.Image, side: int, quality: int = 85) -> bytes:
 
 
 def card_of(path: str, photo: bytes, date: str = "", side: int = CARD_SIDE) -> Card:
+    """Its picture has at most `side` pixels a side."""
     try:
-        return Card(printable(path), date, image_uri(small_jpeg(decode(photo), side)))
+        picture = decode(photo, margin=side // max(LANDSCAPE))
+        return Card(printable(path), date, image_uri(small_jpeg(picture, side)))
     except EvitError as error:
         return Card(printable(path), date, error=printable(str(error)))
 

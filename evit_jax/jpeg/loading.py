@@ -98,11 +98,11 @@ def _silence_libtiff() -> None:
         ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
 
 
-def load(image: Image.Image, photo: bytes) -> Image.Image:
+def load(image: Image.Image, photo: bytes, margin: int = MARGIN) -> Image.Image:
     """Decodes `photo`, which is open as `image`. A large JPEG shrinks as it loads."""
     check_pixels(*image.size)
     if image.format in ("JPEG", "MPO"):
-        width, height = (MARGIN * side for side in rendition_size(image))
+        width, height = (margin * side for side in rendition_size(image))
         shrinks = image.width >= 2 * width and image.height >= 2 * height
         # libjpeg cannot shrink a lossless JPEG, and Pillow does not notice.
         if shrinks and not ((frame := formats.jpeg_frame(photo)) and frame.marker == formats.LOSSLESS):
@@ -136,9 +136,9 @@ def may_be_cut(image: Image.Image, photo: bytes) -> bool:
     )
 
 
-def read(photo: bytes) -> Image.Image | None:
+def read(photo: bytes, margin: int = MARGIN) -> Image.Image | None:
     """The first frame, or None if Pillow is not to be trusted with it."""
     image = open_picture(io.BytesIO(photo))
     if _misreads(image, photo):
         return None
-    return None if lost_low_bytes(load(image, photo), photo) or may_be_cut(image, photo) else image
+    return None if lost_low_bytes(load(image, photo, margin), photo) or may_be_cut(image, photo) else image

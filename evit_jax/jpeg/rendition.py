@@ -93,11 +93,11 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _decode(photo: bytes) -> Image.Image:
+def _decode(photo: bytes, margin: int) -> Image.Image:
     failure: Exception | None = None
     try:
-        if (image := loading.read(photo)) is not None:
-            return upright(image)
+        if (image := loading.read(photo, margin)) is not None:
+            return upright(image, margin)
     except (Image.DecompressionBombError, MemoryError):
         raise
     except Exception as error:
@@ -105,12 +105,12 @@ def _decode(photo: bytes) -> Image.Image:
         failure = error.with_traceback(None)
     from evit_jax.jpeg import decoders
 
-    if (second := decoders.read(photo)) is None:
+    if (second := decoders.read(photo, margin)) is None:
         raise failure or UnidentifiedImageError
-    return upright(second)
+    return upright(second, margin)
 
 
-def upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image, margin: int = MARGIN) -> Image.Image:
     """`decode`, for a picture that is open already."""
     image.load()
     # Read after loading: the TIFF decoder turns the picture itself, and then drops the tag.
@@ -118,7 +118,7 @@ def upright(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile", b"")
     space = samples.profile_mode(profile, image.mode)
     image = image if space == "CMYK" else _flatten(image)
-    width, height = (MARGIN * side for side in rendition_size(image))
+    width, height = (margin * side for side in rendition_size(image))
     if (factor := min(image.width // width, image.height // height)) > 1:
         image = image.reduce(factor)
     if space:
@@ -128,11 +128,11 @@ def upright(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def decode(photo: bytes) -> Image.Image:
-    """The first frame of a photo, upright and in sRGB. A large one is shrunk, to no less than 384x256."""
+def decode(photo: bytes, margin: int = MARGIN) -> Image.Image:
+    """The first frame of a photo, upright and in sRGB. A large one shrinks, at most to `margin` x 192x128."""
     check_file_size(len(photo))
     try:
-        return _decode(photo)
+        return _decode(photo, margin)
     except Image.DecompressionBombError:
         raise EvitError("over the limit of 250 megapixels: save a smaller copy") from None
     except MemoryError:

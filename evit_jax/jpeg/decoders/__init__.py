@@ -21,7 +21,9 @@ _MODULES = {
 }
 
 
-def read(photo: bytes) -> Image.Image | None:
+def read(photo: bytes, margin: int) -> Image.Image | None:
     """The first frame, or None if there is no other decoder for its kind. Raises if that one fails too."""
     name = _MODULES.get(kind_of_picture(photo))
-    return import_module(f"{__name__}.{name}").read(photo) if name else None
+    # Only a JPEG shrinks as it loads.
+    options = {"margin": margin} if name == "jpeg" else {}
+    return import_module(f"{__name__}.{name}").read(photo, **options) if name else None

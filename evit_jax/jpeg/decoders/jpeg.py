@@ -60,11 +60,11 @@ def _essentials(photo: bytes) -> tuple[bytes, dict[str, bytes], bool]:
     return b"".join((*parts, b"" if scan is None else _without_padding(photo[scan:]))), notes, False
 
 
-def _ordinary(stream: bytes) -> Image.Image:
+def _ordinary(stream: bytes, margin: int) -> Image.Image:
     opened = JpegImagePlugin.JpegImageFile(io.BytesIO(stream))
     # The arithmetic decoder cannot wait for more data.
     opened.decodermaxblock = len(stream)
-    return loading.load(opened, stream)
+    return loading.load(opened, stream, margin)
 
 
 def _deep(stream: bytes, frame: formats.Frame) -> Image.Image:
@@ -85,13 +85,13 @@ def _deep(stream: bytes, frame: formats.Frame) -> Image.Image:
     return samples.picture(values, bits=frame.bits)
 
 
-def _decode(stream: bytes, frame: formats.Frame) -> Image.Image:
+def _decode(stream: bytes, frame: formats.Frame, margin: int) -> Image.Image:
     if frame.bits == 8 and frame.marker not in (formats.LOSSLESS, formats.JPEG_LS):
-        return _ordinary(stream + END_OF_IMAGE)
+        return _ordinary(stream + END_OF_IMAGE, margin)
     return _deep(stream + END_OF_IMAGE, frame)
 
 
-def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool) -> bool:
+def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool, margin: int) -> bool:
     """libjpeg makes up what is missing. A whole picture is the same whatever data follows it."""
     if frame.marker == formats.JPEG_LS:
         # Its own decoder raises.
@@ -99,23 +99,26 @@ def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool
     if frame.marker in _ARITHMETIC:
         # Such a scan may rightly stop before its pixels do.
         return not ended
-    return not formats.has_every_scan(stream) or _decode(stream + _FILLER, frame).tobytes() != image.tobytes()
+    return (
+        not formats.has_every_scan(stream)
+        or _decode(stream + _FILLER, frame, margin).tobytes() != image.tobytes()
+    )
 
 
-def read(photo: bytes) -> Image.Image:
+def read(photo: bytes, margin: int = loading.MARGIN) -> Image.Image:
     stream, notes, ended = _essentials(photo)
     if (frame := formats.jpeg_frame(stream)) is None:
         raise ValueError("it ends before its pixels begin")
     loading.check_pixels(frame.width, frame.height, frame.channels)
     try:
-        image = _decode(stream, frame)
+        image = _decode(stream, frame, margin)
     except OSError:
         # What took the end marker's place may only have looked like one more scan.
         stream = stream[: stream.rfind(_SCAN)]
         if ended or _SCAN not in stream:
             raise
-        image = _decode(stream, frame)
-    if _is_cut(image, stream, frame, ended):
+        image = _decode(stream, frame, margin)
+    if _is_cut(image, stream, frame, ended, margin):
         raise ValueError("it is cut short")
     image.info.update(notes.items())
     return image

@@ -15,9 +15,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from evit_base.copies import local_copy
 from evit_base.errors import DataError
-from evit_base.locations import Location, locate
+from evit_base.locations import Location, local_copy, locate
 from input_pipeline.tables import as_text, is_unpadded, is_wasteful, text_column
 
 #: What NumPy raises for a header that makes no sense.

@@ -21,12 +21,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import PARTIAL_PREFIX, published
-from evit_base.copies import local_copy
+from evit_base.atomic import PARTIAL_PREFIX, locked_folder, published
 from evit_base.errors import NO_ROOM, DataError
 from evit_base.guard import check_writable
-from evit_base.locations import Location, is_remote, locate, names_in
-from evit_base.turns import turn_in
+from evit_base.locations import Location, is_remote, local_copy, locate, names_in
 from input_pipeline import records
 from input_pipeline.archives import read_arrays, write_arrays, write_text
 from input_pipeline.npz_store import SMALL_MEMBERS
@@ -273,7 +271,7 @@ def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterat
     def tell() -> None:
         logger.info("waiting for another evit extract to finish with %s", out)
 
-    with nullcontext() if is_remote(out) else turn_in(Path(out), tell, shared=shard.count > 1):
+    with nullcontext() if is_remote(out) else locked_folder(Path(out), tell, shared=shard.count > 1):
         try:
             yield
         except BaseException:

@@ -19,12 +19,11 @@ from evit_base.workers import Workers
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Source
 from evit_jax.errors import EvitError
-from evit_jax.features.plan import make_plan
-from evit_jax.features.reading import log_sealed
+from evit_jax.features.extract import make_plan
+from evit_jax.features.source import log_sealed
 from evit_jax.jpeg.formats import is_named_as_picture
-from evit_jax.jpeg.header import SealedError, read_cipher_jpeg, read_scan
+from evit_jax.jpeg.header import AC_SYMBOLS, DC_SYMBOLS, SealedError, read_cipher_jpeg, read_scan
 from evit_jax.jpeg.rendition import decode, resize
-from evit_jax.jpeg.tables import AC_SYMBOLS, DC_SYMBOLS
 from input_pipeline import npz_store
 from input_pipeline.labels import read_labels
 from input_pipeline.records import BLOCKS, HUFFMAN, Catalogue, Features, Tags

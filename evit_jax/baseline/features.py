@@ -21,10 +21,9 @@ import numpy as np
 from numpy.lib import format as npy
 from tqdm import tqdm
 
-from evit_base.atomic import atomic_file, replace_file
+from evit_base.atomic import PARTIAL_PREFIX, atomic_file, claimed, replace_file, sweep_beside
 from evit_base.guard import check_replaceable
 from evit_base.locations import is_remote
-from evit_base.partials import PARTIAL_PREFIX, claimed, sweep_beside
 from evit_jax.baseline.extract import (
     CHUNK,
     check_npz_target,

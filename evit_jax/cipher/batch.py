@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evit_base.atomic import replace_file
-from evit_base.staging import writing_into
+from evit_base.atomic import replace_file, writing_into
 from evit_base.text import printable_name
 from evit_base.workers import PROCESS_THRESHOLD, Workers
 from evit_jax.cipher.datasets import Dataset, find_dataset, is_dataset_file

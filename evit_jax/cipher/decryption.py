@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import PRIVATE, make_folder
+from evit_base.atomic import PRIVATE, make_folder, publish, replace, stage, writing_into
 from evit_base.guard import check_writable, start_of
-from evit_base.staging import publish, replace, stage, writing_into
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Decrypted, check_path

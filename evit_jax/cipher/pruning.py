@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from evit_base.atomic import writing_into
 from evit_base.guard import check_writable
-from evit_base.staging import writing_into
 from evit_base.text import printable_name
 from evit_base.trash import Trash
 from evit_jax.cipher.codec import Record

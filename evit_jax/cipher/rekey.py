@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.staging import store, writing_into
+from evit_base.atomic import store, writing_into
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Record, check_path, decrypt_bytes, seal, seal_original

@@ -6,8 +6,7 @@ from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 
 from evit_jax.cipher.keys import subkey
 from evit_jax.jpeg.header import MAX_JPEG_BYTES
-from evit_jax.jpeg.kernels import fisher_yates
-from evit_jax.jpeg.walker import Scan
+from evit_jax.jpeg.walker import Scan, fisher_yates
 
 _STREAMS = ("dc/y", "ac/y", "dc/cb", "ac/cb", "dc/cr", "ac/cr")
 # 383 are used, and each is rejected less than once in ten million.

@@ -14,9 +14,8 @@ from evit_base.atomic import PARTIAL_PREFIX
 from evit_base.text import printable_name
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.caches import CACHES, in_cache
 from evit_jax.jpeg.folder import CHECKSUMS, LABELS, LOST_AND_FOUND, ORIGINS
-from evit_jax.jpeg.formats import is_named_as_picture
+from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
 from evit_jax.jpeg.rendition import is_picture
 

@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import replace_file
-from evit_base.staging import store
+from evit_base.atomic import replace_file, store
 from evit_base.text import printable_name
 from evit_base.trash import Trash
 from evit_base.versions import Copy, Verdict, decide
@@ -29,10 +28,10 @@ from evit_jax.jpeg.folder import (
     CipherFiles,
     agreed_labels,
     check_complete,
+    check_id,
     iter_cipher_ids,
 )
 from evit_jax.jpeg.header import Header, check_length, read_file_header, read_header
-from evit_jax.jpeg.ids import check_id
 
 _MAX_NAME_BYTES = 255
 # Of a path's 4,096, the rest are for the cipher folder, and the views' or the trash's folders in it.

@@ -14,8 +14,8 @@ import httpx
 
 from evit_base.text import printable
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.jpeg.ids import check_id
 from evit_jax.search.protocol import API_VERSION, is_loopback
 
 logger = logging.getLogger(__name__)

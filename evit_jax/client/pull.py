@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.staging import publish, stage, writing_into
+from evit_base.atomic import publish, stage, writing_into
 from evit_base.text import printable
 from evit_base.trash import TRASH, Trash
 from evit_base.workers import read_ahead
@@ -22,8 +22,7 @@ from evit_jax.client.sealed.transfer import Download
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.client.successors import successors
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, PASSED_OVER, VIEWS
-from evit_jax.jpeg.served import server_folder
+from evit_jax.jpeg.folder import LABELS, PASSED_OVER, VIEWS, server_folder
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import ConflictError, FileState, peek, version_of

@@ -21,8 +21,7 @@ from evit_jax.cipher.stored import Archive
 from evit_jax.client.sealed.update import IndexRekeying, indexes_beside
 from evit_jax.client.successors import carry_records
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, photo_of
-from evit_jax.jpeg.served import server_folder
+from evit_jax.jpeg.folder import LABELS, photo_of, server_folder
 from evit_jax.search.protocol import version_of
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ from typing import NamedTuple, Protocol
 from PIL import ExifTags, Image
 from tqdm import tqdm
 
-from evit_base.atomic import PRIVATE, replace_file
-from evit_base.staging import writing_into
+from evit_base.atomic import PRIVATE, replace_file, writing_into
 from evit_base.text import printable, printable_name
 from evit_jax.cipher.codec import Decrypted, decrypt_bytes
 from evit_jax.cipher.decryption import Restoration, stage_photo

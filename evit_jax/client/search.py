@@ -16,6 +16,7 @@ from evit_jax.client.results import Card, card_of, date_of, open_photo
 from evit_jax.client.sealed.index import Filter, SealedIndex, read_sealed
 from evit_jax.client.sealed.places import Folder, Server, open_place
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
     DEFAULT_SCHEME,
@@ -24,7 +25,6 @@ from evit_jax.jpeg.header import (
     is_cipher,
     read_scan,
 )
-from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.rendition import check_file_size
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import MAX_K, Hit, check_k

@@ -10,8 +10,7 @@ from evit_jax.client.history import History
 from evit_jax.client.reconcile import Copy, Step, push_step, sha256_of
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.client.successors import Successor
-from evit_jax.jpeg.folder import CipherFiles
-from evit_jax.jpeg.ids import check_id
+from evit_jax.jpeg.folder import CipherFiles, check_id
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.protocol import MAX_BATCH, FileState, peek, refuse_view
 

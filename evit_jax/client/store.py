@@ -9,8 +9,8 @@ from urllib.parse import quote
 from evit_base.errors import NO_ROOM
 from evit_jax.client.connection import Connection, ServerError, image_route
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
 from evit_jax.search.protocol import MAX_BATCH, FileState, Trashed
 
 _Row = TypeVar("_Row", FileState, Trashed)

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from evit_base.staging import publish, stage, writing_into
+from evit_base.atomic import publish, stage, writing_into
 from evit_base.trash import Trash
 from evit_jax.client.connection import Connection
 from evit_jax.client.sealed.places import is_url
 from evit_jax.client.store import RemoteStore, concerns_one_file
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.served import server_folder
+from evit_jax.jpeg.folder import server_folder
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.protocol import Trashed
 

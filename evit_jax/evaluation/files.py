@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evit_base.copies import staged_folder
 from evit_base.guard import check_output
-from evit_base.locations import Location, bucket_path, locate, names_in
+from evit_base.locations import Location, bucket_path, locate, names_in, staged_folder
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows, npy, npz, parquet
 from evit_jax.evaluation.formats.npy import ids_path

@@ -14,9 +14,8 @@ from evit_base.text import printable_name
 from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import rendition
-from evit_jax.jpeg.caches import CACHES, in_cache
 from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER
-from evit_jax.jpeg.formats import is_named_as_picture
+from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 from evit_jax.models.pretrained import Pretrained
 

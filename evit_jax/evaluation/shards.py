@@ -8,8 +8,7 @@ from typing import Any
 from etils import epath
 
 from evit_base.atomic import replace_file
-from evit_base.copies import borrowed
-from evit_base.locations import locate, names_in
+from evit_base.locations import borrowed, locate, names_in
 from evit_jax.evaluation.files import ROW_GROUP_ROWS, Batch, check_embeddings_output, write_batches
 from input_pipeline.archives import drop_pages, read_arrays
 from input_pipeline.shards import PartSet, Shard, find_parts, missing_shards, part_name

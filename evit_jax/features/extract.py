@@ -1,32 +1,184 @@
 """Cipher files to a feature store. No key is needed."""
 
 import bisect
+import hashlib
 import logging
+import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from evit_base.locations import Location, is_remote
 from evit_base.text import printable_name
+from evit_base.workers import process_pool, run_task, usable_cores
 from evit_jax.errors import EvitError
-from evit_jax.features import reading
-from evit_jax.features.forking import Advance, fork_map
-from evit_jax.features.plan import Plan, make_plan
-from evit_jax.features.reading import Batch, Failure, read_many
-from evit_jax.jpeg.folder import photo_of
+from evit_jax.features.source import (
+    Batch,
+    Failure,
+    list_files,
+    log_sealed,
+    read_groups,
+    refuse_mixed,
+    unreadable,
+)
+from evit_jax.jpeg.folder import CipherFiles, label_files, photo_of
 from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
+from input_pipeline.labels import Labels, merge_labels, read_labels
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Chunk, Shard, missing_shards
 from input_pipeline.tables import id_column
 
-__all__ = ["Extracted", "extract", "read_many"]
-
 logger = logging.getLogger(__name__)
+
+_GROUP_SIZE = 32
+
+Result = TypeVar("Result")
+#: Takes the number of files just done.
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an extraction covers. Every shard makes the same plan.
+
+    `labels` and `splits` go with `photos`, which are sorted ids; `views` are by the id of their photo.
+    """
+
+    files: CipherFiles
+    photos: list[str]
+    views: dict[str, list[str]]
+    labels: np.ndarray | None
+    splits: np.ndarray | None
+
+    def groups(self, photos: Sequence[str]) -> Iterator[list[str]]:
+        """The ids to read for `photos`, a few at a time, each photo followed by all of its views."""
+        group: list[str] = []
+        for photo in photos:
+            group += [photo, *self.views.get(photo, ())]
+            if len(group) >= _GROUP_SIZE:
+                yield group
+                group = []
+        if group:
+            yield group
+
+    def count(self, photos: Sequence[str]) -> int:
+        """How many rows `photos` and their views make."""
+        return len(photos) + sum(len(self.views.get(photo, ())) for photo in photos)
+
+    def run_name(self, shards: int) -> str:
+        """A digest that differs with the files, the labels and the number of shards.
+
+        Sizes stand in for contents, which only the shard that holds a file reads.
+        """
+        digest = hashlib.blake2b(f"{shards}/".encode(), digest_size=6)
+        files = self.files
+        for group in self.groups(self.photos):
+            text = "".join(f"{image}\0{_size(files.path(image))}\0" for image in group)
+            digest.update(os.fsencode(text))
+        for column in (self.labels, self.splits):
+            digest.update(b"-" if column is None else "\0".join(column).encode())
+        return digest.hexdigest()
+
+
+def make_plan(cipher: Location, labels: Location | None, split_column: str | None) -> Plan:
+    """Lists `cipher` and matches its photos with `labels`, which default to those in the folder."""
+    files, ids = list_files(cipher, keyless=True)
+    photos: list[str] = []
+    views: dict[str, list[str]] = {}
+    for image in ids:
+        if photo := photo_of(image):
+            views.setdefault(photo, []).append(image)
+        else:
+            photos.append(image)
+    photos.sort()
+    if orphans := sorted(set(views).difference(photos)):
+        logger.warning("left out the views of %d photos that are gone, such as %s", len(orphans), orphans[0])
+    table = _own_labels(Path(cipher), split_column) if labels is None else read_labels(labels, split_column)
+    if table is None:
+        return Plan(files, photos, views, None, None)
+    chosen, splits = table.select(photos)
+    _report_matches(table, photos, chosen, splits)
+    return Plan(files, photos, views, chosen, splits)
+
+
+def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
+    files = label_files(cipher) if cipher.is_dir() else []
+    if not files:
+        if split_column:
+            raise EvitError(f"{cipher} has no labels.csv to take {split_column} from: give one with --labels")
+        return None
+    table = merge_labels([read_labels(file, split_column) for file in files])
+    if table.split_is_ambiguous:
+        # The user asked for no labels, and needs none to embed or index.
+        logger.warning(
+            "labels left out, because %s has several splits (%s): to train, choose one with --split-column",
+            *(table.source, ", ".join(table.split_columns)),
+        )
+        return None
+    return table
+
+
+def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits: np.ndarray | None) -> None:
+    known = labels != "" if splits is None else (labels != "") | (splits != "")
+    if not known.any():
+        raise EvitError(
+            f"{table.source} labels none of the cipher files: it names files like {table.files[0]}, and "
+            f"their ids are like {photos[0]}; use the labels.csv that evit encrypt --labels writes"
+        )
+    if not known.all():
+        logger.warning(
+            "%d of %d photos have no label in %s, such as %s",
+            *((~known).sum(), len(photos), table.source, photos[int(known.argmin())]),
+        )
+
+
+def _size(path: Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        # Reading the file will fail too, and name it.
+        return -1
+
+
+def _fork_map(
+    task: Callable[[int, Advance], Result], count: int, processes: int, advance: Advance
+) -> list[Result]:
+    """`task(number, advance)` for each number below `count`. If one raises, the others stop too.
+
+    ArrayRecord holds the interpreter's lock while it compresses, so threads cannot share that work. A forked
+    process starts with the walker already loaded, which would take a fresh one a second.
+    """
+    context = multiprocessing.get_context("fork")
+    done, stopping = context.RawArray("q", count), context.RawValue("b", 0)
+
+    def counted(number: int) -> Result:
+        def add(files: int) -> None:
+            if stopping.value:
+                raise EvitError("stopped")
+            done[number] += files
+
+        return task(number, add)
+
+    shown = 0
+    with process_pool(processes, counted, fork=True) as pool:
+        try:
+            pending = set(futures := [pool.submit(run_task, number) for number in range(count)])
+            while pending:
+                ended, pending = wait(pending, 0.2, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                advance((total := sum(done)) - shown)
+                shown = total
+            return [future.result() for future in futures]
+        finally:
+            stopping.value = 1
 
 
 @dataclass
@@ -86,7 +238,7 @@ def extract(
     done.failed += plan.files.failures()
     for image, error in done.failed:
         logger.error("%s: %s", printable_name(image), error)
-    reading.log_sealed(done.sealed)
+    log_sealed(done.sealed)
     return done
 
 
@@ -100,7 +252,7 @@ def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extrac
     done, photos = Extracted(), shard.take(plan.photos)
 
     def chunks() -> Iterator[Chunk]:
-        yield from _chunks(plan, photos, done, advance, reading.usable_cores())
+        yield from _chunks(plan, photos, done, advance, usable_cores())
         _require_photos(done, shard)
 
     present = npz_store.write(out, chunks(), plan.count(photos), plan.run_name(shard.count), shard)
@@ -114,8 +266,8 @@ def _to_tfds(
     run = plan.run_name(shard.count)
     files = shard.divide(tfds_store.files_per_shard(plan.count(plan.photos), shard.count))
     # A bucket's client has threads of its own.
-    processes = min(reading.usable_cores(), len(files)) if fork and not is_remote(out) else 1
-    threads = 1 if processes > 1 else reading.usable_cores()
+    processes = min(usable_cores(), len(files)) if fork and not is_remote(out) else 1
+    threads = 1 if processes > 1 else usable_cores()
 
     def write(number: int, advance: Advance) -> tuple[tfds_store.Written, Extracted]:
         tally = Extracted()
@@ -125,8 +277,8 @@ def _to_tfds(
     with tfds_store.undone_on_error(out, run, shard, len(files)):
         if processes > 1:
             # Loads the walker once for all of the workers.
-            list(reading.read_groups(plan.files, [plan.photos[:1]], lambda *_: None, 1))
-            results = fork_map(write, len(files), processes, advance)
+            list(read_groups(plan.files, [plan.photos[:1]], lambda *_: None, 1))
+            results = _fork_map(write, len(files), processes, advance)
         else:
             results = [write(number, advance) for number in range(len(files))]
         written, tallies = zip(*results, strict=True)
@@ -137,7 +289,7 @@ def _to_tfds(
             sealed=sum(tally.sealed for tally in tallies),
         )
         _require_photos(done, shard)
-        reading.refuse_mixed(plan.folder, [(f.first_id, f.tags) for f in written if len(f.checksums)])
+        refuse_mixed(plan.files.folder, [(f.first_id, f.tags) for f in written if len(f.checksums)])
         done.missing = missing_shards(set(tfds_store.finish(out, run, shard, written)), shard.count)
     return done
 
@@ -145,14 +297,14 @@ def _to_tfds(
 def _require_photos(done: Extracted, shard: Shard) -> None:
     # A shard of bad files must still be written, or its set could never be whole.
     if not done.photos and shard.count == 1:
-        raise reading.unreadable(done.failed)
+        raise unreadable(done.failed)
 
 
 def _chunks(
     plan: Plan, photos: Sequence[str], tally: Extracted, advance: Advance, threads: int
 ) -> Iterator[Chunk]:
     groups = plan.groups(photos)
-    for batch in reading.read_groups(plan.files, groups, tally.leave_out, threads):
+    for batch in read_groups(plan.files, groups, tally.leave_out, threads):
         chunk = _with_labels(plan, batch)
         tally.photos += (own := len(chunk.catalogue.photo_rows))
         tally.views += len(chunk.catalogue.ids) - own

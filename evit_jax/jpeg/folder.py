@@ -1,14 +1,16 @@
-"""What is where in a folder of cipher files."""
+"""A cipher folder or a server's, as seen without a key: ids, what is where, and the folder's records."""
 
+import errno
 import hashlib
 import logging
 import os
 import re
 import secrets
+import sqlite3
 import unicodedata
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +21,18 @@ import numpy as np
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import HEADER_BYTES, SEALED_CAUSE, SealedError, is_cipher, read_file_header
-from evit_jax.jpeg.served import IMAGES, refuse_address, served_files, server_folder
 from input_pipeline.shards import missing_shards
 
 logger = logging.getLogger(__name__)
+
+MAX_ID_BYTES = 4096
+
+# Control characters would act on a terminal, and surrogates stand for bytes that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+DATABASE, IMAGES = "index.sqlite", "images"
+_TABLES = ("images", "sealed_files")
+_BUSY_SECONDS = 60
 
 Unreadable = list[tuple[str, OSError]]
 
@@ -45,6 +55,63 @@ _ENTRY = np.dtype([("id", ">u8"), ("nonce", "u1", 32), ("kind", "u1"), ("value",
 # An entry's value is a SHA-256 from a server, one from the key's holder, or the nonce of an earlier form.
 _CLAIMED, _VERIFIED, _EARLIER_FORM = range(3)
 _MARKER = re.compile(r"([0-9]{1,5})-of-([1-9][0-9]{0,4})")
+
+
+def check_id(image_id: str) -> str:
+    """Returns `image_id` if it is a relative path that stays below any folder that it is joined to."""
+    if _UNPRINTABLE.search(image_id):
+        raise EvitError("an id must be UTF-8 text without control characters: rename the file")
+    if len(image_id.encode()) > MAX_ID_BYTES:
+        raise EvitError(f"an id has at most {MAX_ID_BYTES} bytes: use a shorter one")
+    if {"", ".", ".."} & set(re.split(r"[/\\]", image_id)):
+        raise EvitError("an id must be a relative path with no empty, '.' or '..' part, such as trip/1.jpg")
+    return image_id
+
+
+def refuse_address(path: str | os.PathLike[str]) -> None:
+    """Raises if `path` is a URL, even one that has lost a slash by being made a Path."""
+    if match := re.match(r"(?i)(https?|gs|s3):/+(?:[^/]*@)?(.*)", os.fspath(path)):
+        url = printable_name(f"{match[1]}://{match[2]}")
+        if match[1].lower() in ("gs", "s3"):
+            raise EvitError(
+                f"{url}: cipher files are read from a local folder; copy them, or mount the bucket"
+            )
+        raise EvitError(
+            f"{url} is a server's address, where cipher files were expected: "
+            f"give their folder, or fetch them with evit pull {url} CIPHER"
+        )
+
+
+def server_folder(folder: Path) -> Path | None:
+    """The index that `folder` is, or whose store it is."""
+    if os.path.isfile(folder / DATABASE):
+        return folder
+    real = folder.resolve()
+    return real.parent if real.name == IMAGES and os.path.isfile(real.parent / DATABASE) else None
+
+
+def served_files(index: Path) -> dict[str, str]:
+    """The path of each file that the index would serve, by id. It writes nothing, and holds no server up."""
+    database = index.absolute() / DATABASE
+    # With no log there is no server, and any other way of reading would leave a log behind.
+    mode = "mode=ro" if os.path.exists(f"{database}-wal") else "immutable=1"
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?{mode}", _BUSY_SECONDS, uri=True)) as connection:
+            connection.execute("BEGIN")
+            names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+            query = " UNION ALL ".join(
+                f"SELECT id, folder, stored FROM {table} WHERE stored IS NOT NULL OR folder IS NOT NULL"
+                for table in _TABLES
+                if table in names or table == _TABLES[0]
+            )
+            return {
+                image_id: f"{index}/{IMAGES}/{stored[:2]}/{stored}.jpg"
+                if stored
+                else f"{os.fsdecode(folder)}/{image_id}"
+                for image_id, folder, stored in connection.execute(query)
+            }
+    except sqlite3.DatabaseError as error:
+        raise OSError(errno.EIO, str(error), str(database)) from error
 
 
 def view_id(photo_id: str, number: int) -> str:

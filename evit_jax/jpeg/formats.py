@@ -1,4 +1,4 @@
-"""Tells kinds of picture apart, to choose a decoder or to say why there is none."""
+"""Tells kinds of picture apart for their decoders, says why one has none, and tells thumbnail caches."""
 
 import re
 import struct
@@ -72,6 +72,23 @@ _UNREAD_FRAMES = {
 # Starts and restarts are passed over. Within a scan FF00 is data, and in JPEG-LS so is FF before a low byte.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _END_OF_SCAN = re.compile(rb"\xff[\x01-\xcf\xd8-\xfe]")
+
+CACHES = "in thumbnail caches"
+
+# Only names that a program gives to what it can make again belong here. A folder called `thumbnails`, a
+# recycle bin, a snapshot or Picasa's `.picasaoriginals` may hold someone's only copy.
+_CACHE_NAMES = (
+    # Synology, QNAP, Western Digital, Buffalo and Netatalk
+    r"@eaDir|\.@__thumb|\.wdmc|\.webaxs/thumbnail|\.AppleDouble",
+    # freedesktop and Android, Shotwell, Geeqie, and xv and the GIMP
+    r"\.thumbnails|\.sh_thumbnails|\.cache/thumbnails|\.cache/shotwell/thumbs|\.cache/geeqie/thumbnails",
+    r"\.xvpics",
+    # Lightroom, Capture One, Bridge and Apple's Photos
+    r"[^/]+\.lrdata|CaptureOne/Cache|\.BridgeCacheT?|[^/]+\.photoslibrary/resources/derivatives",
+    # Windows, Canon's ZoomBrowser and Paint Shop Pro
+    r"(?:eh)?thumbs(?:_vista)?\.db(?::encryptable)?|thumbcache_\w+\.db|ZbThumbnail\.info|pspbrwse\.jbf",
+)
+_CACHE = re.compile(rf"/(?:{'|'.join(_CACHE_NAMES)})/", re.IGNORECASE)
 
 
 class UnreadKind(Exception):
@@ -167,3 +184,8 @@ def explain(photo: bytes, error: Exception) -> str:
         return "not an image that any decoder at hand reads: if a viewer opens it, save a copy as PNG or JPEG"
     cause = "bad header" if unidentified else " ".join(str(error).split())[:100] or type(error).__name__
     return f"a damaged or unsupported picture ({cause}): restore it, or save a copy from a viewer"
+
+
+def in_cache(path: str) -> bool:
+    """Whether a path is a cache or lies in one. It is relative, so a cache that is itself given is read."""
+    return _CACHE.search(f"/{path}/") is not None

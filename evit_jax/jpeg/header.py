@@ -1,12 +1,30 @@
-"""The part of a cipher file that anyone can read. docs/format.md is its specification."""
+"""The part of a cipher file that anyone can read. docs/format.md is its specification.
+
+Every keyless file has the example tables of the JPEG standard (ITU-T T.81, annex K).
+"""
 
 import os
 import struct
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.tables import frame_segments, segment
+
+END_OF_BLOCK = 0x00
+SIXTEEN_ZEROS = 0xF0
+DC_SYMBOLS = bytes(range(12))
+# In the order of the Huffman features.
+AC_SYMBOLS = bytes(
+    [*(run << 4 | size for run in range(16) for size in range(1, 11)), END_OF_BLOCK, SIXTEEN_ZEROS]
+)
+
+# At quality 50, in zig-zag order.
+_LUMA_QUANTISERS = bytes.fromhex(
+    "100b0c0e0c0a100e0d0e1211101318281a181616183123251d283a333d3c3933"
+    "383740485c4e404457453738506d51575f626768673e4d71797064785c656763"
+)
+_CHROMA_QUANTISERS = bytes.fromhex("1112121815182f1a1a2f63423842").ljust(64, b"\x63")
 
 # Of files with a rendition, and of sealed files.
 VERSION, SEALED_VERSION = 1, 2
@@ -22,16 +40,10 @@ SEALED_CAUSE = (
 DEFAULT_SCHEME = "shuffled"
 DEFAULT_QUALITY = 100
 LANDSCAPE, PORTRAIT = (192, 128), (128, 192)
-
-JFIF = b"\xff\xd8" + segment(0xE0, b"JFIF\0\x01\x01\0\0\x01\0\x01\0\0")
 END_OF_IMAGE = b"\xff\xd9"
 _APP9, _SIGNATURE = 0xE9, b"EViT\0"
 _FIELDS = struct.Struct(">4B8s32s3I")
-_FIELDS_START = len(JFIF) + 4 + len(_SIGNATURE)
 _SEARCH_ONLY, _VIEW, _PORTRAIT = 1, 2, 4
-
-HEADER_BYTES = _FIELDS_START + _FIELDS.size
-SCAN_START = HEADER_BYTES + len(frame_segments(100, *LANDSCAPE))
 TAG_BYTES = 16
 RECORD_STEP = 256
 MAX_RECORD_BYTES = 17 * RECORD_STEP
@@ -39,6 +51,76 @@ MAX_ORIGINAL_BYTES = 512 << 20
 # Above the longest scan that the tables can code, even were every byte stuffed.
 MAX_JPEG_BYTES = 512 << 10
 MAX_CIPHER_BYTES = MAX_JPEG_BYTES + MAX_RECORD_BYTES + MAX_ORIGINAL_BYTES + 2 * TAG_BYTES
+
+
+class HuffmanTable(NamedTuple):
+    """`counts[n]` codes have n + 1 bits. `symbols` are in the order of their codes."""
+
+    counts: bytes
+    symbols: bytes
+
+    def codes(self) -> list[tuple[int, int, int]]:
+        """Each symbol, its code, and the code's length in bits."""
+        lengths = [length for length, count in enumerate(self.counts, 1) for _ in range(count)]
+        codes, aligned = [], 0
+        for symbol, length in zip(self.symbols, lengths, strict=True):
+            codes.append((symbol, aligned >> (16 - length), length))
+            aligned += 1 << (16 - length)
+        return codes
+
+
+def _ac_table(counts: str, short_symbols: str) -> HuffmanTable:
+    """The symbols with 16-bit codes are all the others, ascending."""
+    short = bytes.fromhex(short_symbols)
+    return HuffmanTable(bytes.fromhex(counts), short + bytes(sorted(set(AC_SYMBOLS) - set(short))))
+
+
+LUMA_DC = HuffmanTable(bytes.fromhex("00010501010101010100000000000000"), DC_SYMBOLS)
+CHROMA_DC = HuffmanTable(bytes.fromhex("00030101010101010101010000000000"), DC_SYMBOLS)
+LUMA_AC = _ac_table(
+    "0002010303020403050504040000017d",
+    "01020300041105122131410613516107227114328191a1082342b1c11552d1f02433627282",
+)
+CHROMA_AC = _ac_table(
+    "00020102040403040705040400010277",
+    "000102031104052131061241510761711322328108144291a1b1c109233352f0156272d10a162434e125f1",
+)
+HUFFMAN_TABLES = (LUMA_DC, LUMA_AC, CHROMA_DC, CHROMA_AC)
+
+
+def segment(marker: int, body: bytes) -> bytes:
+    """A JPEG marker segment."""
+    return bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2) + body
+
+
+def _quantisers(base: bytes, quality: int) -> bytes:
+    percent = 5000 // quality if quality < 50 else 200 - 2 * quality
+    return bytes(min(max((step * percent + 50) // 100, 1), 255) for step in base)
+
+
+@cache
+def frame_segments(quality: int, width: int, height: int) -> bytes:
+    """Everything from the quantisers to the start of the scan, for a baseline 4:4:4 picture."""
+    frame = b"\x08" + height.to_bytes(2) + width.to_bytes(2) + bytes.fromhex("03 011100 021101 031101")
+    return b"".join(
+        [
+            segment(0xDB, b"\x00" + _quantisers(_LUMA_QUANTISERS, quality)),
+            segment(0xDB, b"\x01" + _quantisers(_CHROMA_QUANTISERS, quality)),
+            segment(0xC0, frame),
+            *(
+                segment(0xC4, bytes([slot]) + table.counts + table.symbols)
+                for slot, table in zip((0x00, 0x10, 0x01, 0x11), HUFFMAN_TABLES, strict=True)
+            ),
+            segment(0xDA, bytes.fromhex("03 0100 0211 0311 003f00")),
+        ]
+    )
+
+
+JFIF = b"\xff\xd8" + segment(0xE0, b"JFIF\0\x01\x01\0\0\x01\0\x01\0\0")
+_FIELDS_START = len(JFIF) + 4 + len(_SIGNATURE)
+
+HEADER_BYTES = _FIELDS_START + _FIELDS.size
+SCAN_START = HEADER_BYTES + len(frame_segments(100, *LANDSCAPE))
 
 
 class DamagedError(EvitError):

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import refuse_address
 from evit_jax.jpeg.header import TAG_BYTES, check_markers, read_cipher_jpeg, read_header
-from evit_jax.jpeg.served import refuse_address
 
 Facts = dict[str, str | int | float | bool]
 

@@ -9,9 +9,8 @@ from PIL import Image, UnidentifiedImageError
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import formats, loading, samples
-from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT
+from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT, frame_segments
 from evit_jax.jpeg.loading import MARGIN, ORIENTATION, rendition_size
-from evit_jax.jpeg.tables import frame_segments
 
 MAX_PIXELS = loading.MAX_PIXELS
 FILTER = Image.Resampling.BICUBIC
@@ -93,6 +92,17 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
+def _second_opinion(photo: bytes, margin: int) -> Image.Image | None:
+    """The libraries for rarer kinds take time to load, which a JPEG or a PNG can do without."""
+    if (kind := formats.kind_of_picture(photo)) in ("JPEG", "PNG"):
+        from evit_jax.jpeg import repair
+
+        return repair.read_jpeg(photo, margin) if kind == "JPEG" else repair.read_png(photo)
+    from evit_jax.jpeg import decoders
+
+    return decoders.read(photo)
+
+
 def _decode(photo: bytes, margin: int) -> Image.Image:
     failure: Exception | None = None
     try:
@@ -103,9 +113,7 @@ def _decode(photo: bytes, margin: int) -> Image.Image:
     except Exception as error:
         # Its traceback would keep the half-read pixels in memory.
         failure = error.with_traceback(None)
-    from evit_jax.jpeg import decoders
-
-    if (second := decoders.read(photo, margin)) is None:
+    if (second := _second_opinion(photo, margin)) is None:
         raise failure or UnidentifiedImageError
     return upright(second, margin)
 

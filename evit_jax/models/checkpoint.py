@@ -13,8 +13,7 @@ from pathlib import Path
 
 from etils import epath
 
-from evit_base.copies import borrowed
-from evit_base.locations import Location, bucket_path, names_in
+from evit_base.locations import Location, borrowed, bucket_path, names_in
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import encoder_config
 from evit_jax.models.model import Model

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from evit_base.copies import cache_folder
-from evit_base.locations import is_remote
+from evit_base.locations import cache_folder, is_remote
 
 MAX_BYTES = 2 << 30
 

@@ -6,8 +6,8 @@ from threading import Lock
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import check_id
 from evit_jax.jpeg.header import HEADER_BYTES, Header, check_length, check_markers, read_header
-from evit_jax.jpeg.ids import check_id
 from evit_jax.search.file_tables import Entry
 from evit_jax.search.protocol import refuse_view
 from input_pipeline.records import Features

@@ -4,7 +4,7 @@ import logging
 
 from evit_base.text import printable
 from evit_jax.errors import EvitError
-from evit_jax.features.reading import Failures
+from evit_jax.features.source import Failures
 from evit_jax.search.protocol import ConflictError
 
 logger = logging.getLogger(__name__)

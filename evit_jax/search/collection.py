@@ -8,8 +8,7 @@ from threading import RLock
 import numpy as np
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.ids import check_id
-from evit_jax.jpeg.served import DATABASE
+from evit_jax.jpeg.folder import DATABASE, check_id
 from evit_jax.search.database import Database, Entry, Space
 from evit_jax.search.holdings import Holdings
 from evit_jax.search.mirror import Mirror, ModelChangedError, check_space

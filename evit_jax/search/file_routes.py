@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.ids import MAX_ID_BYTES, check_id
+from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.search.access import can_read, can_write
 from evit_jax.search.arrival import Arrival
 from evit_jax.search.bodies import RAW_BODY, read_body, stream_body

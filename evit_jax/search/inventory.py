@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, Self, TypeVar
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.served import DATABASE
+from evit_jax.jpeg.folder import DATABASE
 from evit_jax.search.database import Database, Entry
 from evit_jax.search.protocol import FileState, Trashed
 from evit_jax.search.soundness import open_sound, state_of

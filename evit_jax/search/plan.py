@@ -9,9 +9,8 @@ from tqdm import tqdm
 
 from evit_base.text import printable
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import CipherFiles
+from evit_jax.jpeg.folder import CipherFiles, check_id
 from evit_jax.jpeg.header import Header
-from evit_jax.jpeg.ids import check_id
 from evit_jax.models.model import Model
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.collection import Collection, check_quality

@@ -8,12 +8,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.partials import sweep_beside
+from evit_base.atomic import sweep_beside
 from evit_jax.errors import EvitError
-from evit_jax.features.reading import log_sealed, read_many
-from evit_jax.features.source import list_files
-from evit_jax.jpeg.folder import CipherFiles, iter_cipher_ids, photo_of
-from evit_jax.jpeg.served import server_folder
+from evit_jax.features.source import list_files, log_sealed, read_many
+from evit_jax.jpeg.folder import CipherFiles, iter_cipher_ids, photo_of, server_folder
 from evit_jax.search.bad_files import BadFiles
 from evit_jax.search.creation import check_folder
 from evit_jax.search.index import Index, ModelSource, resolve_model

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from evit_base.atomic import PARTIAL_PREFIX, remove_unless_held
 from evit_base.guard import check_writable
-from evit_base.partials import PARTIAL_PREFIX, remove_unless_held
 from evit_jax.errors import EvitError
 from evit_jax.shield.blocks import Rows, read_contents, write_blocks
 from evit_jax.shield.gallery import (

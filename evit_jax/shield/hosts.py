@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from evit_base.atomic import atomic_file
-from evit_base.copies import cache_folder
+from evit_base.locations import cache_folder
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.client.sealed.places import is_url, place_name
 from evit_jax.errors import EvitError

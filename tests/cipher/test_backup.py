@@ -14,8 +14,8 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.sources import Exclusion, Source
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.photos import list_photos
-from evit_jax.jpeg.caches import in_cache
 from evit_jax.jpeg.folder import cipher_ids
+from evit_jax.jpeg.formats import in_cache
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, read_header
 from input_pipeline.labels import read_table
 

@@ -16,9 +16,8 @@ from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.scramble import mcu_order, scramble, unscramble
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import SCHEMES, read_header
-from evit_jax.jpeg.kernels import fisher_yates
 from evit_jax.jpeg.rendition import Rendition, decode, render
-from evit_jax.jpeg.walker import read_features
+from evit_jax.jpeg.walker import fisher_yates, read_features
 from tests.cipher import reference
 
 seeded = settings(derandomize=True, deadline=None, database=None)

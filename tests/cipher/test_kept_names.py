@@ -2,8 +2,7 @@
 
 from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.jpeg.folder import cipher_ids
-from evit_jax.jpeg.ids import check_id
+from evit_jax.jpeg.folder import check_id, cipher_ids
 
 FLAGS = "--keep-names", "--all-files", "--scheme", "sealed"
 UNFIT = ["Icon\r", "x\\..\\y.jpg", "._a.jpg", "a/._b", "a/._b.jpg", ".evit-x/a.jpg", "evit-views/0/a.jpg"]

@@ -45,12 +45,12 @@ def fuzz(seconds, seed):
     from evit_jax.cipher import codec, scramble
     from evit_jax.cipher.keys import OwnerKey
     from evit_jax.errors import EvitError
-    from evit_jax.jpeg import header, kernels, walker
+    from evit_jax.jpeg import header, walker
     from evit_jax.jpeg.rendition import Rendition
     from tests.cipher import reference
 
     with suppress(IndexError):
-        kernels.reorder(np.zeros(4, np.uint32), np.zeros(2, np.uint64), np.array([1]))
+        walker._reorder(np.zeros(4, np.uint32), np.zeros(2, np.uint64), np.array([1]))
         raise SystemExit("bounds checks are off: point NUMBA_CACHE_DIR at an empty folder")
 
     draw, key, tally = random.Random(seed), OwnerKey(bytes(32)), Counter()

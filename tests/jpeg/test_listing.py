@@ -9,7 +9,7 @@ import pytest
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey, save_key
 from evit_jax.errors import EvitError
-from evit_jax.features.source import list_cipher, stream_features
+from evit_jax.features.source import list_files, stream_features
 from evit_jax.jpeg.folder import CipherFiles, cipher_ids
 from evit_jax.search.database import Database, Entry
 from evit_jax.search.store import stored_path
@@ -67,7 +67,7 @@ def test_lost_and_found_is_named_and_is_no_failure(evit, tmp_path, cipher, forbi
         result = evit(*command, "--key", tmp_path / "key")
         assert (result.status, result.err.count("lost+found: cannot be read")) == (0, 1)
     assert len(list((tmp_path / "out").rglob("*.jpg"))) == 3
-    assert len(list_cipher(cipher)[1]) == 3
+    assert len(list_files(cipher)[1]) == 3
 
 
 def test_an_unreadable_folder_is_named_and_the_rest_are_done(evit, tmp_path, cipher, forbid):
@@ -78,9 +78,8 @@ def test_an_unreadable_folder_is_named_and_the_rest_are_done(evit, tmp_path, cip
     failed = []
     (batch,) = stream_features(cipher, on_error=lambda name, _: failed.append(name))
     assert (batch.ids, failed) == (["b/3.jpg"], ["a"])
-    for strict in (list_cipher, lambda path: list(stream_features(path))):
-        with pytest.raises(EvitError, match="a: cannot be read"):
-            strict(cipher)
+    with pytest.raises(EvitError, match="a: cannot be read"):
+        list(stream_features(cipher))
 
 
 @pytest.mark.parametrize("inside", ["", "images"])

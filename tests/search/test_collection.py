@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.ids import check_id
+from evit_jax.jpeg.folder import check_id
 from evit_jax.search import neighbours
 from evit_jax.search.collection import Collection
 from evit_jax.search.database import Entry

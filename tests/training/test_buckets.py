@@ -13,8 +13,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 
-from evit_base.copies import local_copy
-from evit_base.locations import locate, names_in
+from evit_base.locations import local_copy, locate, names_in
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.models.checkpoint import saved_steps
 from evit_jax.training.loop import train

@@ -35,10 +35,9 @@ from evit_jax.client.sealed.format import Batch, Boxes, Columns, Manifest, open_
 from evit_jax.client.sealed.places import Folder, Place, Server, open_place
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri
-from evit_jax.jpeg.folder import CipherFiles
+from evit_jax.jpeg.folder import CipherFiles, server_folder
 from evit_jax.jpeg.header import is_cipher, read_header
 from evit_jax.jpeg.rendition import decode
-from evit_jax.jpeg.served import server_folder
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 from evit_jax.search.protocol import Hit, check_k, unit_query, version_of
 

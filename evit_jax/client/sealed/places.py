@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, Self
 import platformdirs
 
 from evit_base.atomic import atomic_file, replace_file
-from evit_base.copies import cache_folder
+from evit_base.locations import cache_folder
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.folder import check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.jpeg.ids import check_id
 from evit_jax.search import parts
 from evit_jax.search.parts import MANIFEST, PARTS, SERVED, Outline, PartStore, digest_of
 

@@ -39,9 +39,8 @@ from evit_jax.client.sealed.format import (
 from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key
 from evit_jax.client.sealed.places import Folder
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LOST_AND_FOUND, CipherFiles, check_complete, photo_of
+from evit_jax.jpeg.folder import LOST_AND_FOUND, CipherFiles, check_complete, check_id, photo_of
 from evit_jax.jpeg.formats import is_named_as_picture
-from evit_jax.jpeg.ids import check_id
 from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 from evit_jax.search.parts import MANIFEST, PARTS, Outline, PartStore, digest_of, is_sealed_index

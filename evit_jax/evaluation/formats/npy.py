@@ -19,8 +19,8 @@ from typing import IO
 import numpy as np
 
 from evit_base.atomic import atomic_file, published
-from evit_base.copies import local_copy
 from evit_base.guard import end_of
+from evit_base.locations import local_copy
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import FORMAT_VERSION, METADATA_KEY, Rows

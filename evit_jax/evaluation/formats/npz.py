@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from evit_base.atomic import atomic_file
-from evit_base.copies import local_copy
 from evit_base.errors import DataError
 from evit_base.guard import start_of
+from evit_base.locations import local_copy
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import METADATA_KEY, Rows
 from input_pipeline.archives import array_names, open_member, read_arrays, write_arrays, write_text

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from evit_base.atomic import atomic_file
-from evit_base.copies import local_copy
 from evit_base.guard import end_of
+from evit_base.locations import local_copy
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.formats import METADATA_KEY, Rows
 from input_pipeline.tables import id_column

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evit_base.atomic import atomic_file
-from evit_base.copies import cache_folder
+from evit_base.locations import cache_folder
 
 LARGE_BYTES = 8 << 20
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import jax
 from etils import epath
 
-from evit_base.copies import staged_folder
+from evit_base.locations import staged_folder
 from evit_base.text import printable_name
 from evit_jax.models.checkpoint import first_words, plain_path
 

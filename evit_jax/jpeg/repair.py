@@ -1,9 +1,14 @@
-"""JPEGs that end badly, have odd metadata, or are deep, arithmetic-coded or JPEG-LS."""
+"""Reads the JPEGs and PNGs that Pillow refuses or misreads. It is imported only when one turns up.
+
+Each reader checks the limit on pixels from the header, and returns a loaded picture with its orientation.
+"""
 
 import io
+import zlib
+from contextlib import suppress
 from itertools import islice
 
-from PIL import Image, JpegImagePlugin
+from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
 from evit_jax.jpeg import formats, loading, samples
 from evit_jax.jpeg.header import END_OF_IMAGE
@@ -20,6 +25,11 @@ _ARITHMETIC = (0xC9, 0xCA)
 # Data for a scan that wants more, whichever restart marker it waits for.
 _FILLER = b"".join(bytes(range(37, 254, 3)) + bytes((0xFF, restart)) for restart in (*range(0xD0, 0xD8),) * 2)
 
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_SHOWN = (b"tRNS", b"eXIf")
+# The colour profile, and the texts in which Pillow looks for an orientation. Each may be too large for it.
+_COMPRESSED = (b"iCCP", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
+
 
 def _without_padding(scan: bytes) -> bytes:
     """An unfinished download or a failed card leaves zeros or ones, and zeros would decode as pixels."""
@@ -27,7 +37,7 @@ def _without_padding(scan: bytes) -> bytes:
     return scan[: len(scan.rstrip(b"\0")) + 8]
 
 
-def _essentials(photo: bytes) -> tuple[bytes, dict[str, bytes], bool]:
+def _jpeg_essentials(photo: bytes) -> tuple[bytes, dict[str, bytes], bool]:
     """The stream up to the end of its last scan, without metadata; EXIF, XMP and profile; whether it ends.
 
     Viewers pass over whatever follows the last scan. libjpeg's bindings raise instead.
@@ -105,8 +115,9 @@ def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool
     )
 
 
-def read(photo: bytes, margin: int = loading.MARGIN) -> Image.Image:
-    stream, notes, ended = _essentials(photo)
+def read_jpeg(photo: bytes, margin: int = loading.MARGIN) -> Image.Image:
+    """JPEGs that end badly, have odd metadata, or are deep, arithmetic-coded or JPEG-LS."""
+    stream, notes, ended = _jpeg_essentials(photo)
     if (frame := formats.jpeg_frame(stream)) is None:
         raise ValueError("it ends before its pixels begin")
     loading.check_pixels(frame.width, frame.height, frame.channels)
@@ -121,4 +132,40 @@ def read(photo: bytes, margin: int = loading.MARGIN) -> Image.Image:
     if _is_cut(image, stream, frame, ended, margin):
         raise ValueError("it is cut short")
     image.info.update(notes.items())
+    return image
+
+
+def _png_essentials(photo: bytes, wanted: tuple[bytes, ...]) -> bytes:
+    """The file without the optional chunks that are damaged, or have no bearing on the rendition."""
+    view, start = memoryview(photo), 8
+    kept = bytearray(view[:start])
+    while (name := photo[start + 4 : start + 8]).isalpha() and name != b"IEND":
+        end = start + 12 + int.from_bytes(view[start : start + 4])
+        shown = name in _SHOWN + wanted or photo.startswith(wanted, start + 8)
+        if name[:1].isupper() or (
+            shown and zlib.crc32(view[start + 4 : end - 4]) == int.from_bytes(view[end - 4 : end])
+        ):
+            kept += view[start:end]
+        start = end
+    return bytes(kept)
+
+
+def _load_png(stream: bytes) -> Image.Image:
+    return loading.load(Image.open(io.BytesIO(stream), formats=("PNG",)), stream)
+
+
+def read_png(photo: bytes) -> Image.Image:
+    """PNGs whose metadata is huge or damaged, or which fill few of their 16 bits."""
+    try:
+        image = _load_png(_png_essentials(photo, _COMPRESSED))
+    except (ValueError, SyntaxError, UnidentifiedImageError):
+        image = _load_png(_png_essentials(photo, ()))
+    if loading.lost_low_bytes(image, photo):
+        import imagecodecs
+
+        # libpng is stricter than Pillow about what follows the pixels.
+        with suppress(imagecodecs.PngError):
+            deep = samples.picture(imagecodecs.png_decode(_png_essentials(photo, ()) + _PNG_END))
+            deep.info = {key: value for key, value in image.info.items() if key != "transparency"}
+            return deep
     return image

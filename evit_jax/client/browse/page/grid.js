@@ -1,21 +1,22 @@
 // The grid of results. Each card is fetched by itself, so a slow or damaged file holds up no other.
 
-import { Outage, ask, showError } from "./server.js";
+import { $, Outage, ask, download, showError } from "./server.js";
 
 // A browser opens six connections to a host; this leaves some for a search and a download.
 const AT_ONCE = 4;
 const STEP = 30;
 
 export class Grid {
-  #list = document.getElementById("grid");
-  #more = document.getElementById("more");
-  #template = document.getElementById("card").content.firstElementChild;
+  #list = $("grid");
+  #more = $("more");
+  #template = $("card").content.firstElementChild;
   #hits = [];
   #loading = new AbortController();
-  #onLike;
+  #actions;
 
-  constructor(onLike) {
-    this.#onLike = onLike;
+  /** `actions` has `view`, `like` and, if the index can be filtered, `folder`. */
+  constructor(actions) {
+    this.#actions = actions;
     this.#more.addEventListener("click", () => {
       showError("");
       this.#extend(STEP)[0].focus({ preventScroll: true });
@@ -26,9 +27,14 @@ export class Grid {
     return this.#list.childElementCount;
   }
 
+  /** Those whose cards have been filled have their `photo`. */
+  get hits() {
+    return this.#hits;
+  }
+
   show(hits, count) {
     this.#cancel();
-    this.#hits = hits;
+    this.#hits = hits.map((hit) => ({ ...hit }));
     this.#list.replaceChildren();
     this.#extend(Math.max(count ?? 0, STEP));
   }
@@ -41,7 +47,7 @@ export class Grid {
   /** Says it once, and takes away the cards that still wait, so that "Show more" tries them again. */
   #stop(outage) {
     this.#cancel();
-    showError(outage.message);
+    showError(outage.message, () => this.#more.click());
     while (this.#list.querySelector(".frame:empty")) this.#list.lastElementChild.remove();
     this.#more.hidden = false;
   }
@@ -60,53 +66,38 @@ export class Grid {
     return cards;
   }
 
-  async #fill(card, { id, score }, signal) {
+  async #fill(card, hit, signal) {
     const part = (name) => card.querySelector(`.${name}`);
-    let photo;
     try {
-      photo = await ask("card", { params: { id }, signal });
+      hit.photo ??= await ask("card", { params: { id: hit.id }, signal });
     } catch (error) {
       if (signal.aborted) return;
       if (error instanceof Outage) return this.#stop(error);
-      photo = { path: id, error: error.message };
+      hit.photo = { path: hit.id, error: error.message };
     }
-    const cut = photo.path.lastIndexOf("/");
-    const name = photo.path.slice(cut + 1);
+    const { path, date, picture, error } = hit.photo;
+    const cut = path.lastIndexOf("/");
+    const [folder, name] = [path.slice(0, Math.max(cut, 0)), path.slice(cut + 1)];
     part("name").textContent = name;
-    part("folder").textContent = photo.path.slice(0, Math.max(cut, 0));
-    part("name").title = part("folder").title = photo.path;
-    part("detail").textContent = photo.date?.slice(0, 10) ?? score?.toFixed(3) ?? "";
-    if (photo.error) {
-      card.classList.add("failed");
-      part("frame").textContent = photo.error;
-    } else {
-      const title = score === undefined ? photo.path : `${photo.path}, score ${score.toFixed(3)}`;
-      part("frame").append(Object.assign(new Image(), { src: photo.picture, alt: name, title, draggable: false }));
-    }
+    part("detail").textContent = date?.slice(0, 10) ?? "";
+    card.classList.toggle("failed", Boolean(error));
+    part("frame").append(error || Object.assign(new Image(), { src: picture, alt: `View ${name}`, draggable: false }));
+    part("folder").textContent = folder;
+    part("folder").hidden = !folder;
+    part("folder").disabled = !this.#actions.folder;
     part("like").ariaLabel = `More like this: ${name}`;
-    part("like").addEventListener("click", () => this.#onLike({ id, name, picture: photo.picture }));
     part("download").ariaLabel = `Download ${name}`;
-    part("download").addEventListener("click", () => download(id, name, part("download")));
-    part("like").disabled = part("download").disabled = false;
+    const presses = {
+      frame: () => this.#actions.view(this.#hits.indexOf(hit), part("frame")),
+      folder: () => this.#actions.folder(folder),
+      like: () => this.#actions.like({ id: hit.id, name, picture }),
+      download: () => {
+        showError("");
+        download(hit.id, part("download")).catch((failure) => showError(`${name}: ${failure.message}`));
+      },
+    };
+    // The second half of a double click would land on whatever the first has put there.
+    for (const [name, press] of Object.entries(presses)) part(name).onclick = (event) => event.detail > 1 || press();
+    part("frame").disabled = part("like").disabled = part("download").disabled = false;
   }
-}
-
-// Fetched before it is saved, so that a failure shows on the page and no download is labelled with the secret.
-async function download(id, name, button) {
-  if (button.ariaBusy) return;
-  button.ariaBusy = "true";
-  showError("");
-  try {
-    const link = await ask("original", { params: { id }, read: linkTo });
-    link.click();
-    setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-  } catch (error) {
-    showError(`${name}: ${error.message}`);
-  }
-  button.ariaBusy = null;
-}
-
-async function linkTo(answer) {
-  const name = decodeURIComponent(answer.headers.get("Content-Disposition").split("''")[1]);
-  return Object.assign(document.createElement("a"), { href: URL.createObjectURL(await answer.blob()), download: name });
 }

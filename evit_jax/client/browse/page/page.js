@@ -1,16 +1,17 @@
 // Turns what the user types, drops or presses into searches. A query is {words}, {file, name}, {id, name} or {}.
 
 import { Grid } from "./grid.js";
-import { ask, showError } from "./server.js";
+import { $, Outage, ask, showError } from "./server.js";
+import { Viewer } from "./viewer.js";
 
-const $ = (id) => document.getElementById(id);
 const filterFields = [...$("filters").querySelectorAll("input")];
-const grid = new Grid((query) => search(query, { focus: true }));
+const viewer = new Viewer();
 const photos = (count) => `${count.toLocaleString("en")} photo${count === 1 ? "" : "s"}`;
 
 // A browser writes its history to disk, so an entry holds only a number, and the view stays here.
+// The large view's entry holds that number's negative.
 const views = new Map();
-let about, current, searching;
+let about, grid, current, searching;
 
 async function find(query, filters, signal) {
   const { file, name, words, id } = query;
@@ -31,23 +32,27 @@ async function search(query, { focus = false } = {}) {
   const filters = Object.fromEntries(filterFields.map((field) => [field.name, field.value.trim()]));
   const { signal } = begin();
   document.querySelector("main").ariaBusy = "true";
+  $("query").hidden = false;
+  $("invitation").hidden = true;
   $("status").textContent = "Searching…";
   const slow = setTimeout(() => {
     if (!signal.aborted) $("status").textContent = "Searching… The first search also loads the model.";
   }, 2000);
   try {
     const { hits, picture = query.picture } = await find(query, filters, signal);
-    const number = Math.random();
-    history[current ? "pushState" : "replaceState"](number, "");
-    views.set(number, { query, filters, hits, picture });
+    const number = 1 + Math.random();
+    history[current && !viewer.isOpen ? "pushState" : "replaceState"](number, "");
+    viewer.close();
+    views.set(number, { query, filters, hits, picture, number });
     show(views.get(number));
     if (query.name) $("words").value = "";
     if (focus) $("title").focus({ preventScroll: true });
     scrollTo(0, 0);
   } catch (error) {
     if (signal.aborted) return;
-    showError(error.message);
-    settle();
+    viewer.close();
+    showError(error.message, error instanceof Outage ? () => search(query, { focus }) : undefined);
+    settle(current?.hits.length ? "Nothing has changed: these are the earlier results." : "");
   } finally {
     clearTimeout(slow);
   }
@@ -64,19 +69,19 @@ function show(view) {
   current = view;
   const { query, filters, hits, picture, shown } = view;
   const blank = !query.words && !query.name;
-  $("title").textContent = blank ? "Newest" : query.words ? `“${query.words}”` : `Like ${query.name}`;
+  $("title").textContent = blank ? (about.sealed ? "Newest" : "") : query.words ? `“${query.words}”` : `Like ${query.name}`;
   $("example").hidden = !picture;
   if (picture) $("example").src = picture;
   $("clear").hidden = blank && !Object.values(filters).some(Boolean);
-  $("query").hidden = blank && !about.sealed;
-  $("invitation").hidden = !$("query").hidden;
   grid.show(hits, shown);
-  settle();
+  settle(summary(view));
 }
 
-function settle() {
+function settle(status) {
   document.querySelector("main").ariaBusy = null;
-  $("status").textContent = current ? summary(current) : "";
+  $("status").textContent = status;
+  $("query").hidden = !about.sealed && !current?.query.name;
+  $("invitation").hidden = !$("query").hidden;
 }
 
 function summary({ query, filters, hits }) {
@@ -90,6 +95,18 @@ function searchWith(file) {
   if (file) search({ file, name: file.name }, { focus: true });
 }
 
+function view(row, opener) {
+  if (document.querySelector("main").ariaBusy) return;
+  history.pushState(-current.number, "");
+  viewer.open(grid.hits, row, opener);
+}
+
+/** A leading slash ties the path to the top of the archive. */
+function showFolder(folder) {
+  filterFields.find((field) => field.name === "path").value = `/${folder}`;
+  search(current.query, { focus: true });
+}
+
 function clear(event) {
   event.preventDefault();
   $("search").reset();
@@ -97,6 +114,10 @@ function clear(event) {
 }
 
 function revisit(event) {
+  // Forward into a large view that was closed: there is nothing to show again.
+  if (event.state < 0) return history.back();
+  viewer.close();
+  if (event.state === current?.number && !document.querySelector("main").ariaBusy) return;
   begin();
   current = views.get(event.state);
   // There is none if the page has been loaded again since.
@@ -141,6 +162,7 @@ function listen() {
     searchWith(event.dataTransfer.files[0]);
   });
   addEventListener("popstate", revisit);
+  $("viewer").addEventListener("close", () => history.state < 0 && !viewer.isOpen && history.back());
 }
 
 async function start() {
@@ -151,6 +173,8 @@ async function start() {
   $("reason").textContent = about.no_words;
   $("reason").hidden = !about.no_words;
   $("filters").hidden = !about.sealed;
+  const like = (query) => search(query, { focus: true });
+  grid = new Grid({ view, like, folder: about.sealed ? showFolder : undefined });
   listen();
   $("words").focus();
   await search({});

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from evit_jax.errors import EvitError
-from evit_jax.experiments.design import Stage, read_experiment
-from evit_jax.experiments.results import markdown
-from evit_jax.experiments.runs import Dataset, Run, Scores, run_all
-from evit_jax.experiments.scoring import summary
-from evit_jax.experiments.trials import expand
+from evit_jax.experiments.design import Dataset, Run, Stage, expand, read_experiment
+from evit_jax.experiments.experiment import run_all
+from evit_jax.experiments.results import Scores, markdown, summary
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +30,7 @@ def plan(
     tables: Sequence[int] = (4, 5, 6, 7),
     size: Literal["compact", "paper"] = "compact",
     overrides: Sequence[str] = (),
+    trained_on: bool = False,
 ) -> list[Cell]:
     """Every cell of `tables`, with the run that fills it.
 
@@ -40,11 +39,12 @@ def plan(
         pixels: The output of `extract_pixels` for any of those columns, which Table 7 needs.
         size: At `paper` size, each ArcFace run starts from the matching MoCo run, as in the paper.
         overrides: `--set` options for every run. A row's own switches win over them.
+        trained_on: Allows features with no split, whose runs are scored on their training photos.
     """
     if unknown := set(pixels or {}) - set(data):
         raise EvitError(f"--pixels names the column {min(unknown)!r}, and no --data does: use the same NAME=")
-    stores = {name: Dataset.open(path) for name, path in data.items()}
-    stores |= {f"{name}-pixels": Dataset.open(path) for name, path in (pixels or {}).items()}
+    stores = {name: Dataset.open(path, trained_on) for name, path in data.items()}
+    stores |= {f"{name}-pixels": Dataset.open(path, trained_on) for name, path in (pixels or {}).items()}
     for name, store in stores.items():
         if (name not in data) != (store.tags.scheme == "pixels"):
             raise EvitError(f"{store.path}: give features to --data, and cipher pixels to --pixels")

@@ -9,6 +9,7 @@ from evit_jax.cipher.codec import encrypt_query
 from evit_jax.client.search import read_query
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
+from evit_jax.evaluation.files import describe_embeddings
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, is_cipher, read_header, refuse_sealed
 from evit_jax.jpeg.walker import read_features
 from evit_jax.models.model import Model
@@ -19,7 +20,15 @@ from input_pipeline.records import Features, Tags
 class QueryEncoder:
     """`query_vector` for many photos: the model is loaded and compiled once."""
 
-    def __init__(self, model: Model | str | Path | None = None, dim: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model | str | Path | None = None,
+        dim: int | None = None,
+        *,
+        embeddings: str | Path | None = None,
+    ) -> None:
+        if embeddings is not None:
+            model, dim = _maker_of(embeddings, model, dim)
         self._model = model if isinstance(model, Model) else load_model(model)
         self._embedder = Embedder(self._model, dim)
 
@@ -41,7 +50,11 @@ class QueryEncoder:
 
 
 def query_vector(
-    photo: str | Path | bytes, model: Model | str | Path | None = None, dim: int | None = None
+    photo: str | Path | bytes,
+    model: Model | str | Path | None = None,
+    dim: int | None = None,
+    *,
+    embeddings: str | Path | None = None,
 ) -> Float[np.ndarray, " dim"]:
     """The float32 unit vector that `evit embed` gives for the photo's cipher file. It needs no key.
 
@@ -49,5 +62,27 @@ def query_vector(
         photo: A photo or a cipher file: its path or its bytes.
         model: As given to `evit embed --model`; None is the packaged model.
         dim: As given to `evit embed --dim`.
+        embeddings: The file from `evit embed` that is to be searched. It gives the defaults of `model` and
+            `dim`, and a model that did not make it is refused.
     """
-    return QueryEncoder(model, dim)(photo)
+    return QueryEncoder(model, dim, embeddings=embeddings)(photo)
+
+
+def _maker_of(embeddings: str | Path, model: Model | str | Path | None, dim: int | None) -> tuple[Model, int]:
+    metadata, size = describe_embeddings(embeddings)
+    if dim not in (None, size):
+        raise EvitError(f"the vectors in {embeddings} have {size} dimensions, not {dim}: leave out dim")
+    if "model" not in metadata and model is None:
+        raise EvitError(f"{embeddings} does not say which model made it: give that as model=")
+    candidates: list[Model | str | Path] = ["default", "histogram"] if model is None else [model]
+    if model is None and (noted := metadata.get("workdir")):
+        workdir = Path(embeddings).resolve().parent / str(noted)
+        candidates = [workdir] if (workdir / "model" / "model.json").exists() else []
+    for each in candidates:
+        opened = each if isinstance(each, Model) else load_model(each)
+        if metadata.get("model", opened.fingerprint) == opened.fingerprint:
+            return opened, size
+    raise EvitError(
+        f"{embeddings} was made by another model, so this query would rank it wrongly: "
+        "give the --model of evit embed as model="
+    )

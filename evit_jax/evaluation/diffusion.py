@@ -1,11 +1,12 @@
 """Re-ranking: a query's likeness spreads along the links between the gallery's nearest neighbours.
 
-Only the links among a query's nearest `CANDIDATES` are followed, so the work does not grow with the
+Only the links among a query's nearest `CANDIDATES` are followed, so a query's work does not grow with the
 gallery. Weights go by rank and not by cosine, so one setting serves any model. The settings were chosen
 on validation classes: see docs/reranking.md.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -21,7 +22,10 @@ POPULARITY = 0.42
 SEEDS = 2
 COSINE_SHARE = 0.05
 COPY = 1 - 1e-5
+# A photo's links are sought in so many clusters of about this size, so their cost is linear in the gallery.
+CLUSTERS_SEARCHED, CLUSTER_SIZE = 12, 512
 _ITERATIONS = 10
+_PAIRS_AT_ONCE = 1 << 21
 Graph = Callable[[np.ndarray], np.ndarray]
 
 
@@ -51,6 +55,40 @@ def among(candidates: np.ndarray, links: np.ndarray) -> np.ndarray:
     places = np.full(max(candidates.max(), links.max(initial=0)) + 2, -1, np.int32)
     places[candidates] = np.arange(len(candidates))
     return places[links]
+
+
+def nearest_links(vectors: Float[np.ndarray, "rows dim"]) -> Int[np.ndarray, "rows links"]:
+    """Each row's nearest others by distance, best first. In a large gallery, a few are missed."""
+    count, bias = min(LINKS, len(vectors) - 1), -np.einsum("nd,nd->n", vectors, vectors) / 2
+    links, scores = np.full((len(vectors), count), -1), np.full((len(vectors), count), -np.inf, np.float32)
+    for members, seekers in _clusters(vectors):
+        own, size = vectors[members], _PAIRS_AT_ONCE // len(members) + 1
+        for rows in np.split(seekers, range(size, len(seekers), size)):
+            found = np.where(rows[:, None] == members, -np.inf, vectors[rows] @ own.T + bias[members])
+            found = np.hstack([scores[rows], found])
+            best = np.argpartition(-found, count, axis=1)[:, :count]
+            kept = np.take_along_axis(links[rows], np.minimum(best, count - 1), axis=1)
+            links[rows] = np.where(best < count, kept, members[np.maximum(best - count, 0)])
+            scores[rows] = np.take_along_axis(found, best, axis=1)
+    links[np.isinf(scores)] = -1
+    return np.take_along_axis(links, np.lexsort((links, -scores)), axis=1)
+
+
+def _clusters(vectors: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows of each cluster, and the rows that seek their links in it. A small gallery is one."""
+    if (count := len(vectors) // CLUSTER_SIZE) <= CLUSTERS_SEARCHED:
+        return [(np.arange(len(vectors)),) * 2]
+    import faiss
+
+    means: Any = faiss.Kmeans(vectors.shape[1], count, niter=8, seed=0, max_points_per_centroid=64)
+    means.train(vectors)
+    nearest = means.index.search(vectors, CLUSTERS_SEARCHED)[1]
+
+    def grouped(clusters: np.ndarray) -> list[np.ndarray]:
+        rows = np.argsort(clusters, axis=None, kind="stable") // clusters.shape[1]
+        return np.split(rows, np.bincount(clusters.ravel(), minlength=count).cumsum()[:-1])
+
+    return [pair for pair in zip(grouped(nearest[:, :1]), grouped(nearest), strict=True) if len(pair[0])]
 
 
 def _falling(count: int) -> np.ndarray:

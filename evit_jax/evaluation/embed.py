@@ -1,10 +1,11 @@
 """Cipher files, features or plain photos in, an embeddings file out."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
@@ -12,25 +13,43 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from etils import epath
 from tqdm import tqdm
 
-from evit_base.locations import is_remote
-from evit_base.workers import read_ahead
+from evit_base.atomic import replace_file
+from evit_base.locations import borrowed, is_remote, locate, names_in
+from evit_base.text import printable_name
+from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
-from evit_jax.evaluation.files import Batch, check_embeddings_output, write_batches
-from evit_jax.evaluation.photos import OnError, list_photos, stream_pixels
-from evit_jax.evaluation.provenance import workdir_of
-from evit_jax.evaluation.shards import join_parts, write_part
+from evit_jax.evaluation.files import (
+    ROW_GROUP_ROWS,
+    Batch,
+    Embeddings,
+    check_embeddings_output,
+    describe_embeddings,
+    write_batches,
+)
+from evit_jax.evaluation.provenance import Provenance, read_provenance, workdir_of
 from evit_jax.features.source import list_files, open_source, stream_features
+from evit_jax.jpeg import rendition
+from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER
+from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
+from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 from evit_jax.models.model import Model
 from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from evit_jax.models.saved import load_model
-from input_pipeline.shards import PartSet, Shard
+from input_pipeline.archives import drop_pages, read_arrays
+from input_pipeline.records import FeatureStore
+from input_pipeline.shards import PartSet, Shard, find_parts, missing_shards, part_name
 
 logger = logging.getLogger(__name__)
 
+OnError = Callable[[str, Exception], None]
+
 _FEWEST_READ_AT_ONCE = 128
+_MOST_READERS = 16
+_USE_THE_KEY = "to search those, run evit index CIPHER INDEX --key KEY with this --model"
 
 
 class EmbedReport(NamedTuple):
@@ -57,6 +76,8 @@ class _Job(NamedTuple):
     fingerprint: str
     images: Callable[[], object]
     total: int | None = None
+    record: Provenance = Provenance()
+    columns: Mapping[str, np.ndarray] = {}
 
 
 def embed(
@@ -104,27 +125,31 @@ def embed_shard(
     make = _photos_job if isinstance(model, Pretrained) or is_pretrained(model) else _cipher_job
     job = make(src, shard, on_error, model, dim, batch_size, dtype)
 
+    def embed_batch(batch: tuple[Sequence[str], Any]) -> Batch:
+        return Batch(batch[0], job.embed(batch[1]), None if job.record.is_empty else job.record.marks(*batch))
+
     def batches() -> Iterator[Batch]:
         # While one thread waits for its last result, the other has the devices' next work queued.
-        done = read_ahead(lambda each: (each[0], job.embed(each[1])), job.inputs, 2, ThreadPoolExecutor(2))
+        done = read_ahead(embed_batch, job.inputs, 2, ThreadPoolExecutor(2))
         with tqdm(desc="embed", total=job.total, unit="image", disable=None) as progress, closing(done):
             for batch in done:
-                if not np.isfinite(batch[1]).all():
+                if not np.isfinite(batch.embeddings).all():
                     name = model if isinstance(model, str | Path) else "the model"
                     raise EvitError(f"{name} is damaged (its vectors are not finite): copy or train it again")
                 yield batch
-                progress.update(len(batch[0]))
+                progress.update(len(batch.ids))
 
     metadata = {"model": job.fingerprint}
     if (workdir := workdir_of(model)) and not is_remote(workdir) and not is_remote(out):
-        # So that `evaluate` can find the run's record, even after the two folders are moved together.
+        # So that a report finds the run's log, and a query its model, even if both are moved.
         metadata["workdir"] = os.path.relpath(Path(workdir).resolve(), Path(out).resolve().parent)
     if shard.count == 1:
-        return ShardReport(write_batches(out, batches(), metadata), failed, job.dim, "")
+        return ShardReport(write_batches(out, batches(), metadata, job.columns), failed, job.dim, "")
     decisive = json.dumps([job.fingerprint, job.dim, dtype, job.images()])
     run = hashlib.sha256(decisive.encode()).hexdigest()[:12]
-    embedded = write_part(out, run, shard, batches())
-    return ShardReport(embedded, failed, job.dim, join_parts(out, PartSet(run, shard.count), metadata))
+    embedded = _write_part(out, run, shard, batches())
+    missing = _join_parts(out, PartSet(run, shard.count), metadata, job.columns)
+    return ShardReport(embedded, failed, job.dim, missing)
 
 
 def _cipher_job(
@@ -136,8 +161,9 @@ def _cipher_job(
     size: int | None,
     dtype: str,
 ) -> _Job:
-    model = model if isinstance(model, Model) else load_model(model)
+    named, model = model, model if isinstance(model, Model) else load_model(model)
     source, check = open_source(src), cache(model.check_features)
+    store = source if isinstance(source, FeatureStore) else None
     embedder = Embedder(model, dim, size, dtype)
     at_once = max(2 * embedder.batch_size, _FEWEST_READ_AT_ONCE)
 
@@ -149,7 +175,14 @@ def _cipher_job(
     def images() -> object:
         return list_files(source)[1] if isinstance(source, str | os.PathLike) else source.fingerprint
 
-    return _Job(suitable(), embedder, embedder.dim, model.fingerprint, images)
+    columns = {}
+    if store:
+        known = {"label": store.catalogue.labels, "split": store.catalogue.splits}
+        columns = {
+            name: cells[store.catalogue.photo_rows] for name, cells in known.items() if cells is not None
+        }
+    record = read_provenance(named, store)
+    return _Job(suitable(), embedder, embedder.dim, model.fingerprint, images, record=record, columns=columns)
 
 
 def _photos_job(
@@ -169,5 +202,133 @@ def _photos_job(
     if dim not in (None, model.dim):
         raise EvitError(f"{model.name} was trained for {model.dim} dimensions only: leave out --dim")
     own = shard.take(ids)
-    inputs = stream_pixels(folder, own, model, 2 * model.batch_size, on_error)
+    inputs = _stream_pixels(folder, own, model, 2 * model.batch_size, on_error)
     return _Job(inputs, model.embed_pixels, model.dim, model.revision, lambda: ids, len(own))
+
+
+def list_photos(src: str | Path, on_error: OnError) -> tuple[Path, list[str]]:
+    """The folder that ids are relative to, and the sorted ids of a photo or of those in a tree.
+
+    As in `evit encrypt`, a photo is a file that is named as a picture or begins as one, thumbnail caches are
+    skipped, and links to folders are not followed. A folder that cannot be read goes to `on_error`.
+    """
+    if "://" in os.fspath(src):
+        raise EvitError(f"{src}: photos are read from a local folder; copy them, or mount the bucket")
+    if not (path := Path(src)).is_file() and not path.is_dir():
+        raise EvitError(f"{src}: no such photo or folder; check the path")
+    folder, names = (path.parent, iter([path.name])) if path.is_file() else (path, _files_in(path, on_error))
+    photos, ciphers = [], 0
+    for name in names:
+        try:
+            with open(folder / name, "rb") as file:
+                if is_cipher(file.read(HEADER_BYTES)):
+                    ciphers += 1
+                    continue
+                file.seek(0)
+                wanted = is_named_as_picture(name) or rendition.is_picture(file)
+        except OSError:
+            # It may be a photo, so it is tried again, and named if it fails.
+            wanted = True
+        if wanted:
+            photos.append(name)
+    if ciphers and not photos:
+        raise EvitError(f"a pretrained model reads plain photos, and {src} has cipher files: {_USE_THE_KEY}")
+    if not photos:
+        raise EvitError(f"a pretrained model reads plain photos, and {src} has none: give a folder of them")
+    if ciphers:
+        logger.warning("warning: passed over %d cipher files: %s", ciphers, _USE_THE_KEY)
+    return folder, sorted(photos)
+
+
+def _stream_pixels(
+    folder: Path, ids: Sequence[str], model: Pretrained, batch_size: int, on_error: OnError
+) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Yields ids and the model's input for them, in order and in flat memory."""
+
+    def read(name: str) -> tuple[str, np.ndarray | Exception]:
+        try:
+            rendition.check_file_size((folder / name).stat().st_size)
+            return name, model.prepare(rendition.decode((folder / name).read_bytes()))
+        except (EvitError, OSError) as error:
+            return name, error
+
+    def readable() -> Iterator[tuple[str, np.ndarray]]:
+        for name, result in results:
+            if isinstance(result, Exception):
+                on_error(printable_name(name), result)
+            else:
+                yield name, result
+
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_READERS))
+    with closing(read_ahead(read, ids, batch_size, pool)) as results:
+        remaining = readable()
+        while batch := list(itertools.islice(remaining, batch_size)):
+            yield [name for name, _ in batch], np.stack([pixels for _, pixels in batch])
+
+
+def _files_in(folder: Path, on_error: OnError) -> Iterator[str]:
+    def unreadable(error: OSError) -> None:
+        if (name := os.path.relpath(error.filename, folder)) == LOST_AND_FOUND:
+            logger.warning("%s: cannot be read, so it is passed over; it is the file system's own", name)
+        elif not in_cache(name):
+            on_error(printable_name(name), error)
+
+    cached = 0
+    for parent, _, names in os.walk(folder, onerror=unreadable):
+        for path in (Path(parent, name) for name in names if not name.startswith(PASSED_OVER)):
+            if in_cache(name := path.relative_to(folder).as_posix()):
+                cached += 1
+            elif os.path.isfile(path):
+                yield name
+    if cached:
+        logger.info("files skipped %s: %s", CACHES, f"{cached:,}")
+
+
+def _write_part(out: str | Path, run: str, shard: Shard, batches: Iterator[Batch]) -> int:
+    """Writes one shard's embeddings, and counts them. A shard without any leaves an empty file."""
+    check_embeddings_output(out)
+    part = _part(out, run, shard)
+    if (first := next(batches, None)) is None:
+        replace_file(part, b"")
+        return 0
+    return write_batches(part, itertools.chain([first], batches))
+
+
+def _join_parts(
+    out: str | Path, parts: PartSet, metadata: Mapping[str, Any], columns: Mapping[str, np.ndarray]
+) -> str:
+    """Once all parts are there, makes `out` of them and deletes them. Until then, names those missing."""
+    folder, name = locate(out).parent, locate(out).name
+
+    def present() -> set[int]:
+        return find_parts(names_in(folder), name).get(parts, set())
+
+    # If none is there, not even ours, another shard ended at the same moment and has joined them.
+    if len(found := present()) < parts.shard_count:
+        return missing_shards(found, parts.shard_count) if found else ""
+    try:
+        batches = (batch for shard in parts.shards for batch in _read_part(_part(out, parts.run, shard)))
+        write_batches(out, batches, metadata, columns)
+    except FileNotFoundError:
+        if len(present()) == parts.shard_count:
+            raise
+    for others, indexes in find_parts(names_in(folder), name).items():
+        for index in indexes:
+            _part(out, others.run, Shard(index, others.shard_count)).unlink(missing_ok=True)
+    return ""
+
+
+def _part(out: str | Path, run: str, shard: Shard) -> epath.Path:
+    return locate(out).parent / part_name(locate(out).name, run, shard)
+
+
+def _read_part(part: epath.Path) -> Iterator[Batch]:
+    if not part.stat().length:
+        return
+    with borrowed(part) as local:
+        arrays = read_arrays(local, (), mapped=("ids", "embeddings"))
+        marks = Embeddings(arrays["ids"], arrays["embeddings"], describe_embeddings(local)[0]).marks
+    for start in range(0, len(arrays["ids"]), ROW_GROUP_ROWS):
+        rows = slice(start, start + ROW_GROUP_ROWS)
+        yield Batch(arrays["ids"][rows], arrays["embeddings"][rows], None if marks is None else marks[rows])
+        drop_pages(arrays["embeddings"])

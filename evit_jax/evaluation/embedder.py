@@ -19,18 +19,21 @@ if TYPE_CHECKING:
 IMAGES_PER_CPU = 16
 IMAGES_PER_ACCELERATOR = 128
 _SMALL_BATCH_PER_DEVICE = 8
+# More would only take memory.
+_MOST_PER_DEVICE = 1024
 
 
 class Embedder:
     """Turns features into unit vectors. Several threads may call one embedder at once.
 
-    It compiles at most three shapes, each on first use: one image on one device, a small batch and a
-    full batch. Other counts are cut up and padded.
+    It compiles few shapes, each on first use: one image on one device, a small batch and a full batch.
+    Other counts are cut up and padded. Only an unusually large batch size adds the powers of two below it.
 
     Args:
         model: The encoder.
         dim: One of `model.dims`; None is the full width.
-        batch_size: Images in one call over all devices, rounded up to a multiple of their number.
+        batch_size: Images in one call over all devices, rounded up to a multiple of their number. A
+            device takes at most 1,024.
         dtype: What the model computes in, `float32` or `bfloat16`. The result is always float32.
     """
 
@@ -47,11 +50,12 @@ class Embedder:
             raise EvitError(f"there is no number type {dtype!r}: give float32 or bfloat16")
         devices = jax.local_devices()
         usual = IMAGES_PER_CPU if devices[0].platform == "cpu" else IMAGES_PER_ACCELERATOR
-        per_device = usual if batch_size is None else -(-batch_size // len(devices))
+        per_device = usual if batch_size is None else min(-(-batch_size // len(devices)), _MOST_PER_DEVICE)
         self.model = model
         self.dim = model.check_dim(dim)
         self.batch_size = per_device * len(devices)
-        self._small_batch_size = min(per_device, _SMALL_BATCH_PER_DEVICE) * len(devices)
+        sizes = (_SMALL_BATCH_PER_DEVICE, *(usual << doublings for doublings in range(7)))
+        self._sizes = [size * len(devices) for size in sizes if size < per_device] + [self.batch_size]
 
         mesh = Mesh(np.array(devices), ("images",))
         whole, split = PartitionSpec(), PartitionSpec("images")
@@ -79,13 +83,20 @@ class Embedder:
         embeddings = np.empty((count, self.dim), np.float32)
         # The devices work on one batch while the next is copied in; a longer queue would only hold memory.
         running: list[tuple[slice, jax.Array]] = []
-        for start in range(0, count, self.batch_size):
-            rows = slice(start, min(start + self.batch_size, count))
-            running.append((rows, self._start(Features(features.lengths[rows], features.huffman[rows]))))
-            if len(running) == 2:
-                _collect(*running.pop(0), embeddings)
-        for rows, result in running:
-            _collect(rows, result, embeddings)
+        try:
+            for start in range(0, count, self.batch_size):
+                rows = slice(start, min(start + self.batch_size, count))
+                running.append((rows, self._start(Features(features.lengths[rows], features.huffman[rows]))))
+                if len(running) == 2:
+                    _collect(*running.pop(0), embeddings)
+            for rows, result in running:
+                _collect(rows, result, embeddings)
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise EvitError(
+                "a batch does not fit in the device's memory: give a smaller --batch-size"
+            ) from error
         return self.model.check_vectors(embeddings)
 
     def embed_rows(self, store: FeatureStore, rows: np.ndarray) -> Float[np.ndarray, "rows dim"]:
@@ -97,7 +108,7 @@ class Embedder:
         import jax
 
         count = len(batch.lengths)
-        size = self._small_batch_size if count <= self._small_batch_size else self.batch_size
+        size = next(size for size in self._sizes if size >= count)
         if count < size:
             repeat_last = np.minimum(np.arange(size), count - 1)
             batch = Features(batch.lengths[repeat_last], batch.huffman[repeat_last])

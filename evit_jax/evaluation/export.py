@@ -55,7 +55,7 @@ def export_encoder(
     }
     exported = jax.export.export(jax.jit(embed), platforms=PLATFORMS)(*inputs.values())
     if as_onnx:
-        from evit_jax.evaluation.onnx_file import onnx_bytes
+        from evit_jax.evaluation.onnx_rules import onnx_bytes
 
         replace_file(out, onnx_bytes(encoder, embed, inputs, _PRODUCER))
     else:

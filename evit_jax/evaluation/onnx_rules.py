@@ -1,21 +1,115 @@
-"""JAX's primitives in ONNX's standard operators. Any encoder that keeps to these can be exported.
+"""Translates a traced encoder into ONNX's standard operators. Any that keeps to `RULES` can be exported.
 
 A rule takes the graph, an equation and the names of its inputs, and returns the names of its outputs.
 """
 
+import hashlib
 import itertools
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import onnx
 from jax.extend.core import Literal
+from onnx import helper, numpy_helper
 
-from evit_jax.evaluation.onnx_graph import Graph, NotExportable, carrier
+from evit_jax import __version__
+from evit_jax.errors import EvitError
+from evit_jax.models.model import Model, made_up_images
+
+# The first with the bitwise operators. The IR version is that of its release, so older runtimes load it.
+OPSET, IR_VERSION = 18, 8
+VERSION = 1
+OUTPUT = "embeddings"
+# Protocol buffers end at 2 GiB, and the graph needs a little of that.
+MAX_WEIGHT_BYTES = 2_000_000_000
+# Made-up images are harder on float32 than photos are, and a wrong translation is off by far more.
+_TRIAL_TOLERANCE = 1e-3
 
 Equation = Any
 Rule = Callable[..., str | list[str]]
+
+
+class NotExportable(EvitError):
+    """The encoder does something that has no translation."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"this encoder uses {what}, which evit cannot write as ONNX: export to a .stablehlo")
+
+
+def carrier(dtype: Any) -> np.dtype:
+    """The type that holds a JAX value. Runtimes lack most operators for integers other than int64."""
+    if dtype in (np.bool_, np.float32):
+        return np.dtype(dtype)
+    if dtype in (np.int8, np.int16, np.int32, np.uint8, np.uint16, np.uint32):
+        return np.dtype(np.int64)
+    raise NotExportable(f"{dtype} values")
+
+
+class Graph:
+    """Values are known by name. What is asked for twice is made once.
+
+    Args:
+        batched: An input whose first dimension is the batch.
+    """
+
+    def __init__(self, batched: str) -> None:
+        self._batched = batched
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+        self._names: dict[object, str] = {}
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        key = operator, inputs, repr(attributes)
+        if key not in self._names:
+            name = self._names[key] = f"{operator}_{len(self._nodes)}"
+            self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return self._names[key]
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        array = np.asarray(value, dtype)
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._names:
+            name = self._names[key] = f"constant_{len(self._constants)}"
+            self._constants.append(numpy_helper.from_array(array, name))
+        return self._names[key]
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def wrap(self, x: str, dtype: Any) -> str:
+        """Overflows as `dtype` would, if it is carried in a wider type."""
+        return x if carrier(dtype) == dtype else self.cast(self.cast(x, dtype), carrier(dtype))
+
+    def reshape(self, x: str, shape: Sequence[Any]) -> str:
+        return self.node("Reshape", x, self.constant([s if isinstance(s, int) else -1 for s in shape]))
+
+    def transpose(self, x: str, order: Sequence[int]) -> str:
+        return x if list(order) == sorted(order) else self.node("Transpose", x, perm=list(map(int, order)))
+
+    def expand(self, x: str, shape: Sequence[Any]) -> str:
+        """Broadcasts. A size that is not a number is the batch."""
+        if all(isinstance(size, int) for size in shape):
+            return self.node("Expand", x, self.constant(shape))
+        batch = self.node("Shape", self._batched, end=1)
+        sizes = (self.constant([size]) if isinstance(size, int) else batch for size in shape)
+        return self.node("Expand", x, self.node("Concat", *sizes, axis=0))
+
+    def finish(
+        self, result: str, inputs: Sequence[onnx.ValueInfoProto], output: onnx.ValueInfoProto
+    ) -> onnx.ModelProto:
+        """The model that gives `result` as `output`, without whatever that does not need."""
+        nodes, needed = [helper.make_node("Identity", [result], [output.name], output.name)], {result}
+        for node in reversed(self._nodes):
+            if node.name in needed:
+                nodes.append(node)
+                needed.update(node.input)
+        constants = [constant for constant in self._constants if constant.name in needed]
+        graph = helper.make_graph(nodes[::-1], "encoder", inputs, [output], constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
 
 
 def translate(graph: Graph, program: Any, inputs: Sequence[str]) -> list[str]:
@@ -239,3 +333,57 @@ RULES: dict[str, Rule] = {
     "dot_general": _product,
     "conv_general_dilated": _convolve,
 }
+
+
+def to_onnx(
+    function: Callable[..., jax.Array], inputs: Mapping[str, jax.ShapeDtypeStruct]
+) -> onnx.ModelProto:
+    """Translates a `jax.vmap` over the first axis of `inputs`, whose size is symbolic."""
+    program = jax.make_jaxpr(function)(*inputs.values())
+    graph = Graph(next(iter(inputs)))
+    carried = [graph.cast(name, carrier(each.dtype)) for name, each in inputs.items()]
+    (result,), (made,) = translate(graph, program, carried), program.out_avals
+    described = [_describe(name, each) for name, each in inputs.items()]
+    return graph.finish(graph.cast(result, made.dtype), described, _describe(OUTPUT, made))
+
+
+def _describe(name: str, array: Any) -> onnx.ValueInfoProto:
+    shape = [size if isinstance(size, int) else str(size) for size in array.shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+
+
+def onnx_bytes(
+    model: Model, embed: Callable[..., jax.Array], inputs: Mapping[str, jax.ShapeDtypeStruct], producer: str
+) -> bytes:
+    """The file for `model`, whose function is `embed`. It names `producer` near its start."""
+    if sum(array.nbytes for array in jax.tree.leaves(model.variables)) > MAX_WEIGHT_BYTES:
+        raise EvitError("this model is over the limit of 2 GB for an ONNX file: export to a .stablehlo")
+    proto = to_onnx(embed, inputs)
+    proto.producer_name, proto.producer_version = producer, __version__
+    facts = {"version": VERSION, "model": model.fingerprint, **vars(model.tags)}
+    helper.set_model_props(proto, {"evit_encoder": json.dumps(facts)})
+    content = proto.SerializeToString()
+    _try_out(content, embed)
+    return content
+
+
+def _try_out(content: bytes, embed: Callable[..., jax.Array]) -> None:
+    """A plug-in's encoder may use the primitives in ways that none of ours does."""
+    import onnxruntime
+
+    images = made_up_images(2)
+    with jax.default_matmul_precision("highest"):
+        wanted = np.asarray(jax.jit(embed)(*images))
+    if not np.isfinite(wanted).all():
+        raise EvitError("this model gives NaN or infinity: copy or train it again")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        (found,) = session.run(None, images._asdict())
+    except Exception as error:
+        # The runtime's errors have no base class of their own.
+        cause = str(error).partition("\n")[0][:200]
+        raise EvitError(f"ONNX Runtime cannot run this encoder ({cause}): export to a .stablehlo") from error
+    if not (gap := np.abs(found - wanted).max()) <= _TRIAL_TOLERANCE:
+        raise EvitError(f"as ONNX, this encoder's vectors are off by {gap:.1e}: export to a .stablehlo")

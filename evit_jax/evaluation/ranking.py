@@ -1,81 +1,269 @@
-"""Ranks a gallery for each query, a few queries at a time."""
+"""Finds where each query ranks the rows of its own class, exactly and in bounded memory.
 
-from collections.abc import Iterator
+A product in float32 and a sort, on the CPU or on accelerators, put nearly every row in its place. The rows
+that rounding could have swapped with a relevant one are then compared again in float64.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from evit_base.workers import read_ahead, usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.evaluation import diffusion
 
 Vectors = Float[np.ndarray, "rows dim"]
+Rows = Int[np.ndarray, " count"]
+
+# Among more rows than this, near-ties abound deep in a ranking, where their order moves no score. They are
+# then settled only if they could move a rank by a thousandth of itself, as any among the first 1,000 could.
+LARGE, SLACK = 1 << 15, 1e-3
+# Fewer pairs of a query and a row are ranked before JAX could start.
+PAIRS_FOR_DEVICES = 1 << 28
+_PIECE = 1 << 17
 
 
-def unit_rows(embeddings: Vectors) -> Vectors:
-    """Float32 rows of unit length, however small or large they were. A row of zeros stays."""
-    if (vectors := np.asarray(embeddings)).dtype != np.float64:
-        vectors = vectors.astype(np.float32, copy=False)
-    if not np.isfinite(vectors).all():
-        raise EvitError("the embeddings hold NaN or infinity: train the model again at a lower learning rate")
-    if not vectors.any():
-        raise EvitError("the embeddings are all zero, so they rank nothing: embed the photos again")
-    # A power of two changes no digit, and keeps the squares within float32's range.
-    vectors = np.ldexp(vectors, -np.frexp(np.abs(vectors).max(axis=1, keepdims=True))[1])
-    vectors = vectors.astype(np.float32, copy=False)
-    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / np.where(norms > 0, norms, 1)
+class _Screened(NamedTuple):
+    """One query's ranking in float32, around each of its relevant rows.
 
-
-def similarity_blocks(
-    gallery: Vectors, queries: Vectors | None, rerank: bool, most: int
-) -> Iterator[tuple[slice, Float[np.ndarray, "block rows"]]]:
-    """Some queries, and their similarities to the gallery: about `most` in all.
-
-    Without `queries` each row of the gallery is one, and is put last in its own ranking by its place, since
-    a duplicate may tie with it.
+    Attributes:
+        levels: Their falling scores, between the same plus and minus the margin of rounding.
+        above: How many rows of the gallery score more than each level.
+        best: Gives the best rows in order: so many, and any that tie with the last.
     """
-    links = _links(gallery, most) if rerank else None
-    asked, size = gallery if queries is None else queries, max(16, most // len(gallery))
-    for start in range(0, len(asked), size):
-        block = slice(start, start + size)
-        similarities = asked[block] @ gallery.T
+
+    levels: Float[np.ndarray, "3 relevant"]
+    above: Int[np.ndarray, "3 relevant"]
+    best: Callable[[int], Rows]
+
+
+class Gallery:
+    """Rows to be ranked by cosine.
+
+    Args:
+        embeddings: Of the gallery and of the queries. They may have any length.
+        held: Marks the rows of the gallery.
+        tie_order: Of rows that tie, the one with the lower number here comes first.
+    """
+
+    def __init__(self, embeddings: Vectors, held: Bool[np.ndarray, " rows"], tie_order: Rows) -> None:
+        self.vectors, self.lengths = _with_lengths(embeddings)
+        self.held, self.tie_order, self.size = held, tie_order, int(held.sum())
+        count, self.dim = self.vectors.shape
+        is_zero = np.isinf(self.lengths)
+        # A row of zeros has a cosine of 0 with everything, as if it were this much further away.
+        self._further = is_zero.astype(np.float32)
+        sample = self._units(np.arange(0, count, count // 512 + 1))
+        self._centre = np.median(sample, axis=0)
+        is_spread = np.median(np.square(sample - self._centre).sum(axis=1)) > 0.1
+        is_tame = np.all(is_zero | (np.abs(np.log10(self.lengths)) < 6))
+        if count > LARGE and is_spread and is_tame and self.vectors.dtype == np.float32:
+            # Centring would take a second copy, and matters only for vectors that are much alike.
+            self._centre[:] = 0
+            self._table, self._scale = self.vectors, (1 / self.lengths).astype(np.float32)
+            squares = 1 - self._further
+        else:
+            self._table, self._scale = self._centred(np.arange(count)), np.ones(count, np.float32)
+            squares = np.einsum("nd,nd->n", self._table, self._table)
+        self._longest = float(squares.max()) ** 0.5
+        # With it, a row's score is half the query's squared length, less half their squared distance.
+        self._bias = np.where(held, -(squares + self._further) / 2, -np.inf).astype(np.float32)
+
+    def ranks(
+        self, queries: Rows, classes: Rows, rerank: bool = False, devices: Sequence[Any] | None = None
+    ) -> Iterator[Rows]:
+        """For each query, the rising places, from 0, of the gallery's other rows of its class.
+
+        Args:
+            queries: Rows. One that is in the gallery is left out of its own ranking.
+            classes: A number from 0 for each row.
+            rerank: By diffusion.
+            devices: JAX's devices to rank on. By default a large job takes every local accelerator.
+        """
+        held = np.flatnonzero(self.held)
+        members = held[np.argsort(classes[held], kind="stable")]
+        starts = np.searchsorted(classes[members], np.arange(classes.max() + 2))
+
+        def relevant(query: int) -> Rows:
+            rows = members[starts[classes[query]] : starts[classes[query] + 1]]
+            return rows[rows != query]
+
+        def settled(query: int, screen: Callable[[], _Screened]) -> Rows:
+            return self._settled(query, screen(), classes, links)
+
+        links = self._links() if rerank else None
+        if devices is None and len(queries) * self.size > PAIRS_FOR_DEVICES:
+            import jax
+
+            # XLA sorts far more slowly than NumPy on a CPU.
+            devices = [device for device in jax.local_devices() if device.platform != "cpu"]
+        # A block's scores take three eighths of the vectors' memory.
+        size = max(16, 3 * self.dim // 8)
+        blocks = np.split(queries, range(size, len(queries), size))
+        screens = (
+            self._on_devices(blocks, relevant, int(np.diff(starts).max()), devices)
+            if devices
+            else self._on_cpu(blocks, relevant)
+        )
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            for block, screened in zip(blocks, screens, strict=True):
+                yield from (pool.map if self.size > LARGE else map)(settled, block.tolist(), screened)
+
+    def _units(self, rows: Rows) -> Vectors:
+        return self.vectors[rows] / self.lengths[rows, None]
+
+    def _centred(self, rows: Rows) -> Vectors:
+        centred = np.empty((len(rows), self.dim), np.float32)
+        for piece in _pieces(len(rows), self.dim):
+            centred[piece] = self._units(rows[piece]) - self._centre
+        return centred
+
+    def _levels(self, scores: Any, query: Any, xp: Any) -> Any:
+        """Rounding errs in proportion to the lengths multiplied, and with the root of the terms summed."""
+        square = (query * query).sum()
+        reach = xp.minimum(square**0.5 + abs(square - 2 * scores) ** 0.5, self._longest)
+        margin = (self.dim**0.5 + 4) * 2**-23 * (square**0.5 * reach + reach * reach / 2 + abs(scores))
+        return xp.stack([scores + margin, scores, scores - margin - 1e-37])
+
+    def _on_cpu(self, blocks: list[Rows], relevant: Callable[[int], Rows]) -> Iterator[list[Callable]]:
+        def screen(row: int, query: np.ndarray, scores: np.ndarray) -> _Screened:
+            scores *= self._scale
+            scores += self._bias
+            scores[row] = -np.inf
+            levels, rising = self._levels(-np.sort(-scores[relevant(row)]), query, np), np.sort(scores)
+
+            def best(count: int) -> Rows:
+                rows = np.flatnonzero(scores >= rising[-count])
+                return rows[np.argsort(-scores[rows])]
+
+            return _Screened(levels, len(rising) - np.searchsorted(rising, levels, "right"), best)
+
+        products = np.empty((len(blocks[0]), len(self._table)), np.float32)
+        for block in blocks:
+            queries = self._centred(block)
+            scores = np.matmul(queries, self._table.T, out=products[: len(block)])
+            yield [partial(screen, *each) for each in zip(block.tolist(), queries, scores, strict=True)]
+
+    def _on_devices(
+        self, blocks: list[Rows], relevant: Callable[[int], Rows], widest: int, devices: Sequence[Any]
+    ) -> Iterator[list[Callable]]:
+        """The devices take turns at blocks. Only counts come back, and the best rows if they are needed."""
+        import jax
+        import jax.numpy as jnp
+
+        @jax.jit
+        @partial(jax.vmap, in_axes=(None, 0, 0, 0))
+        def screen(arrays: Any, row: Any, query: Any, wanted: Any) -> Any:
+            table, scale, bias = arrays
+            scores = (jnp.dot(table, query, precision="highest") * scale + bias).at[row].set(-jnp.inf)
+            levels = self._levels(-jnp.sort(-scores[wanted]), query, jnp)
+            negated, order = jax.lax.sort_key_val(-scores, jnp.arange(len(scores)), is_stable=False)
+            return levels, jnp.searchsorted(negated, -levels), order
+
+        def screened(levels: np.ndarray, above: np.ndarray, order: Any, place: int) -> _Screened:
+            def best(count: int) -> Rows:
+                # Few lengths, because each is compiled.
+                return np.array(order[place, : 1 << (2 * count - 1).bit_length()])[:count]
+
+            return _Screened(levels, above, best)
+
+        def run(job: tuple[Rows, Any]) -> list[Callable]:
+            rows, arrays = np.resize(job[0], len(blocks[0])), job[1]
+            wanted = [relevant(row) for row in rows]
+            # Padding names the query itself, which comes last.
+            padded = np.repeat(rows[:, None], widest, axis=1)
+            padded[np.arange(widest) < np.array([[len(each)] for each in wanted])] = np.concatenate(wanted)
+            levels, above, order = screen(arrays, rows, self._centred(rows), padded)
+            levels, above = jax.device_get((levels, above))
+            return [
+                partial(screened, levels[place, :, : len(own)], above[place, :, : len(own)], order, place)
+                for place, own in enumerate(wanted[: len(job[0])])
+            ]
+
+        copies = [jax.device_put((self._table, self._scale, self._bias), device) for device in devices]
+        return read_ahead(run, zip(blocks, cycle(copies)), len(devices), ThreadPoolExecutor(len(devices)))
+
+    def _settled(self, query: int, screened: _Screened, classes: Rows, links: np.ndarray | None) -> Rows:
+        levels, above, best = screened
+        # Only the rows of other classes matter: relevant rows may swap among themselves.
+        fewest, misses, most = above - np.searchsorted(-levels[1], -levels)
+        ranks = misses + np.arange(len(misses))
+        doubtful = most - fewest > (SLACK * ranks if self.size > LARGE else 0)
+        starts, ends = above[0, doubtful], above[2, doubtful]
+        # A query that is in the gallery is one of its own candidates.
+        candidates = 0 if links is None else min(diffusion.CANDIDATES, self.size) - int(self.held[query])
+        if not (depth := max(ends.max(initial=0), candidates)):
+            return ranks
+        head = best(int(depth))
+        edges = np.bincount(starts, minlength=len(head) + 1) - np.bincount(ends, minlength=len(head) + 1)
+        unsure = np.flatnonzero(edges.cumsum())
+        head[unsure] = self._in_order(query, head[unsure])[0]
         if links is not None:
-            for row in similarities:
-                _rerank(row, links)
-        if queries is None:
-            np.fill_diagonal(similarities[:, start:], -np.inf)
-        yield block, similarities
+            head[:candidates] = self._diffused(query, head[:candidates], links)
+        found = np.flatnonzero(classes[head] == classes[query])
+        rest = np.maximum(ranks[len(found) :], len(head) + np.arange(len(ranks) - len(found)))
+        return np.concatenate([found, rest])
+
+    def _in_order(self, query: int, rows: Rows) -> tuple[Rows, Float[np.ndarray, " count"]]:
+        """With their squared distances as unit vectors, which keep more digits than cosines near 1 do."""
+        own, distances = self._units(np.array([query])), self._further[rows].astype(np.float64)
+        for piece in _pieces(len(rows), self.dim):
+            gaps = self._units(rows[piece])
+            gaps -= own
+            distances[piece] += np.einsum("nd,nd->n", gaps, gaps)
+        order = np.argsort(distances)
+        rows, distances = rows[order], distances[order]
+        # Distances that differ only by the order of a sum are ties.
+        ties = np.cumsum(np.diff(distances, prepend=0) > 2**-48 * distances)
+        return rows[np.lexsort((self.tie_order[rows], ties))], distances
+
+    def _links(self) -> Int[np.ndarray, "rows links"]:
+        held = np.flatnonzero(self.held)
+        found = diffusion.nearest_links(self._centred(held))
+        links = np.full((len(self.held), found.shape[1]), -1, np.int32)
+        links[held] = np.where(found < 0, -1, held[found])
+        return links
+
+    def _diffused(self, query: int, rows: Rows, links: np.ndarray) -> Rows:
+        rows, distances = self._in_order(query, np.append(rows, query) if self.held[query] else rows)
+        scores = diffusion.rescored(1 - distances / 2, diffusion.among(rows, links[rows]))
+        rows = rows[np.argsort(-scores, kind="stable")]
+        return rows[rows != query]
 
 
-def ranked(
-    similarities: Float[np.ndarray, "block rows"], marks: Bool[np.ndarray, "block rows"]
-) -> np.ndarray:
-    """Each row of `marks` in the order of falling similarity. Ties go to the earlier column.
-
-    It sorts whole numbers that hold the similarity, the column and the mark: a stable argsort is far slower.
-    """
-    bits = (np.float32(0) - similarities).view(np.int32)
-    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
-    keys <<= 32
-    keys |= np.arange(similarities.shape[1]) << 1
-    keys |= marks
-    keys.sort(axis=1)
-    keys &= 1
-    return keys.astype(bool)
+def tied_rows(embeddings: Vectors, classes: np.ndarray) -> Bool[np.ndarray, " rows"]:
+    """Marks each row that has the very direction of a row of another class."""
+    vectors, lengths = _with_lengths(embeddings)
+    weights = np.random.default_rng(0).integers(1, 1 << 63, vectors.shape[1], np.uint64) | np.uint64(1)
+    digests = np.empty(len(vectors), np.uint64)
+    for piece in _pieces(*vectors.shape):
+        bits = (vectors[piece] / lengths[piece, None] + 0.0).view(np.uint64)
+        digests[piece] = (bits ^ bits >> np.uint64(32)) @ weights
+    _, first, groups = np.unique(digests, return_index=True, return_inverse=True)
+    return np.isin(groups, groups[classes != classes[first[groups]]])
 
 
-def _links(gallery: Vectors, most: int) -> Int[np.ndarray, "rows links"]:
-    count, parts = min(diffusion.LINKS, len(gallery) - 1), []
-    for _, similarities in similarity_blocks(gallery, None, False, most):
-        best = np.sort(np.argpartition(-similarities, count, axis=1)[:, :count], axis=1)
-        order = np.argsort(-np.take_along_axis(similarities, best, axis=1), axis=1, kind="stable")
-        parts.append(np.take_along_axis(best, order, axis=1))
-    return np.concatenate(parts)
+def _with_lengths(embeddings: Vectors) -> tuple[Vectors, Float[np.ndarray, " rows"]]:
+    """The rows as floats, and their lengths in float64. That of zeros is infinite, so that it divides."""
+    vectors = np.asarray(embeddings)
+    if vectors.dtype != np.float32:
+        vectors = vectors.astype(np.float64)
+        # A power of two changes no digit, and keeps the squares within range.
+        vectors = np.ldexp(vectors, -np.frexp(np.abs(vectors).max(axis=1, keepdims=True, initial=0))[1])
+    lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors, dtype=np.float64))
+    if not np.isfinite(lengths).all():
+        raise EvitError("the embeddings hold NaN or infinity: train the model again at a lower learning rate")
+    if not lengths.any():
+        raise EvitError("the embeddings are all zero, so they rank nothing: embed the photos again")
+    return vectors, np.where(lengths > 0, lengths, np.inf)
 
 
-def _rerank(cosines: Float[np.ndarray, " rows"], links: np.ndarray) -> None:
-    count = min(diffusion.CANDIDATES, len(cosines))
-    candidates = np.sort(np.argpartition(-cosines, count - 1)[:count])
-    scores = diffusion.rescored(cosines[candidates], diffusion.among(candidates, links[candidates]))
-    cosines *= diffusion.COSINE_SHARE
-    cosines[candidates] = scores
+def _pieces(rows: int, dim: int) -> Iterator[slice]:
+    """Runs of rows that stay in the processor's cache."""
+    size = _PIECE // dim + 1
+    return (slice(start, start + size) for start in range(0, rows, size))

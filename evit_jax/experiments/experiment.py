@@ -1,21 +1,44 @@
-"""Runs what is left of an experiment, and gathers its results."""
+"""Trains an experiment's runs, several at a time, and scores each. Run again, it does only what is left."""
 
+import json
 import logging
-from collections.abc import Mapping, Sequence
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.locations import Location
+import jax
+import numpy as np
+from etils import epath
+
+from evit_base.atomic import replace_file
+from evit_base.errors import explained, may_pass
+from evit_base.locations import Location, locate
 from evit_base.text import printable
-from evit_jax.experiments.design import Experiment, read_experiment
-from evit_jax.experiments.results import Row, check_results, result_rows, write_results
-from evit_jax.experiments.runs import Dataset, recorded, run_all
-from evit_jax.experiments.scoring import summary
-from evit_jax.experiments.trials import distinct_runs, expand, part
-from evit_jax.training.hosts import is_leader, together
+from evit_base.workers import process_pool, run_task
+from evit_jax.errors import EvitError
+from evit_jax.evaluation.evaluate import catalogue_labels, checked_run, embed_rows, scored_entries
+from evit_jax.evaluation.files import write_batches
+from evit_jax.evaluation.provenance import write_provenance
+from evit_jax.experiments.design import Dataset, Experiment, Run, distinct_runs, expand, part, read_experiment
+from evit_jax.experiments.results import Row, Scores, check_results, result_rows, summary, write_results
+from evit_jax.models.saved import load_model
+from evit_jax.training.hosts import from_leader, is_leader, together
+from evit_jax.training.loop import train
+from evit_jax.training.preemption import stop_requests
+from evit_jax.training.run import Data
+from evit_jax.training.workdir import Workdir
 from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
+
+SCORES_FILE, FAILURE_FILE = "scores.json", "failure.txt"
+SCORES_VERSION = 1
+_POLL_SECONDS = 0.1
 
 
 class Results(NamedTuple):
@@ -36,6 +59,7 @@ def run_experiment(
     shard: Shard | None = None,
     depth: int | None = None,
     train: bool = True,
+    trained_on: bool = False,
 ) -> Results:
     """Does the runs that `workdir` lacks, going on after one that fails, and writes the tables there.
 
@@ -48,12 +72,15 @@ def run_experiment(
         jobs: Runs at a time, in as many processes, which share the devices.
         shard: Does only a `part` of the runs, with `depth`. The last part to end writes the tables.
         train: Without it, only writes the tables of what is done.
+        trained_on: Scores runs on photos that they trained on, as features with no split need.
     """
     experiment = experiment if isinstance(experiment, Experiment) else read_experiment(experiment)
     with together():
         if is_leader():
             check_results(workdir)
-        trials = expand(experiment, {name: Dataset.open(path) for name, path in data.items()}, overrides)
+        trials = expand(
+            experiment, {name: Dataset.open(path, trained_on) for name, path in data.items()}, overrides
+        )
     runs = distinct_runs(trials)
     own = part(runs, shard or Shard(), depth)
     labels = {trial.run.name: trial.label for trial in trials if trial.run}
@@ -65,3 +92,174 @@ def run_experiment(
         if is_leader() and not (left and len(own) < len(runs)):
             write_results(workdir, experiment.title, rows)
     return Results(rows, sum(isinstance(results.get(run.name), str) for run in own), left)
+
+
+class Stopped(KeyboardInterrupt):
+    """A run was saved and stopped for a `signal`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = number
+
+
+def run_all(
+    runs: Sequence[Run], workdir: Location, jobs: int = 1, *, inits: bool = True
+) -> Iterator[tuple[Run, Scores | str]]:
+    """Yields each distinct run as it ends, with its scores or with the reason why it failed.
+
+    `inits` adds the runs that these start from. With `jobs` above 1, that many processes share the devices.
+    """
+    if jobs < 1:
+        raise EvitError(f"--jobs is {jobs}: give 1 or more")
+    left = {each.name: each for run in runs for each in [*run.ancestors * inits, run]}
+    if jobs == 1:
+        return ((run, _attempt(run, locate(workdir))) for run in left.values())
+    if _is_on_tpu(os.environ):
+        raise EvitError(f"--jobs is {jobs}, but processes cannot share a TPU: leave out --jobs")
+    return _in_processes(left, os.fspath(workdir), jobs)
+
+
+def _is_on_tpu(environment: Mapping[str, str]) -> bool:
+    """Asking JAX would take the TPU. It sets `TPU_ML_PLATFORM` as it is imported, if it sees the chips."""
+    if platforms := environment.get("JAX_PLATFORMS"):
+        return platforms.startswith("tpu")
+    is_promised = environment.get("EVIT_ACCELERATORS", "").startswith("tpu")
+    return is_promised or any(name in environment for name in ("TPU_ML_PLATFORM", "TPU_WORKER_HOSTNAMES"))
+
+
+def _in_processes(left: dict[str, Run], workdir: str, jobs: int) -> Iterator[tuple[Run, Scores | str]]:
+    """A signal or an error is passed on to each run as SIGTERM, and waits until all have saved."""
+    # JAX would otherwise give most of a GPU's memory to the first process.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    running: dict[Future[Scores | str], tuple[Run, Executor]] = {}
+    with stop_requests() as requested, ExitStack() as stack:
+        # A pool each, because a pool that loses one process ends all its others.
+        idle = [stack.enter_context(process_pool(1, _attempt_aloud)) for _ in range(min(jobs, len(left)))]
+        process_ids = {pool: pool.submit(os.getpid) for pool in idle}
+        try:
+            while (left or running) and not requested(0):
+                unfinished = {*left, *(run.name for run, _ in running.values())}
+                ready = [
+                    name for name, run in left.items() if not run.init or run.init.name not in unfinished
+                ]
+                for name in ready[: len(idle)]:
+                    run, pool = left.pop(name), idle.pop()
+                    running[pool.submit(run_task, run, workdir)] = run, pool
+                for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    run, pool = running.pop(future)
+                    idle.append(pool)
+                    if not (requested(0) and future.exception()):
+                        yield run, future.result()
+        finally:
+            for future, (_, pool) in running.items():
+                with suppress(BrokenExecutor, ProcessLookupError):
+                    if (process_id := process_ids[pool].result()) and not future.done():
+                        os.kill(process_id, signal.SIGTERM)
+            wait(running)
+        if number := requested(0):
+            logger.info("stopped, with each run saved: run the same command to resume")
+            raise Stopped(number)
+
+
+def recorded(run: Run, workdir: Location) -> Scores | str | None:
+    """The run's scores, or why it last failed, or None if it has not ended."""
+    folder = locate(workdir) / run.name
+    try:
+        if (folder / SCORES_FILE).exists():
+            return read_scores(folder / SCORES_FILE)
+    except EvitError as error:
+        return str(error)
+    return (folder / FAILURE_FILE).read_text().strip() if (folder / FAILURE_FILE).exists() else None
+
+
+def _attempt_aloud(run: Run, workdir: str) -> Scores | str:
+    logging.basicConfig(format="%(message)s")
+    return _attempt(run, locate(workdir))
+
+
+def _attempt(run: Run, workdir: epath.Path) -> Scores | str:
+    """The leading host alone decides and writes. An outage is no failure of the run, so it is raised."""
+    folder = workdir / run.name
+    with together():
+        done = is_leader() and (folder / SCORES_FILE).exists()
+        if is_leader() and not done:
+            Workdir(folder).check_writable()
+        if is_leader() and not done and (folder / FAILURE_FILE).exists():
+            (folder / FAILURE_FILE).unlink(missing_ok=True)
+    if not from_leader(np.array(done)):
+        try:
+            scores = _train_and_score(run, workdir)
+            name, content = SCORES_FILE, json.dumps({"version": SCORES_VERSION, **scores})
+        except Exception as error:
+            # Hosts are still in step only after the errors that they tell each other of.
+            if may_pass(error) and (isinstance(error, OSError) or jax.process_count() > 1):
+                raise
+            if may_pass(error):
+                logger.exception("%s met an error", run.name)
+            name, content = FAILURE_FILE, printable(explained(error) or repr(error))
+        with together():
+            if is_leader():
+                replace_file(folder / name, content.encode() + b"\n")
+    return recorded(run, workdir) or "only host 0 sees the workdir"
+
+
+def _train_and_score(run: Run, workdir: epath.Path) -> Scores:
+    folder, init = workdir / run.name, workdir / run.init.name if run.init else None
+    with together():
+        if init and not (init / SCORES_FILE).exists():
+            raise EvitError("the run that it starts from failed")
+        store, start = run.data.reopen(run.config.input_memory), time.monotonic()
+    _train(run, store, workdir)
+    seconds = time.monotonic() - start
+    with together():
+        return _score(run, Workdir(folder)) | {"seconds": seconds} if is_leader() else {}
+
+
+def _train(run: Run, data: Data, workdir: epath.Path) -> None:
+    """A run that has its scores is not visited again, so this is where a starting model is mended."""
+    init = workdir / run.init.name if run.init else None
+    with together():
+        spoiled = is_leader() and init is not None and not _opens(init)
+    if run.init and from_leader(np.array(spoiled)):
+        _train(run.init, run.init.data.path, workdir)
+    with stop_requests() as requested:
+        # A run that is stopped in its last step is finished, but the runs after it must not begin.
+        if number := requested(train(run.config, data, workdir / run.name, init).step):
+            raise Stopped(number)
+
+
+def _opens(model: epath.Path) -> bool:
+    try:
+        load_model(model)
+    except EvitError:
+        return False
+    return True
+
+
+def read_scores(path: Path) -> Scores:
+    """The scores that a finished run left."""
+    try:
+        scores = dict(json.loads(path.read_bytes()))
+        version = int(scores.pop("version"))
+    except (ValueError, TypeError, KeyError) as error:
+        raise EvitError(f"{path} is damaged: delete it to score the run again") from error
+    if version > SCORES_VERSION:
+        raise EvitError(f"{path} has scores format {version}: upgrade evit-jax to read it")
+    return scores
+
+
+def _score(run: Run, workdir: Workdir) -> Scores:
+    """Embeds the test rows into the workdir, and ranks them."""
+    # Features that were overwritten where they lie would have changed under the run.
+    store, model = run.data.reopen(run.config.input_memory), load_model(workdir.path)
+    write_provenance(workdir.path, store, np.empty(0, int), run.data.path, workdir.path)
+    rows, queries = scored_entries(catalogue_labels(store.catalogue))
+    embedded, labels = embed_rows(workdir.path, store, rows), np.asarray(store.catalogue.labels)[rows]
+    scored = checked_run(run.name, embedded, labels, queries, run.data.trained_on)
+    note = {"model": model.fingerprint, "workdir": "."}
+    write_batches(workdir.path / "test-embeddings.npz", [embedded[:3]], note)
+    scores = scored.scores | {"trained_on": scored.trained_on}
+    scores |= {name: score for name, score in workdir.best.items() if name != "step"}
+    if losses := [line["loss"] for line in workdir.log()]:
+        scores |= {"first_loss": losses[0], "last_loss": losses[-1]}
+    return scores

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
 
-_RUN_FIELDS = "target config data workdir init overrides profile datasets device"
+_RUN_FIELDS = "target config data workdir init overrides profile datasets device trained_on"
 OPTIONS = {
     "local": "nodes accelerators port",
     "slurm": "name nodes accelerators tasks_per_node cpus memory partition account time restarts",
@@ -57,6 +57,7 @@ class Job:
     volumes: Sequence[str] = ()
     datasets: Sequence[str] = ()
     device: str | None = None
+    trained_on: bool = False
 
     def __post_init__(self) -> None:
         if self.target not in OPTIONS:

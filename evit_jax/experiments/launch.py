@@ -128,6 +128,7 @@ def _experiment_command(job: Job) -> list[str]:
         *options,
         f"--workdir={job.workdir}",
         *(f"--set={s}" for s in job.overrides),
+        *["--trained-on"] * job.trained_on,
     ]
 
 

@@ -8,13 +8,12 @@ from typing import NamedTuple
 from evit_base.guard import check_writable
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
-from evit_jax.experiments.design import datasets_from, read_experiment
+from evit_jax.experiments.design import Dataset, datasets_from, distinct_runs, expand, read_experiment
 from evit_jax.experiments.devices import DEVICES, find_device, tpu_slice
+from evit_jax.experiments.experiment import recorded
 from evit_jax.experiments.job import Job
 from evit_jax.experiments.plan import check, check_memory
 from evit_jax.experiments.results import check_results
-from evit_jax.experiments.runs import Dataset, recorded
-from evit_jax.experiments.trials import distinct_runs, expand
 from evit_jax.models.saved import model_files
 from evit_jax.training.config import Config, read_config
 from evit_jax.training.run import Data
@@ -53,7 +52,9 @@ def check_experiment(job: Job) -> list[Wave]:
     paths = datasets_from(job.datasets or [job.data])
     stores = {path: open_features(path) for path in dict.fromkeys(paths.values()) if _visible(job, path)}
     data = {
-        name: Dataset.of(path, stores[path]) if path in stores else Dataset(path, path, Tags())
+        name: Dataset.of(path, stores[path], job.trained_on)
+        if path in stores
+        else Dataset(path, path, Tags())
         for name, path in paths.items()
     }
     trials = expand(read_experiment(job.config), data, job.overrides)

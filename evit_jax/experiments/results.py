@@ -11,12 +11,12 @@ from evit_base.guard import check_page, check_replaceable
 from evit_base.locations import Location, locate
 from evit_base.text import printable
 from evit_jax.evaluation.pages import render_page
-from evit_jax.experiments.runs import Scores
-from evit_jax.experiments.trials import Trial
+from evit_jax.experiments.design import Trial
 from evit_jax.training.workdir import Workdir
 from input_pipeline.tables import write_table
 
 SCORES = {"validation_map_at_100_hits": "validation hits", "map_at_100_hits": "hits", "map_at_100": "strict"}
+Scores = dict[str, float]
 
 
 class Row(NamedTuple):
@@ -45,7 +45,8 @@ def result_rows(trials: Sequence[Trial], results: Mapping[str, Scores | str]) ->
         notes = [each for each in runs.values() if isinstance(each, str)]
         scores = [each for each in runs.values() if not isinstance(each, str)]
         absent = [f"needs --data {seeds[0].dataset}-{seeds[0].stage.data or '...'}=FEATURES"] * (not runs)
-        seen = ["scored on its training photos"] * any(t.run and not t.run.data.split for t in seeds)
+        unsplit = any(trial.run and not trial.run.data.split for trial in seeds)
+        seen = ["scored on its training photos"] * (unsplit or any(each.get("trained_on") for each in scores))
         rows.append(Row(table, seeds[0].settings, scores, notes + absent + seen, list(runs)))
     values: dict[tuple[str, str], set[str]] = {}
     for row in rows:
@@ -55,6 +56,17 @@ def result_rows(trials: Sequence[Trial], results: Mapping[str, Scores | str]) ->
         row._replace(settings={n: v for n, v in row.settings.items() if len(values[row.table, n]) > 1})
         for row in rows
     ]
+
+
+def summary(result: Scores | str) -> str:
+    """A run's result in one line."""
+    if isinstance(result, str):
+        return f"failed: {result}"
+    losses = (
+        f"; loss {result['first_loss']:.2f} to {result['last_loss']:.2f}" if "last_loss" in result else ""
+    )
+    scores = f"{result['map_at_100_hits']:.3f} hits, {result['map_at_100']:.3f} strict"
+    return f"{scores}{losses} in {result['seconds']:.0f} s"
 
 
 def as_text(rows: Sequence[Row]) -> str:

@@ -17,7 +17,7 @@ def fit_only(config: Config, data: Data, workdir: Workdir, init: Init) -> None:
             _, store, _, examples, _ = checked_inputs(config, data, init)
             with workdir.held():
                 workdir.claim(identify(config, store, None))
-                write_provenance(workdir.path, store.catalogue.ids[examples.rows].tolist(), data, None)
+                write_provenance(workdir.path, store, examples.rows, data, None)
                 model = Model(config.model, {"statistics": fit_statistics(examples, store)}, store.tags)
                 workdir.offer(model, 0, {}, config.validation.metric)
 

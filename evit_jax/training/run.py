@@ -110,7 +110,7 @@ def open_run(
             checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.keep_checkpoints))
             # A resumed run keeps what its starting model was trained on, whether or not that is given again.
             start = workdir.path if checkpoints.latest else init
-            write_provenance(workdir.path, store.catalogue.ids[examples.rows].tolist(), data, start)
+            write_provenance(workdir.path, store, examples.rows, data, start)
     with together():
         if checkpoints and not checkpoints.latest:
             statistics = (

@@ -7,7 +7,7 @@ import pytest
 
 from evit_jax.baseline.sweep import plan
 from evit_jax.errors import EvitError
-from evit_jax.experiments import runs
+from evit_jax.experiments import experiment as runs
 
 TINY = ["steps=4", "batch_size=4", "model.width=8", "model.mlp=8", "moco.queue_size=8"]
 OPTIONS = [f"--set={option}" for option in TINY]

@@ -13,7 +13,7 @@ from evit_jax.cipher import encryption
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.sources import Exclusion, Source
 from evit_jax.errors import EvitError
-from evit_jax.evaluation.photos import list_photos
+from evit_jax.evaluation.embed import list_photos
 from evit_jax.jpeg.folder import cipher_ids
 from evit_jax.jpeg.formats import in_cache
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, read_header

@@ -64,7 +64,7 @@ def test_ids_saved_by_an_editor_and_vectors_saved_by_numpy_still_open(encoding, 
     np.testing.assert_array_equal(files.read_embeddings(tmp_path / "e.npy").embeddings, -VECTORS)
 
 
-@pytest.mark.parametrize("name", ["v1.npz", "v1.npy", "v1.parquet", "v1-checked.npy", "v1-checked.parquet"])
+@pytest.mark.parametrize("name", ["v1.npz", "v1.parquet", "v1-checked.npy", "v1-checked.parquet"])
 def test_golden_files_open_and_are_known_as_ours(name, tmp_path):
     path = shutil.copytree(GOLDEN, tmp_path / "golden") / name
     assert files.read_embeddings(path).ids.tolist() == IDS
@@ -80,7 +80,9 @@ def test_a_stranger_s_files_are_never_replaced(tmp_path):
     for name in ("b.ids.txt", "c.ids.txt", "d.npz", "d.npy", "d.parquet"):
         (tmp_path / name).write_text("x\ny\nz\n")
     files.write_embeddings(tmp_path / "e.parquet", IDS, VECTORS)
-    pq.write_table(pq.read_table(tmp_path / "e.parquet").append_column("mine", [IDS]), tmp_path / "e.parquet")
+    pq.write_table(
+        pq.read_table(tmp_path / "e.parquet").append_column("label", [IDS]), tmp_path / "e.parquet"
+    )
     before = contents(tmp_path)
     for name in {*before, "c.npy"} - {"b.ids.txt", "c.ids.txt"}:
         with pytest.raises(EvitError, match="exists and"):

@@ -21,6 +21,14 @@ def test_every_photo_and_no_view_is_embedded(evit, feature_file, model_folder, e
     np.testing.assert_allclose(embeddings, expected[:120], atol=1e-5)
 
 
+def test_a_batch_size_beyond_all_reason_gives_the_vectors(
+    evit, feature_file, model_folder, expected, tmp_path
+):
+    result = evit("embed", feature_file, tmp_path / "e.npz", "--model", model_folder, "--batch-size", 10**9)
+    assert result.status == 0
+    np.testing.assert_allclose(read_embeddings(tmp_path / "e.npz").embeddings, expected[:120], atol=1e-5)
+
+
 def test_a_trained_dim_is_a_prefix_at_unit_length(evit, feature_file, model_folder, expected, tmp_path):
     assert evit("embed", feature_file, tmp_path / "e.npz", "--model", model_folder, "--dim", 8).status == 0
     prefix = expected[:120, :8] / np.linalg.norm(expected[:120, :8], axis=1, keepdims=True)

@@ -39,7 +39,7 @@ def test_photos_are_embedded_and_scored(evit, tiny_siglip, photo_folder, expecte
     ids, vectors, metadata = read_embeddings(out)
     assert ids.tolist() == IDS
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
-    assert suffix == ".npy" or metadata["model"] == load_pretrained(tiny_siglip).revision
+    assert metadata["model"] == load_pretrained(tiny_siglip).revision
     labels.write_text("file,label\n" + "".join(f"{name},{name[:5]}\n" for name in IDS))
     assert json.loads(evit("evaluate", out, "--labels", labels, "--json").out)["queries"] == 24
 

@@ -8,8 +8,7 @@ from evit_jax.errors import EvitError
 from evit_jax.evaluation.evaluate import evaluate
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.evaluation.metrics import BASIC_SCORES, retrieval_scores
-from evit_jax.evaluation.plots import map_rows
-from evit_jax.evaluation.report import read_log
+from evit_jax.evaluation.report import map_rows, read_log
 from evit_jax.jpeg.folder import view_id
 from evit_jax.models.saved import save_model
 from input_pipeline.labels import write_table
@@ -17,6 +16,7 @@ from input_pipeline.labels import write_table
 IDS = np.array([f"{row}.jpg" for row in range(40)])
 LABELS = np.array(["<script>alert(1)</script>", r"$\oops$", "_写真", "d"] * 10)
 VECTORS = np.random.default_rng(0).normal(size=(40, 6)) + 2 * np.eye(6)[np.arange(40) % 4]
+TURN = np.linalg.qr(np.random.default_rng(1).normal(size=(7, 7)))[0]
 FIRST_HALF = np.arange(40) < 20
 
 
@@ -70,6 +70,21 @@ def test_only_the_rows_of_the_split_are_ranked(evit, folder, options, rows):
     result = evit("evaluate", "e.npz", "--json", "--labels", *options)
     assert (result.status, result.err) == (0, "")
     assert basic(json.loads(result.out)) == pytest.approx(retrieval_scores(VECTORS[rows], LABELS[rows]))
+
+
+def test_a_sample_of_queries_is_seeded_and_gets_its_intervals(evit, folder):
+    command = "evaluate", "e.npz", "--labels", "all.csv", "--queries"
+    some = json.loads(evit(*command, 12, "--json").out)
+    assert (some["queries"], some["map"]) == (12, evaluate("e.npz", "all.csv", queries=12)["map"])
+    assert "{:.4f} to {:.4f}".format(*some["intervals"]["map"]) in evit(*command, 12).out
+    assert evaluate("e.npz", "all.csv", queries=999) == evaluate("e.npz", "all.csv")
+    assert evit(*command, 0).status == 1
+
+
+def test_a_nearly_collapsed_file_gets_its_exact_score(folder):
+    np.savez("doubles.npz", ids=IDS, embeddings=np.hstack([np.ones((40, 1)), 1e-9 * VECTORS]) @ TURN)
+    nearest = np.square(VECTORS[:, None] - VECTORS).sum(axis=2).argsort(axis=1)[:, 1]
+    assert evaluate("doubles.npz", "all.csv")["precision_at_1"] == np.mean(LABELS[nearest] == LABELS)
 
 
 def test_both_definitions_are_printed_by_name(evit, folder):

@@ -120,17 +120,24 @@ def test_an_id_that_a_format_cannot_hold_is_refused_and_fits_npz(name, image, tm
     assert files.read_embeddings(tmp_path / "e.npz").ids.tolist() == [image]
 
 
-def test_an_unmarked_pair_is_kept_when_it_is_replaced(tmp_path, caplog):
-    for kept in ("clip.old.npy", "clip.old1.npy"):
-        np.save(tmp_path / "clip.npy", VECTORS[:1])
-        (tmp_path / "clip.ids.txt").write_text(kept)
-        for _ in range(2):
-            files.write_embeddings(tmp_path / "clip.npy", IDS, VECTORS)
-        assert caplog.text.count(f"kept as {kept}") == 1
-    for name, ids in (("clip.npy", IDS), *((kept, [kept]) for kept in ("clip.old.npy", "clip.old1.npy"))):
-        found = files.read_embeddings(tmp_path / name)
-        assert (found.ids.tolist(), found.embeddings.tolist()) == (ids, VECTORS[: len(ids)].tolist())
-    assert len(list(tmp_path.iterdir())) == 6
+def test_an_unmarked_pair_is_not_replaced(tmp_path):
+    np.save(tmp_path / "clip.npy", VECTORS[:1])
+    (tmp_path / "clip.ids.txt").write_text("theirs")
+    with pytest.raises(EvitError, match="exists and"):
+        files.write_embeddings(tmp_path / "clip.npy", IDS, VECTORS)
+    assert files.read_embeddings(tmp_path / "clip.npy").ids.tolist() == ["theirs"]
+
+
+@each_format
+def test_the_note_is_read_without_the_vectors(suffix, tmp_path):
+    files.write_batches(
+        path := tmp_path / f"e{suffix}", [(IDS, VECTORS, np.uint8([0, 1, 2]))], {"model": "m"}
+    )
+    file = files.read_embeddings(path)
+    assert files.describe_embeddings(path) == (file.metadata, 4)
+    assert (file.metadata["model"], file.marks.tolist()) == ("m", [0, 1, 2])
+    assert file._replace(ids=file.ids[::-1]).marks is None
+    assert files.describe_embeddings(GOLDEN / f"v1{suffix}")[1] == 4
 
 
 def test_rows_that_float32_cannot_hold_keep_their_direction(tmp_path):

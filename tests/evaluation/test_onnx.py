@@ -15,8 +15,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from evit_jax.evaluation import onnx_file, onnx_rules
-from evit_jax.evaluation.onnx_graph import NotExportable
+from evit_jax.evaluation import onnx_rules
+from evit_jax.evaluation.onnx_rules import NotExportable
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model, save_model
 from input_pipeline.records import Tags
@@ -95,7 +95,7 @@ def test_an_export_keeps_the_golden_interface_and_replaces_an_earlier_one(
         (lambda patch: patch.delitem(onnx_rules.RULES, "sqrt"), "uses JAX's sqrt"),
         (lambda patch: patch.setitem(onnx_rules.RULES, "sqrt", onnx_rules.RULES["exp"]), "are off by"),
         (lambda patch: patch.setitem(onnx_rules.RULES, "min", onnx_rules.RULES["exp"]), "cannot run"),
-        (lambda patch: patch.setattr(onnx_file, "MAX_WEIGHT_BYTES", 1000), "over the limit"),
+        (lambda patch: patch.setattr(onnx_rules, "MAX_WEIGHT_BYTES", 1000), "over the limit"),
     ],
 )
 def test_what_cannot_be_exported_gets_one_line(evit, tmp_path, monkeypatch, small_folder, spoil, words):
@@ -116,7 +116,7 @@ def test_another_model_is_not_replaced(evit, tmp_path, small_folder):
 
 def translated(function, x):
     shape = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *x.shape[1:]), x.dtype)
-    return onnx_file.to_onnx(jax.vmap(function), {"x": shape}).SerializeToString()
+    return onnx_rules.to_onnx(jax.vmap(function), {"x": shape}).SerializeToString()
 
 
 def convolve(x):

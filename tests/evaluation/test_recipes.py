@@ -83,6 +83,20 @@ def test_pgvector(folder, exported, database_url, monkeypatch, capsys):
     assert_true_neighbours(capsys.readouterr().out, exported)
 
 
+def test_the_query_is_made_by_the_model_that_made_the_file(folder, cipher_folder, model, capsys):
+    save_model(model, "run/model")
+    Path("run/metrics.jsonl").touch()
+    embed(cipher_folder, "photos.npz", "run", dim=8)
+    exec(recipe("FAISS"), {})
+    assert_true_neighbours(capsys.readouterr().out, read_embeddings("photos.npz"))
+    Path("run").rename("moved")
+    np.save("bare.npy", np.eye(8))
+    for given in ({}, {"model": "histogram"}, {"model": "moved", "dim": 32}, {"embeddings": "bare.npy"}):
+        with pytest.raises(EvitError, match=r"photos\.npz|bare\.npy"):
+            QueryEncoder(**{"embeddings": "photos.npz"} | given)
+    assert QueryEncoder("moved", embeddings="photos.npz")("query.jpg").shape == (8,)
+
+
 def test_a_photo_and_its_cipher_file_give_the_exported_vector(exported, photo_folder, cipher_folder):
     encode = QueryEncoder()
     for query in (photo_folder / QUERY, (photo_folder / QUERY).read_bytes(), str(cipher_folder / QUERY)):

@@ -13,12 +13,10 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 
 import evit_jax
-from evit_jax.cipher.batch import Options
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings, write_embeddings
 from evit_jax.evaluation.metrics import measure
-from evit_jax.evaluation.provenance import read_provenance, write_provenance
-from evit_jax.evaluation.uncertainty import compare, intervals
+from evit_jax.evaluation.summary import compare, intervals
 
 RANDOM = np.random.default_rng(0)
 LABELS = np.append(np.arange(150) % 10, [-1] * 50)
@@ -113,10 +111,13 @@ def test_doubles_beyond_the_range_of_floats_are_ranked_rightly():
     assert scaled.scores["map"] == pytest.approx(measure(VECTORS, LABELS).scores["map"], abs=1e-3)
 
 
-def test_vectors_that_are_all_alike_are_warned_of(evit, folder):
-    write_embeddings("same.npz", IDS, np.ones((200, 8), np.float32))
-    assert "the order of the rows decides" in evit("evaluate", "same.npz", "--labels", "l.csv").err
-    assert not evit("evaluate", "e.npz", "--labels", "l.csv").err
+def test_the_order_of_the_label_file_does_not_score_a_collapsed_model(evit, folder):
+    write_embeddings("pairs.npz", IDS, np.eye(2)[np.arange(200) // 100])
+    Path("sorted.csv").write_text("file,label\n" + "".join(f"{n}.jpg,{n // 50}\n" for n in range(200)))
+    result = evit("evaluate", "pairs.npz", "--labels", "sorted.csv", "--json")
+    assert "collapsed" in result.err
+    # In the file's order, the first class of each pair would score 1 and the second 0.3.
+    assert all(0.4 < each["map"] < 0.65 for each in json.loads(result.out)["per_class"].values())
 
 
 def test_a_strangers_page_is_kept_and_an_address_is_named(evit, folder):
@@ -134,49 +135,3 @@ def test_a_damaged_file_is_called_so(folder, name, place):
         file.write(b"(\xff(\xff(")
     with pytest.raises(EvitError, match="damaged"):
         read_embeddings(name)
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, photo_folder):
-    """A histogram that is fitted to every photo of a folder of classes."""
-    root = tmp_path_factory.mktemp("trained")
-    evit_jax.encrypt_tree(
-        photo_folder,
-        root / "cipher",
-        evit_jax.generate_key(root / "key"),
-        Options("shuffled"),
-        labels="folders",
-    )
-    evit_jax.extract(root / "cipher", root / "f.npz")
-    evit_jax.train(evit_jax.read_config("histogram", ["model.width=4"]), root / "f.npz", root / "run")
-    return root
-
-
-def test_a_workdir_is_scored_as_its_embeddings_are_and_its_training_photos_are_noticed(evit, trained):
-    evit_jax.embed(trained / "f.npz", trained / "e.npz", trained / "run" / "model")
-    direct = evit("evaluate", trained / "run", "--json")
-    embedded = evit("evaluate", trained / "e.npz", "--labels", trained / "cipher" / "labels.csv", "--json")
-    scores = json.loads(direct.out)
-    assert (scores["map"], scores["trained_on"]) == (json.loads(embedded.out)["map"], scores["queries"])
-    assert all(f"was trained on {scores['queries']} of" in each.err for each in (direct, embedded))
-
-
-def test_training_photos_are_noticed_in_parquet_too(evit, trained, tmp_path):
-    evit_jax.embed(trained / "f.npz", out := tmp_path / "seen.parquet", trained / "run")
-    assert "was trained on" in evit("evaluate", out, "--data", trained / "f.npz").err
-
-
-def test_the_key_names_the_classes(evit, trained, photo_folder, tmp_path):
-    names = sorted(path.name for path in photo_folder.iterdir() if path.is_dir())
-    (tmp_path / "names.txt").write_text("\n".join(names))
-    command = "evaluate", trained / "run", "--key", trained / "key", "--json"
-    for source in (("--labels", trained / "cipher" / "labels.csv"), ("--names", tmp_path / "names.txt")):
-        assert list(json.loads(evit(*command, *source).out)["per_class"]) == names
-    assert f"the names of 0 of {len(names)} classes" in evit(*command).err
-
-
-def test_a_record_of_version_1_opens_and_passes_to_a_run_that_starts_from_it(tmp_path):
-    first = Path(__file__).parent / "golden" / "trained"
-    assert read_provenance(first).covers(["a.jpg", "b.jpg"]).tolist() == [True, False]
-    write_provenance(tmp_path, ["b.jpg"], None, first)
-    assert read_provenance(tmp_path).covers(["a.jpg", "b.jpg", "c.jpg"]).tolist() == [True, True, False]

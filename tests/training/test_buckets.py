@@ -141,7 +141,14 @@ def test_an_experiment_and_a_large_file_live_in_a_bucket(
         locate("gs://photos/large").upload(tmp_path / "large")
         assert local_copy("gs://photos/large").read_bytes() == content
     done = evit(
-        "experiment", experiment_file, "--data", features_file, "--workdir", "gs://photos/x", "--set=seed=0"
+        "experiment",
+        experiment_file,
+        "--data",
+        features_file,
+        "--workdir",
+        "gs://photos/x",
+        "--set=seed=0",
+        "--trained-on",
     )
     assert done.status == 0, done.err
     assert locate("gs://photos/x/results.txt").read_text() == done.out

@@ -1,20 +1,32 @@
 import csv
 import json
+import os
+import shutil
 import signal
 import statistics
+import subprocess
+import sys
 
 import pytest
 import yaml
 
 from evit_jax.cli.main import build_parser
 from evit_jax.errors import EvitError
-from evit_jax.experiments import runs
-from evit_jax.experiments.design import datasets_from, read_experiment, shipped_experiments
+from evit_jax.experiments import experiment as runs
+from evit_jax.experiments.design import (
+    Dataset,
+    datasets_from,
+    distinct_runs,
+    expand,
+    part,
+    read_experiment,
+    shipped_experiments,
+)
+from evit_jax.experiments.experiment import Stopped
 from evit_jax.experiments.results import result_rows
-from evit_jax.experiments.runs import Dataset, Stopped
-from evit_jax.experiments.trials import distinct_runs, expand, part
 from evit_jax.training.loop import Outcome
 from evit_jax.training.preemption import stop_requests
+from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Tags
 from input_pipeline.shards import Shard
 
@@ -40,6 +52,17 @@ init = "moco"
 def grid(tmp_path):
     (tmp_path / "grid.toml").write_text(GRID)
     return tmp_path / "grid.toml"
+
+
+@pytest.fixture(scope="module")
+def features_file(make_store, tmp_path_factory):
+    """Every fourth photo is a test photo."""
+    store, path = (
+        make_store(splits=["train", "train", "train", "test"] * 16),
+        tmp_path_factory.mktemp("b") / "b.npz",
+    )
+    write_npz(path, store.catalogue, store.features, store.tags)
+    return path
 
 
 @pytest.fixture
@@ -72,7 +95,7 @@ def test_two_stages_and_two_seeds_end_in_a_table(evit, experiment_file, features
     scores = [json.loads((folder / "scores.json").read_text())["map_at_100"] for folder in folders]
     assert float(moco["map_at_100_std"]) == statistics.stdev(scores)
     assert json.loads((tmp_path / arcface["folders"].split()[0] / "run.json").read_text())["init"]
-    rows = (f"{row:04}.jpg,{row // 16}\n" for row in range(64))
+    rows = (f"{row:04}.jpg,{row // 16}\n" for row in range(3, 64, 4))
     (tmp_path / "labels.csv").write_text("file,label\n" + "".join(rows))
     again = evit(
         "evaluate", folders[0] / "test-embeddings.npz", "--labels", tmp_path / "labels.csv", "--json"
@@ -111,7 +134,7 @@ def test_a_failure_spares_the_rest_and_only_what_is_left_runs_again(
             "2",
             "0.105 ± 0.007",
             "0.000 ± 0.000",
-            "it diverged; scored on its training photos",
+            "it diverged",
         )
     ]
     assert evit(*command, "--report").out == first.out
@@ -127,6 +150,65 @@ def test_a_signal_or_an_outage_ends_it_and_fails_no_run(
     trained.errors = {(1, 0): error}
     outcome = evit("experiment", grid, "--data", features_file, "--workdir", tmp_path, "--mistake-status", 2)
     assert (outcome.status, len(trained), list(tmp_path.rglob("failure.txt"))) == (status, 1, [])
+
+
+def histograms(folder):
+    (folder / "fit.toml").write_text(
+        'seeds = [0, 1]\n[[stages]]\nname = "h"\nconfig = "histogram"\nset.model.width = 4'
+    )
+    return "experiment", folder / "fit.toml", "--workdir", folder / "runs", "--data", folder / "f.npz"
+
+
+def test_features_with_no_split_need_trained_on(evit, store, tmp_path):
+    write_npz(tmp_path / "f.npz", store.catalogue, store.features, store.tags)
+    command = histograms(tmp_path)
+    for refused in (evit(*command), evit("launch", "slurm", *command[1:], "--dry-run")):
+        assert (refused.status, refused.out, "--trained-on" in refused.err) == (1, "", True)
+    assert not (tmp_path / "runs").exists()
+    assert "--trained-on" in evit("launch", "slurm", *command[1:], "--dry-run", "--trained-on").out
+    assert "scored on its training photos" in evit(*command, "--trained-on").out
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_features_that_are_replaced_midway_give_no_score(
+    evit, features_file, make_store, tmp_path, monkeypatch, in_place
+):
+    other = make_store(splits=["train", "train", "train", "test"] * 16, seed=1)
+    write_npz(tmp_path / "other.npz", other.catalogue, other.features, other.tags)
+    shutil.copy(features_file, tmp_path / "f.npz")
+    train = runs.train
+
+    def train_and_replace(*arguments):
+        (shutil.copyfile if in_place else os.replace)(tmp_path / "other.npz", tmp_path / "f.npz")
+        return train(*arguments)
+
+    monkeypatch.setattr(runs, "train", train_and_replace)
+    outcome = evit(*histograms(tmp_path))
+    assert (outcome.status, "f.npz has been replaced" in outcome.out) == (1, True)
+    assert not list(tmp_path.rglob("scores.json"))
+
+
+def test_sigterm_saves_every_run_of_several_jobs(experiment_file, features_file, wait_for, tmp_path):
+    options = "--data", features_file, "--workdir", tmp_path, "--jobs=2", "--set=steps=100000"
+    command = [sys.executable, "-m", "evit_jax", "experiment", experiment_file, *options]
+    with subprocess.Popen([*command, "--set=checkpoint_every=100000"]) as job:
+        try:
+            wait_for(
+                lambda: job.poll() or sum(log.stat().st_size > 0 for log in tmp_path.glob("*/*.jsonl")) == 2
+            )
+        finally:
+            job.terminate()
+    assert job.returncode == 143
+    assert len({path.parents[1] for path in tmp_path.glob("*/checkpoints/[0-9]*")}) == 2
+    assert not list(tmp_path.rglob("failure.txt"))
+
+
+def test_several_jobs_are_refused_on_a_tpu(grid, features_file, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.setenv("TPU_ML_PLATFORM", "JAX")
+    with pytest.raises(EvitError, match="TPU"):
+        runs.run_experiment(grid, {"b": features_file}, tmp_path / "runs", jobs=2)
+    assert not (tmp_path / "runs").exists()
 
 
 def test_a_first_stage_is_shared_and_parts_cover_every_run_once(grid):

@@ -145,7 +145,7 @@ def test_an_evicted_pod_is_replaced_and_a_mistake_fails_the_job(
         wait_for(lambda name=name: "Failed" in status_of(name), 60)
         assert (status_of(name)["Failed"]["reason"], len(pods(name))) == ("PodFailurePolicy", 1)
 
-    launch("seeds", experiment_file, features_file)
+    launch("seeds", experiment_file, features_file, "--trained-on")
     assert start_pod("seeds")[2]() == 0
     assert not (tmp_path / "seeds" / "results.csv").exists()
     assert start_pod("seeds")[2]() == 0

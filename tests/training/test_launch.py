@@ -185,7 +185,7 @@ def test_an_experiment_is_two_arrays_and_a_job_for_its_tables(evit, stand_in, ex
     assert (second[1][:-1], tables[1][:-1]) == ("--dependency=afterany:",) * 2
     srun, scontrol = stand_in("srun", "exit 143"), stand_in("scontrol")
     assert bash("SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 bash task 1 2") == 143
-    assert srun()[0][-5:] == [f"--workdir={AWKWARD}", "--depth", "1", "--shard", "1/2"]
+    assert srun()[0][-6:] == [f"--workdir={AWKWARD}", "--trained-on", "--depth", "1", "--shard", "1/2"]
     assert scontrol() == [["requeue", "7_1"]]
 
 

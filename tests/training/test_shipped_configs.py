@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evit_jax import read_config, train
-from evit_jax.experiments.runs import Dataset, Run
+from evit_jax.experiments.design import Dataset, Run
 from evit_jax.training.config import flat_fields
 from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue, Features, Tags

@@ -178,6 +178,7 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add_column = partial(parser.add_argument, action="append", metavar="[NAME=]FEATURES")
     add_column("--data", required=True, help="labelled features: one column; repeatable")
     add_column("--pixels", default=[], help="cipher pixels for that column, for Table 7")
+    parser.add_argument("--trained-on", action="store_true", help="allow features with no split")
     parser.add_argument("--workdir", required=True, metavar="DIR", help="holds a folder for each run")
     parser.add_argument("--tables", nargs="+", type=int, choices=(4, 5, 6, 7), default=[4, 5, 6, 7])
     parser.add_argument("--size", choices=("compact", "paper"), default="compact", help="paper needs a GPU")
@@ -192,7 +193,14 @@ def _sweep(args: argparse.Namespace) -> int:
     from evit_jax.baseline.sweep import format_tables, plan, sweep
     from evit_jax.experiments.design import datasets_from
 
-    cells = plan(datasets_from(args.data), datasets_from(args.pixels), args.tables, args.size, args.set)
+    cells = plan(
+        datasets_from(args.data),
+        datasets_from(args.pixels),
+        args.tables,
+        args.size,
+        args.set,
+        args.trained_on,
+    )
     cells = cells if args.dry_run else sweep(cells, args.workdir, args.jobs)
     if args.json:
         print(json.dumps([cell._asdict() | {"run": cell.run and cell.run.name} for cell in cells]))

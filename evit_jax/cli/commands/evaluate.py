@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("embeddings", metavar="EMBEDDINGS", nargs="+", help="files from evit embed, or workdirs")
-    add("--labels", metavar="CSV", help="such as CIPHER/labels.csv (default: those in the features)")
+    add(
+        "--labels",
+        metavar="CSV",
+        help="such as CIPHER/labels.csv (default: those in the features or Parquet)",
+    )
     add("--data", metavar="FEATURES", help="what a workdir's model embeds (default: what it was trained on)")
     add("--split-column", metavar="NAME", help="needed if the CSV has several")
     add(
@@ -29,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("test", "validation", "train", "query"),
         help="the rows to score (default: query rows against gallery rows if there are any, or else test)",
     )
+    add("--queries", type=int, metavar="N", help="score a seeded sample of N queries, with its intervals")
+    add("--trained-on", action="store_true", help="score photos that the model was trained on")
     add("--rerank", action="store_true", help="rank by diffusion over the gallery's nearest neighbours")
     add("--intervals", action="store_true", help="print 95%% intervals, and test each run against the first")
     add("--resample", choices=("queries", "classes"), default="queries", help="what those draw (queries)")
@@ -58,11 +64,20 @@ def run(args: argparse.Namespace) -> None:
         raise EvitError("--workdir only adds training curves to a report: give --report FILE too")
     if args.names and not args.key:
         raise EvitError("--names are matched to the hidden labels with the owner's key: give --key too")
+    if args.queries is not None and args.queries < 1:
+        raise EvitError(f"--queries is {args.queries}: give 1 or more")
     if args.report:
         check_page(args.report, [*args.embeddings, *filter(None, [args.labels, args.names, args.key])])
     table = read_labels(args.labels, args.split_column) if args.labels else None
     runs = load_runs(
-        args.embeddings, table, args.split_column, args.split, data=args.data, rerank=args.rerank
+        args.embeddings,
+        table,
+        args.split_column,
+        args.split,
+        data=args.data,
+        rerank=args.rerank,
+        queries=args.queries,
+        trained_on=args.trained_on,
     )
     runs = _named(runs, table, args) if args.key else runs
     if args.report:
@@ -74,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
         summaries = summarise(runs, args.resample)
         print(json.dumps(summaries if len(args.embeddings) > 1 else summaries[runs[0].name]))
     else:
-        print(score_table(runs, summarise(runs, args.resample) if args.intervals else None))
+        print(score_table(runs, summarise(runs, args.resample) if args.intervals or args.queries else None))
 
 
 def _named(runs: "list[Run]", table: "Labels | None", args: argparse.Namespace) -> "list[Run]":

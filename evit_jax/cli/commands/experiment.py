@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workdir", required=True, metavar="DIR", help="for a folder for each run, and the tables")
     add_overrides(parser)
     add("--jobs", type=int, default=1, metavar="N", help="runs at a time, sharing the devices (default: 1)")
+    add("--trained-on", action="store_true", help="score runs on photos that they trained on")
     add("--report", action="store_true", help="train nothing: write the tables of what is done")
     add = parser.add_argument_group("one part of a scheduler's array").add_argument
     add("--shard", default="0/1", metavar="I/N", help="part I of the first runs, and those that follow them")
@@ -40,9 +41,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         join_hosts(args)
 
-    from evit_jax.experiments.experiment import run_experiment
+    from evit_jax.experiments.experiment import Stopped, run_experiment
     from evit_jax.experiments.results import as_text
-    from evit_jax.experiments.runs import Stopped
     from evit_jax.training.hosts import is_leader
 
     try:
@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
             shard=shard,
             depth=args.depth,
             train=not args.report,
+            trained_on=args.trained_on,
         )
     except Stopped as stop:
         return 128 + stop.signal

@@ -14,6 +14,7 @@ from evit_jax.cli.commands.train import add_run_arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", choices=["local", "slurm", "tpu", "k8s"])
     add_run_arguments(parser, experiments=True)
+    parser.add_argument("--trained-on", action="store_true", help="as for evit experiment")
     parser.add_argument("--dry-run", action="store_true", help="print what would be submitted, and stop")
 
     add = parser.add_argument_group("resources").add_argument

@@ -28,7 +28,7 @@ from evit_jax.cipher.pruning import check_prunable, prune_source
 from evit_jax.cipher.replacement import STALE_CURE, Write
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, Report, counted, progress
 from evit_jax.cipher.sources import Photo, Source, check_link, is_cipher_folder, warn_of_idle
-from evit_jax.cipher.stored import header_of, headers_in, kept_id, sync_labels
+from evit_jax.cipher.stored import header_of, headers_in, kept_id, try_sync_labels
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from evit_jax.jpeg.formats import is_named_as_picture
@@ -163,13 +163,19 @@ def dataset_files(dataset: Dataset, shard: Shard) -> Iterator[str | Photo | Outc
     """
     source = dataset.source
     loose = {name for name in source.files() if not name.endswith(_DESCRIPTIONS)} - dataset.readers.keys()
-    barren = set(dataset.readers if shard.count == 1 and source.only is None else ())
+    # The skipped members of each file that has given no picture yet.
+    is_whole = shard.count == 1 and source.only is None
+    held: dict[str, list[Outcome]] = {name: [] for name in dataset.readers if is_whole}
     for file in dataset.photos(shard):
-        is_skipped = isinstance(file, Outcome) and file.state == SKIPPED and not source.passes_over(file.name)
-        if barren and not is_skipped:
-            barren.difference_update(accumulate(file.name.split("/"), "{}/{}".format))
-        yield file.name if is_skipped and file.name in loose else file
-    yield from sorted(barren)
+        inside = next(filter(held.__contains__, accumulate(file.name.split("/"), "{}/{}".format)), "")
+        if not (isinstance(file, Outcome) and file.state == SKIPPED and not source.passes_over(file.name)):
+            yield from held.pop(inside, ())
+            yield file
+        elif inside:
+            held[inside].append(file)
+        else:
+            yield file.name if file.name in loose else file
+    yield from held
 
 
 def _name_loss(name: str, write: Write) -> None:
@@ -299,7 +305,7 @@ def encrypt_tree(
     elif yes:
         raise EvitError("--yes confirms --prune: give both, or neither")
     if (out / folder.SEALED_LABELS).exists():
-        sync_labels(out, key)
+        try_sync_labels(out, key, report)
     rows = _label_rows(job, dataset, labels, own_labels)
     if dataset is None:
         found = _survey(job, shard, rows is not None)
@@ -323,7 +329,7 @@ def encrypt_tree(
     if prune:
         # Only now, with the new files on disk, may those that they were moved from go.
         prune_source(job, origin, seen, report, yes=yes)
-    sync_labels(out, key)
+    try_sync_labels(out, key, report)
     if is_new and options.scheme is None and job.settings.is_sealed and report.done:
         logger.info(_SEALED_BY_DEFAULT, out)
     if report.done:

@@ -16,8 +16,8 @@ from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Decrypted, check_path
 from evit_jax.cipher.keys import Key, OwnerKey
-from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, progress
-from evit_jax.cipher.stored import Archive, decrypt_file, sync_labels
+from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attempt, progress
+from evit_jax.cipher.stored import Archive, decrypt_file, try_sync_labels
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from evit_jax.jpeg.header import is_cipher
@@ -138,16 +138,6 @@ def _finish(restoration: Restoration, staged: Staged, image_id: str) -> Outcome:
     return Outcome(image_id, DONE, restoration.finish(staged))
 
 
-def _restore_labels(archive: Archive, key: OwnerKey, report: Report) -> None:
-    """A pull with no key brings only the sealed copy of a folder's labels.csv."""
-    is_folder = archive.only is None and archive.served is None
-    if is_folder and archive.holds(folder.SEALED_LABELS) and os.access(archive.folder, os.W_OK):
-        try:
-            sync_labels(archive.folder, key)
-        except EvitError as error:
-            report.add(Outcome(folder.LABELS, FAILED, str(error)))
-
-
 def decrypt_tree(
     src: str | Path, out: str | Path, key: Key, *, overwrite: bool = False, workers: Workers | None = None
 ) -> Report:
@@ -172,8 +162,10 @@ def decrypt_tree(
             report.add(
                 attempt(partial(_finish, restoration, outcome.value), outcome.name) if is_staged else outcome
             )
-    if isinstance(key, OwnerKey) and report.done:
-        _restore_labels(archive, key, report)
+    # A pull with no key brings only the sealed copy of a folder's labels.csv.
+    has_labels = os.path.isfile(f"{src}/{folder.SEALED_LABELS}") and os.access(src, os.W_OK)
+    if has_labels and isinstance(key, OwnerKey) and report.done:
+        try_sync_labels(src, key, report)
     report.settle_locked(key)
     if not report.done and report.ok:
         raise EvitError(f"{src} holds only training views: give the folder with the photos' cipher files")

@@ -167,7 +167,7 @@ class Encryption:
         if write.earlier_form:
             self._checksums.add_earlier_form(image_id, read_header(parts[0]).nonce, write.earlier_form)
         written = write_cipher_file(self._checksums, image_id, parts, replacing=write.replacing)
-        if write.replacing and (image or self.settings.is_sealed):
+        if self.settings.is_sealed or (image and write.replacing):
             self.unrendered.discard(image_id)
         return written
 

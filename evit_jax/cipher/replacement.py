@@ -113,10 +113,8 @@ class Judge:
         theirs = Copy(repr((held, header.search_only)), is_secret, header.search_only)
         if ours.version == theirs.version:
             theirs = theirs._replace(damaged=not self._is_sound(image_id, header))
-        verdict, write = (
-            decide(ours, theirs, [theirs.version]),
-            Write(wanted, search_only, earlier_form=header.nonce),
-        )
+        verdict = decide(ours, theirs, [theirs.version])
+        write = Write(wanted, search_only, earlier_form=header.nonce)
         if verdict is Verdict.EQUAL:
             return None
         if verdict is Verdict.DROPS_ORIGINAL:

@@ -16,7 +16,7 @@ from evit_base.trash import Trash
 from evit_base.versions import Copy, Verdict, decide
 from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record, seal_original
 from evit_jax.cipher.keys import Key, OwnerKey, WrongKeyError, canonical
-from evit_jax.cipher.report import FAILED, Outcome, Report
+from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     LABELS,
@@ -146,6 +146,17 @@ def sync_labels(folder: str | Path, key: OwnerKey) -> None:
         replace_file(plain, theirs)
     if (winner := copies[verdict is Verdict.THEIRS]) and [winner.version] != agreed:
         replace_file(Path(folder, LABELS_AGREED), winner.version.encode())
+
+
+def try_sync_labels(folder: str | Path, key: OwnerKey, report: Report) -> None:
+    """`sync_labels` in a batch, where trouble with the labels is one failure, and holds no photo up."""
+
+    def work(name: str) -> Outcome:
+        sync_labels(folder, key)
+        return Outcome(name, DONE, "")
+
+    if (outcome := attempt(work, LABELS)).state != DONE and LABELS not in report.failed:
+        report.add(outcome)
 
 
 class Archive(CipherFiles):

@@ -15,7 +15,7 @@ from evit_jax.cipher.batch import dataset_files
 from evit_jax.cipher.datasets import find_dataset
 from evit_jax.cipher.keys import Key, OwnerKey, canonical
 from evit_jax.cipher.replacement import cures_of_a_clash
-from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, progress
+from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Photo, Source, check_link, warn_of_idle
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
 from evit_jax.errors import EvitError
@@ -27,6 +27,12 @@ logger = logging.getLogger(__name__)
 VERIFIED, VIEWS_VERIFIED = "verified", "training views verified"
 SEARCH_ONLY = "verified but search-only (no original is stored)"
 MATCHING, ONLY_STORED = "equal to the source", "no longer in the source"
+
+# A dataset's members of these kinds describe its pictures. Any other may be an only copy of something.
+_ANNOTATIONS = ("._*", ".DS_Store", ".cls", ".csv", ".json", ".md", ".txt", ".xml")
+_LEFT_IN_DATASET = (
+    "not backed up: it is no picture, and lies in a dataset's file; pass --all-files, or --exclude it"
+)
 
 #: By path, the digest in each cipher file, whether that file holds the original too, and the photo's time.
 Held = dict[bytes, list[tuple[bytes, bool, int]]]
@@ -49,7 +55,8 @@ def _digest(source: Source, file: str | Photo | Outcome) -> Outcome:
     if isinstance(file, str):
         return attempt(lambda name: _digest(source, source.take(name)), file)
     if isinstance(file, Outcome):
-        return file
+        is_left_out = file.state == SKIPPED and file.note.startswith(".") and file.note not in _ANNOTATIONS
+        return file._replace(state=FAILED, note=_LEFT_IN_DATASET) if is_left_out else file
     return Outcome(file.name, DONE, "", (hashlib.sha256(file.data).digest(), file.mtime_ns))
 
 

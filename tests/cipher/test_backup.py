@@ -144,7 +144,10 @@ def test_what_lies_beside_a_dataset_is_backed_up(run, folder_of, jpegs, cipher, 
     run("decrypt", cipher, tmp_path / "back")
     assert contents(tmp_path / "back").keys() == {"clip.mov", "notes.tar", "pictures.tar/0.jpg"}
     (source / "new.mov").write_bytes(b"more")
-    assert "new.mov: missing" in run("verify", cipher, "--source", source).err
+    with tarfile.open(source / "pictures.tar", "a") as archive:
+        archive.add(source / "clip.mov", "0.mp4")
+    failures = run("verify", cipher, "--source", source).err
+    assert ("new.mov: missing" in failures, "pictures.tar/0.mp4: not backed up" in failures) == (True, True)
 
 
 def test_a_cipher_folder_is_not_encrypted_again(run, folder_of, jpegs, cipher):

@@ -1,6 +1,7 @@
 """What a cipher folder keeps from run to run: its scheme, quality and key, its checksums and its labels."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -192,3 +193,15 @@ def test_the_side_of_the_labels_that_changed_wins(key, folder_of, jpegs, cipher,
     with pytest.raises(evit_jax.EvitError, match="both changed"):
         sync_labels(cipher, key)
     assert (cipher / "labels.csv").read_text() == "ours"
+
+
+def test_the_golden_records(key, tmp_path):
+    golden = shutil.copytree(Path(__file__).parents[1] / "golden/folder", tmp_path / "folder")
+    checksums, nonce = folder.Checksums(golden), bytes(range(32))
+    assert checksums.expected("a.jpg", nonce) == "ab" * 32
+    assert checksums.expected("b.jpg", nonce, verified=True) is None
+    assert checksums.expected("b.jpg", nonce) == "cd" * 32
+    assert checksums.earlier_forms("a.jpg", nonce) == {"ff" * 16}
+    assert folder.deletion_mark(golden, "c.jpg").exists()
+    sync_labels(golden, key)
+    assert (golden / "labels.csv").read_text() == "file,label\na.jpg,\n"

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from evit_base.atomic import atomic_file
 from evit_base.errors import DataError
-from input_pipeline.splitting import write_splits
+from input_pipeline.splitting import check_earlier_split
+from input_pipeline.tables import write_table
 
 CLASSES = PHOTOS_A_CLASS = 100
 _TRAINED = 70
@@ -29,7 +31,10 @@ def split_corel10k(images: str | Path, out: str | Path) -> None:
         name: np.where(rank < _TRAINED, "train", "test").tolist()
         for name, rank in (("split_a", labels), ("split_b", places))
     }
-    write_splits(out, {"file": files, "label": labels.astype(str).tolist()}, splits)
+    columns = {"file": files, "label": labels.astype(str).tolist()}
+    check_earlier_split(out, columns, list(splits))
+    with atomic_file(out) as file:
+        write_table(file, columns | splits)
 
 
 def _in_order(images: Path) -> list[str]:

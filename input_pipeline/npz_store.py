@@ -20,7 +20,17 @@ from input_pipeline.archives import array_names, drop_pages, open_member, read_a
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
 from input_pipeline.shards import Chunk, PartSet, Shard, find_parts, part_name
 
-SMALL_MEMBERS = ("format_version", "ids", "labels", "long_labels", "splits", "photos", "scheme", "quality")
+SMALL_MEMBERS = (
+    "format_version",
+    "ids",
+    "labels",
+    "long_labels",
+    "real_labels",
+    "splits",
+    "photos",
+    "scheme",
+    "quality",
+)
 
 
 class ArrayStore(FeatureStore):

@@ -14,7 +14,7 @@ import numpy as np
 from evit_base.errors import DataError
 from evit_base.locations import Location
 from evit_base.workers import read_ahead, usable_cores
-from input_pipeline.labels import ADVICE, SPLITS
+from input_pipeline.labels import ADVICE, may_mean_no_label, split_of, without_missing
 from input_pipeline.tables import as_text, join_columns, pack_labels, unpack_labels
 
 BLOCKS = 384
@@ -132,8 +132,14 @@ def to_arrays(catalogue: Catalogue, tags: Tags) -> dict[str, np.ndarray]:
     for name in {"ids", "splits"} & set(arrays):
         arrays[name] = as_text(arrays[name])
     if "labels" in arrays:
-        arrays |= pack_labels(list(map(str, arrays["labels"])))
+        arrays |= label_arrays(list(map(str, arrays["labels"])))
     return {**tag_arrays(tags), **arrays}
+
+
+def label_arrays(labels: Sequence[str]) -> dict[str, np.ndarray]:
+    """With `real_labels`, if there are classes such as `NA` that would otherwise be read as no label."""
+    real = sorted(filter(may_mean_no_label, set(labels)))
+    return pack_labels(labels) | ({"real_labels": np.array(real, str)} if real else {})
 
 
 def check_version(path: Location, arrays: Mapping[str, np.ndarray]) -> None:
@@ -157,10 +163,15 @@ def from_arrays(path: Location, arrays: Mapping[str, np.ndarray], count: int) ->
     if photos.dtype.kind not in "iu" or not np.isin(photos, rows[photos == rows]).all():
         raise DataError(f"{path}: photos must give the row of a photo for each image; extract it again")
     text = {name: as_text(column) for name, column in columns.items()}
-    if "splits" in text and len(unknown := np.setdiff1d(text["splits"], (*SPLITS, ""))):
-        raise DataError(f"{path}: {str(unknown[0])[:80]!r} is not a split; {ADVICE}")
+    if "splits" in text:
+        words, places = np.unique(text["splits"], return_inverse=True)
+        if unknown := [word for word in words.tolist() if word and not split_of(word)]:
+            raise DataError(f"{path}: {unknown[0][:80]!r} is not a split; {ADVICE}")
+        text["splits"] = np.array(list(map(split_of, words.tolist())), str)[places]
     if "labels" in text:
-        text["labels"] = unpack_labels(text["labels"], arrays)
+        text["labels"] = without_missing(
+            unpack_labels(text["labels"], arrays), set(map(str, arrays.get("real_labels", ())))
+        )
     ids = text["ids"] if "ids" in text else np.array([str(row) for row in range(count)], str)
     return Catalogue(ids, text.get("labels"), text.get("splits"), photos.astype(np.int64)), tags_in(arrays)
 

@@ -1,15 +1,17 @@
 """Seeded splits of a label file."""
 
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from evit_base.atomic import atomic_file
+from evit_base.atomic import replace_file
 from evit_base.errors import DataError
 from evit_base.guard import check_output
-from input_pipeline.labels import Labels, file_key, labels_in
-from input_pipeline.tables import parse_table, read_table, write_table
+from evit_base.locations import locate
+from input_pipeline.labels import UNSAID, Labels, Meanings, file_key, labels_in
+from input_pipeline.tables import parse_table, read_table, with_column
 
 UNITS = ("photos", "classes")
 
@@ -23,11 +25,12 @@ def split_labels(
     validation: float = 0.0,
     seed: int = 0,
     column: str = "split",
+    meanings: Meanings = UNSAID,
 ) -> Counter[str]:
     """Writes the label file again with one more column, and returns how many photos each split has.
 
-    The split follows from the seed, the names and the labels, whatever the order of the rows. An
-    unlabelled photo gets none.
+    All else stays as it was written. The split follows from the seed, the names and the labels, whatever
+    the order of the rows. An unlabelled photo gets none.
 
     Args:
         by: `photos` holds out a share of every class, and `classes` a share of the classes, whole.
@@ -39,51 +42,51 @@ def split_labels(
             f"--test is {test} and --validation {validation}: give shares, such as 0.3, "
             "whose sum is above 0 and below 1"
         )
-    table, column = parse_table(labels, ("file", "label")), column.strip().lower()
-    if not column or column in table.columns:
-        raise DataError(f"{labels} cannot take a new column {column!r}: give another name with --column")
-    shares = {"test": test, "validation": validation}
-    known = labels_in(
-        labels, table._replace(columns={name: table.columns[name] for name in ("file", "label")})
-    )
-    splits = _assign(known, by, shares, seed)
+    if not re.fullmatch(r"\w[\w .-]*", column := column.strip()):
+        raise DataError(f"--column is {column!r}: give a name of letters, digits and underscores")
+    content, label_column = locate(labels).read_bytes(), meanings.label_column or "label"
+    table = parse_table(labels, ("file", label_column), content)
+    if column.lower() in table.columns:
+        raise DataError(f"{labels} has a column {column!r} already: give another name with --column")
+    own = table._replace(columns={name: table.columns[name] for name in ("file", label_column)})
+    known, shares = labels_in(labels, own, meanings), {"test": test, "validation": validation}
+    files = list(map(file_key, table.columns["file"]))
+    splits = _assign(known, dict(zip(files, table.columns[label_column], strict=True)), by, shares, seed)
     counts = Counter(splits.get(file, "") for file in known.files)
     if empty := [split for split, share in shares.items() if share and not counts[split]]:
         raise DataError(
             f"{labels} has too few labelled {by} for a {empty[0]} split: add more, raise --{empty[0]}, "
             "or change --by"
         )
-    cells = [splits.get(file_key(file), "") for file in table.columns["file"]]
-    write_splits(out, table.columns, {column: cells}, [labels])
+    check_earlier_split(out, table.columns, [column.lower()], [labels])
+    replace_file(out, with_column(labels, content, table, column, [splits.get(file, "") for file in files]))
     return counts
 
 
-def write_splits(
-    out: str | Path,
-    columns: Mapping[str, list[str]],
-    splits: Mapping[str, list[str]],
-    inputs: Iterable[str | Path] = (),
+def check_earlier_split(
+    out: str | Path, columns: Mapping[str, list[str]], added: Sequence[str], inputs: Iterable[str | Path] = ()
 ) -> None:
-    """Writes a label file. It replaces only one that differs from it in `splits` alone."""
+    """Refuses to replace any file but one that has these `columns`, and the `added` ones."""
 
     def is_ours(path: Path) -> bool:
         try:
-            there = read_table(path, [*columns, *splits])
+            there = read_table(path, [*columns, *added])
         except DataError:
             return False
-        return {name: cells for name, cells in there.items() if name not in splits} == columns
+        return {name: cells for name, cells in there.items() if name not in added} == columns
 
     check_output(out, inputs, is_ours, "is not an earlier split of these labels")
-    with atomic_file(out) as file:
-        write_table(file, {**columns, **splits})
 
 
-def _assign(labels: Labels, by: str, shares: Mapping[str, float], seed: int) -> dict[str, str]:
-    """The split of each labelled file."""
-    classes: dict[str, list[str]] = {}
+def _assign(
+    labels: Labels, written: Mapping[str, str], by: str, shares: Mapping[str, float], seed: int
+) -> dict[str, str]:
+    """The split of each labelled file. The seed goes with the labels as they are `written`, by file."""
+    members: dict[str, list[str]] = {}
     for file, label in zip(labels.files, labels.labels, strict=True):
         if label:
-            classes.setdefault(label, []).append(file)
+            members.setdefault(label, []).append(file)
+    classes = {min(map(written.__getitem__, files)): files for files in members.values()}
     order = _shuffled(classes, seed)
     if by == "photos":
         return _deal([_shuffled(classes[label], seed) for label in order], shares)

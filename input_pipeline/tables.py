@@ -1,4 +1,8 @@
-"""CSV files, read as spreadsheets save them and written so that spreadsheets open them safely."""
+"""Columns of text: in CSV files, and in arrays.
+
+A file is read as spreadsheets save it, and written so that they open it safely. In an array, one long
+entry does not widen every row.
+"""
 
 import csv
 import hashlib
@@ -37,12 +41,15 @@ class Table(NamedTuple):
 
 
 @contextmanager
-def open_table(path: Location, required: Required) -> Iterator[tuple[list[str], Iterator[Row]]]:
+def open_table(
+    path: Location, required: Required, content: bytes | None = None
+) -> Iterator[tuple[list[str], Iterator[Row]]]:
     """The column names and the rows of a UTF-8 or UTF-16 file, which is read once and may be a pipe.
 
     The header is the first line that names all of `required`, and one of each tuple in it.
+    `content` is the file's, if it has been read already.
     """
-    with locate(path).open("rb") as file:
+    with locate(path).open("rb") if content is None else io.BytesIO(content) as file:
         # A buffer of our own waits for the first bytes of a pipe, however they trickle in.
         buffered = io.BufferedReader(file)  # type: ignore[type-var]
         start = buffered.peek(4)[:4]
@@ -56,9 +63,9 @@ def open_table(path: Location, required: Required) -> Iterator[tuple[list[str], 
         yield list(filter(None, names)), _rows(path, lines, names, separator, header_line)
 
 
-def parse_table(path: Location, required: Required) -> Table:
+def parse_table(path: Location, required: Required, content: bytes | None = None) -> Table:
     """All that `open_table` reads, by column."""
-    with open_table(path, required) as (names, rows):
+    with open_table(path, required, content) as (names, rows):
         table = Table({name: [] for name in names}, numbers := array("L"))
         for line, cells in rows:
             numbers.append(line)
@@ -70,6 +77,22 @@ def parse_table(path: Location, required: Required) -> Table:
 def read_table(path: Location, required: Required) -> dict[str, list[str]]:
     """The cells of a CSV file by lower-cased column name, trimmed, without its empty rows."""
     return parse_table(path, required).columns
+
+
+def with_column(path: Location, content: bytes, table: Table, name: str, cells: Sequence[str]) -> bytes:
+    """The `content` that `table` was parsed from, with one more column and otherwise just as it was."""
+    encoding = json.detect_encoding(content[:4])
+    lines = list(io.StringIO(content.decode(encoding), newline=""))
+    _, separator, header_line = _find_header(path, lines, list(table.columns))
+    reader = csv.reader(lines[header_line - 1 :], delimiter=separator, skipinitialspace=True)
+    widths = dict((header_line - 1 + reader.line_num, len(row)) for row in reader if any(map(_clean, row)))
+    added, widest = dict(zip(table.lines, cells, strict=True)), max(widths.values())
+    for line, width in widths.items():
+        text = lines[line - 1].rstrip("\r\n")
+        # A line that is no row of the table is its header, which joined files repeat.
+        cell = separator * (widest - width + 1) + added.get(line, name)
+        lines[line - 1] = text + cell + lines[line - 1][len(text) :]
+    return "".join(lines).encode(encoding)
 
 
 def write_table(file: IO[str] | IO[bytes], columns: Mapping[str, Iterable[object]]) -> None:

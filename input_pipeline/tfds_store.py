@@ -39,7 +39,7 @@ from input_pipeline.records import (
     Tags,
 )
 from input_pipeline.shards import RUN_PATTERN, Chunk, PartSet, Shard, find_parts, part_name, refuse_incomplete
-from input_pipeline.tables import is_unpadded, pack_labels
+from input_pipeline.tables import is_unpadded
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
@@ -350,7 +350,7 @@ def _write_catalogue(out: Location, archive: zipfile.ZipFile, files: Sequence[Wr
         "file_rows": np.array(counts),
     }
     if labels := [label for file in filled for label in file.labels or ()]:
-        arrays |= pack_labels(labels)
+        arrays |= records.label_arrays(labels)
     write_arrays(archive, {**records.tag_arrays(tags), **arrays})
 
 

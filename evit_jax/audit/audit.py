@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from evit_base.errors import DataError
 from evit_jax.audit.collection import Collection, collect
 from evit_jax.audit.recognition import COPIES, Described, found_first, predict_labels, search_alike
 from evit_jax.audit.sizes import crowding, found_by_size, predict_by_size, search_by_size
@@ -18,12 +19,12 @@ from evit_jax.audit.specimens import Specimen
 from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.audit.verdict import verdict
 from evit_jax.cipher.codec import check_settings
-from evit_jax.cipher.labelling import FOLDERS, FolderLayout
+from evit_jax.cipher.labelling import FOLDERS, folder_labels
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.sources import Source, warn_of_idle
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES, SEALED
-from input_pipeline.labels import read_labels
+from input_pipeline.labels import NO_COLUMN, UNSAID, Meanings, read_labels
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def audit(
     puzzles: int = 20,
     seed: int = 0,
     exclude: Sequence[str] = (),
+    meanings: Meanings = UNSAID,
 ) -> Audit:
     """Encrypts photos in memory under a throw-away key, and measures and attacks the cipher files.
 
@@ -75,6 +77,7 @@ def audit(
         puzzles: How many shuffled photos it lays out in full.
         seed: Fixes the sample, the key and the training.
         exclude: Patterns of files to leave out, as for `encrypt_tree`.
+        meanings: What the labels mean, where they can be read in two ways.
     """
     check_settings(DEFAULT_SCHEME, quality)
     for name, value, least in (
@@ -87,7 +90,7 @@ def audit(
             raise EvitError(f"--{name} is {value}: give a number from {least} to {2**31 - 1}")
     source, report = Source.open(photos, globs=exclude), Report()
     names = _listed(source, report)
-    label_of = _labels(names, labels)
+    label_of = _labels(names, labels, meanings)
     if names:
         logger.info("1/3 Encrypting up to %s in memory", counted(min(limit, len(names)), "photo"))
     # The matrices are small and the photos are shared among threads, so BLAS's own threads only spin.
@@ -133,12 +136,18 @@ def _listed(source: Source, report: Report) -> list[str]:
     return sorted(names)
 
 
-def _labels(names: list[str], source: str | Path) -> dict[str, str]:
+def _labels(names: list[str], source: str | Path, meanings: Meanings) -> dict[str, str]:
     if source == FOLDERS:
-        folders = {name: name.rpartition("/")[0] for name in names}
-        layout = FolderLayout(folders.values())
-        return {name: layout.meaning(folder)[0] for name, folder in folders.items()}
-    table = read_labels(source)
+        places = {name: (name.rpartition("/")[0], ()) for name in names}
+        try:
+            table = folder_labels(places, meanings)
+        except DataError as error:
+            # Folders are only the default, and most of an audit needs no labels.
+            if any(folder for folder, _ in places.values()):
+                logger.info("no labels are used: %s", error)
+            return dict.fromkeys(names, "")
+        return dict.fromkeys(names, "") | dict(zip(table.files, table.labels, strict=True))
+    table = read_labels(source, NO_COLUMN, meanings)
     rows = table.rows_of(names).tolist()
     if names and max(rows) < 0:
         raise EvitError(f"{source} names none of the photos: give paths like {names[0]!r}")

@@ -25,7 +25,7 @@ from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import AC_SYMBOLS, DC_SYMBOLS, SealedError, read_cipher_jpeg, read_scan
 from evit_jax.jpeg.rendition import decode, resize
 from input_pipeline import npz_store
-from input_pipeline.labels import read_labels
+from input_pipeline.labels import LabelFile, read_labels
 from input_pipeline.records import BLOCKS, HUFFMAN, Catalogue, Features, Tags
 from input_pipeline.shards import Chunk, Shard
 from input_pipeline.tables import id_column
@@ -55,7 +55,7 @@ CHUNK = 256
 def extract_features(
     photos: str | Path,
     out: str | Path,
-    labels: str | Path | None = None,
+    labels: LabelFile | None = None,
     split_column: str | None = None,
     seed: int = 0,
     jobs: int | None = None,
@@ -204,7 +204,7 @@ def pixel_blocks(jpeg: bytes) -> UInt8[np.ndarray, "384 128"]:
 
 
 def extract_pixels(
-    cipher: str | Path, out: str | Path, labels: str | Path | None = None, split_column: str | None = None
+    cipher: str | Path, out: str | Path, labels: LabelFile | None = None, split_column: str | None = None
 ) -> tuple[int, int]:
     """Writes a features `.npz` whose `lengths` are `pixel_blocks`, and whose Huffman counts are zero.
 
@@ -252,14 +252,14 @@ def check_npz_target(out: str | Path) -> None:
 
 
 def label_columns(
-    ids: Sequence[str], labels: str | Path | None, split_column: str | None
+    ids: Sequence[str], labels: LabelFile | None, split_column: str | None
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The label and the split of each id. The CSV may add an extension to an id, or leave a picture's out."""
     if labels is None:
         if split_column:
             raise EvitError("--split-column names a column of the labels file: give --labels too")
         return None, None
-    table = read_labels(str(labels), split_column)
+    table = read_labels(labels, split_column)
     longer = {Path(file).stem: file for file in table.files}
     names = [
         name if row >= 0 else longer.get(name, name.rpartition(".")[0] if is_named_as_picture(name) else name)

@@ -33,9 +33,10 @@ from evit_jax.baseline.extract import (
 )
 from evit_jax.errors import EvitError
 from input_pipeline.archives import HEADER_ERRORS
-from input_pipeline.labels import write_table
+from input_pipeline.labels import LabelFile
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, row_checksums
 from input_pipeline.store import is_feature_store, open_features
+from input_pipeline.tables import write_table
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def baseline_folder(source: str | Path) -> Path | None:
 def convert_features(
     source: str | Path,
     out: str | Path,
-    labels: str | Path | None = None,
+    labels: LabelFile | None = None,
     split_column: str | None = None,
     layout: Layout = "matrices",
 ) -> int:
@@ -76,7 +77,7 @@ def convert_features(
 
 
 def import_features(
-    source: str | Path, out: str | Path, labels: str | Path | None = None, split_column: str | None = None
+    source: str | Path, out: str | Path, labels: LabelFile | None = None, split_column: str | None = None
 ) -> int:
     """Writes the baseline's features as an `.npz`, and returns their number.
 

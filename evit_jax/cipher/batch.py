@@ -33,6 +33,7 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import SEALED
+from input_pipeline.labels import UNSAID, Meanings
 from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
@@ -130,15 +131,20 @@ def _finish_shard(out: Path, shard: Shard, job_name: str) -> bool:
 
 
 def _label_rows(
-    job: Encryption, dataset: Dataset | None, labels: str | Path | None, own_labels: bool
+    job: Encryption,
+    dataset: Dataset | None,
+    labels: str | Path | None,
+    own_labels: bool,
+    meanings: Meanings,
+    shard: Shard,
 ) -> Iterator[LabelRow] | None:
-    """Whatever is wrong with the labels raises now. A dataset's own are read when they are written."""
-    if labels is not None:
-        return rows_of(match_labels(job, labels, dataset))
-    if dataset is None or not own_labels:
+    """Whatever is wrong with the labels raises now. Of a dataset's own, the first shard sees to that."""
+    if labels is None and (dataset is None or not own_labels):
         return None
     check_replaceable(job)
-    return own_rows(dataset)
+    if labels is not None:
+        return rows_of(match_labels(job.source, labels, meanings, dataset))
+    return dataset and own_rows(dataset, meanings, check_now=shard.index == 0)
 
 
 def _check_source(source: Source, src: str | Path, out: Path, options: Options, shard: Shard) -> None:
@@ -271,6 +277,7 @@ def encrypt_tree(
     shard: Shard | None = None,
     workers: Workers | None = None,
     own_labels: bool = True,
+    meanings: Meanings = UNSAID,
     exclude: Iterable[str] = (),
     all_files: bool = False,
     prune: bool = False,
@@ -287,6 +294,7 @@ def encrypt_tree(
         labels: A CSV file, or the string "folders" to label each photo by the folder that it is in.
         shard: Do only this part. The shard that completes the set writes the labels.
         own_labels: Whether, with no `labels`, a dataset's own labels and splits are written.
+        meanings: What the labels and split words mean, where they can be read in two ways.
         exclude: Patterns of files and folders to skip, besides thumbnail caches.
         all_files: Seal a dataset's files as they are, and not the pictures in them.
         prune: Log the cipher files whose photos have left this source.
@@ -306,7 +314,7 @@ def encrypt_tree(
         raise EvitError("--yes confirms --prune: give both, or neither")
     if (out / folder.SEALED_LABELS).exists():
         try_sync_labels(out, key, report)
-    rows = _label_rows(job, dataset, labels, own_labels)
+    rows = _label_rows(job, dataset, labels, own_labels, meanings, shard)
     if dataset is None:
         found = _survey(job, shard, rows is not None)
         outcomes = workers.map(job, _names_to_do(job, shard, found, report), found.files)
@@ -325,7 +333,7 @@ def encrypt_tree(
         origin = seen.record(job.out, key, source.root) if is_recorded else None
         complete = (source.only is not None and shard.count == 1) or _finish_shard(out, shard, found.name)
         if rows is not None and complete and (report.done or shard.count > 1):
-            write_label_file(job, rows, report.failed)
+            write_label_file(job, rows, report.failed, meanings)
     if prune:
         # Only now, with the new files on disk, may those that they were moved from go.
         prune_source(job, origin, seen, report, yes=yes)

@@ -1,143 +1,77 @@
-"""What every reader of a dataset's files gives, and how its members get safe and distinct names."""
+"""Readers of a dataset's files: WebDataset's tars, Hugging Face's Parquet files and TFDS's records.
+
+They give labels and other fields as text. `input_pipeline.labels` says what the text means.
+"""
 
 import io
-import itertools
 import json
 import lzma
 import posixpath
 import re
 import tarfile
+import unicodedata
 import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
+from evit_base.errors import DataError
+from evit_base.text import printable_name
 from evit_base.tfrecord import masked_checksum
 from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
 from evit_jax.cipher.sources import is_meant_as_photo, kind_of
-from evit_jax.cipher.stored import kept_id
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES
 from evit_jax.jpeg.rendition import check_file_size, is_picture
-from input_pipeline.labels import split_of, split_within
+from input_pipeline.labels import Meanings, is_named_as_split, split_of, tidy
 
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 INFO, FEATURES = "dataset_info.json", "features.json"
-IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
-LABEL_FIELDS = ("label", "labels", "fine_label", "cls", "class", "class_id")
 
+_IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
+_LABEL_FIELDS = ("label", "labels", "fine_label", "cls", "class", "class_id")
+_NAME_FIELDS = ("file_name", "filename", "image/filename", "image/file_name")
 _SUFFIXES = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp", b"BM": ".bmp"}
-# A file system takes 255 bytes a name, and a record 4,096 a path.
-_LONGEST_PART, _DEEPEST = 200, 12
+# Enough of any other field to tell whether it is a split.
+_LONGEST_FIELD = 41
 
 
 class Member(NamedTuple):
-    """One entry of a dataset's file. `content` is its bytes, or the outcome, with no name, that it gets."""
+    """One entry of a dataset's file.
+
+    Attributes:
+        content: Its bytes, or the outcome, with no name, that it gets.
+        is_declared: Whether the label is a name from the dataset's list of classes.
+        fields: What else is said of it, by lower-cased name. None for what is known to be no photo.
+        is_stray: Whether it is a label that belongs to no photo of its file.
+    """
 
     name: str
     content: bytes | Outcome = b""
-    label: str = ""
-    split: str = ""
     mtime_ns: int = 0
+    label: str = ""
+    is_declared: bool = False
+    fields: Mapping[str, str] | None = None
+    is_stray: bool = False
 
 
-class Reader(Protocol):
-    """One file of a dataset. A damaged one raises, when the damage is reached."""
-
-    @property
-    def path(self) -> str: ...
-
-    @property
-    def images(self) -> tuple[str, ...]:
-        """A table's columns of pictures. The first is read."""
-        ...
-
-    @property
-    def split(self) -> str:
-        """The split that the dataset's description gives the file; empty if it has none."""
-        ...
-
-    def count(self) -> Iterable[int]:
-        """Numbers that add up to its members."""
-        ...
-
-    def photos(self) -> Generator[Member, None, None]:
-        """Every member, with its content."""
-        ...
-
-    def labels(self) -> Generator[Member, None, None]:
-        """The same members, with their labels."""
-        ...
+def _text(value: object) -> str:
+    """A value as a label file would hold it. A list is no label."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if value is None or isinstance(value, list | dict):
+        return ""
+    return tidy(str(value)).encode(errors="backslashreplace").decode()
 
 
-@dataclass(frozen=True)
-class TableReader:
-    """What is common to the formats that have a schema, and that say how many rows a file has."""
-
-    path: str
-    rows: int
-    images: tuple[str, ...]
-    label: str | None
-    class_names: tuple[str, ...]
-    split: str
-
-    def count(self) -> Iterable[int]:
-        return [self.rows]
-
-
-def choose_fields(kinds: Mapping[str, str | None]) -> tuple[tuple[str, ...], str | None]:
-    """From the kind of each field: those of pictures, the most usual name first, and that of labels."""
-    images = [name for name, kind in kinds.items() if kind == "Image"]
-    labels = [name for name, kind in kinds.items() if name in LABEL_FIELDS or kind == "ClassLabel"]
-    return _usual_first(images, IMAGE_FIELDS), next(iter(_usual_first(labels, LABEL_FIELDS)), None)
-
-
-def _usual_first(fields: Sequence[str], usual: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for name in (*usual, *fields) if name in fields))
-
-
-def label_text(value: object, names: Sequence[str] = ()) -> str:
-    """A label as a label file would hold it. Datasets mark an unlabelled photo with -1."""
-    if isinstance(value, int) and 0 <= value < len(names):
-        return str(names[value])
-    text = str(value).strip() if isinstance(value, str | int | float) else ""
-    return "" if text == "-1" else text.encode(errors="backslashreplace").decode()
-
-
-def row_member(number: int, name: str | None, photo: bytes | None, label: str, split: str = "") -> Member:
-    """A table's row. One with no file name is called by its number."""
-    suffix = next((suffix for start, suffix in _SUFFIXES.items() if photo and photo.startswith(start)), "")
-    absent = Outcome(
-        "", FAILED, "the dataset holds no bytes for it: save the dataset with its images embedded"
-    )
-    return Member(name or f"{number:06}{suffix}", photo or absent, label, split)
-
-
-def safely_named(members: Iterable[Member]) -> Iterator[Member]:
-    """Each member under a relative path that cannot climb. A repeated name gets `~` and its position."""
-    taken: set[int] = set()
-    for position, member in enumerate(members):
-        parts = [part for part in re.split(r"[/\\]", member.name) if part not in ("", ".", "..")]
-        name = "/".join(map(_fitted, parts[-_DEEPEST:])) or "unnamed"
-        while (identity := hash(kept_id(name))) in taken:
-            name = f"~{position}".join(posixpath.splitext(name))
-        taken.add(identity)
-        yield member._replace(name=name)
-
-
-def _fitted(part: str) -> str:
-    encoded = part.replace("\0", "_").encode(errors="backslashreplace")
-    return encoded[-_LONGEST_PART:].decode(errors="ignore")
-
-
-SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-
-_TEXT_FIELDS = (*LABEL_FIELDS, "split")
 _DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError)
-_LARGEST_SIDECAR = 1 << 20
+_LARGEST_SIDECAR = 1 << 24
 _LATEST_SECOND = 1 << 33
+_NO_PICTURES = (".txt", ".xml", ".npy", ".npz", ".pth", ".pyd", ".pkl", ".pickle")
 
 
 class _CheckedInfo(tarfile.TarInfo):
@@ -153,9 +87,9 @@ class _CheckedInfo(tarfile.TarInfo):
 
 @dataclass(frozen=True)
 class TarReader:
+    """A damaged file raises when the damage is reached, here and in the other readers."""
+
     path: str
-    images: tuple[str, ...] = ()
-    split: str = ""
 
     def _entries(self) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
         # Reading on past the end marks takes in archives that were joined with cat.
@@ -178,23 +112,21 @@ class TarReader:
             seconds = int(info.mtime) if 0 < info.mtime < _LATEST_SECOND else 0
             yield Member(info.name, _content(archive, info), mtime_ns=seconds * 10**9)
 
-    def labels(self) -> Generator[Member, None, None]:
-        for _, sample in itertools.groupby(self._entries(), lambda entry: _key_and_ending(entry[1])[0]):
-            names, fields = [], dict[str, object]()
-            # The last sample before any damage keeps its label. `photos` reports the damage.
-            with suppress(*_DAMAGE):
-                for archive, info in sample:
-                    names.append(info.name)
-                    fields |= _fields(archive, info)
-            label = next(filter(None, (label_text(fields.get(name)) for name in LABEL_FIELDS)), "")
-            for name in names:
-                yield Member(name, label=label, split=split_of(label_text(fields.get("split"))))
+    def names(self) -> Iterator[Member]:
+        return (Member(info.name) for _, info in self._entries())
 
-
-def _key_and_ending(info: tarfile.TarInfo) -> tuple[str, str]:
-    folder, base = posixpath.split(info.name)
-    stem, _, ending = base.partition(".")
-    return f"{folder}/{stem}", ending.lower()
+    def labels(self, meanings: Meanings) -> Iterator[Member]:
+        """The members, each photo with what its sidecars say, wherever in the file those lie."""
+        samples, names, damage = _Samples(self.path, meanings), [], None
+        try:
+            for archive, info in self._entries():
+                names.append(info.name)
+                samples.add(archive, info)
+        except _DAMAGE as error:
+            damage = error
+        yield from samples.members(names, is_whole=damage is None)
+        if damage:
+            raise damage
 
 
 def _read(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes:
@@ -217,18 +149,224 @@ def _content(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes | Outcome
     return Outcome("", SKIPPED, kind_of(base))
 
 
-def _fields(archive: tarfile.TarFile, info: tarfile.TarInfo) -> dict[str, object]:
-    """What a sidecar says of its sample."""
-    ending = _key_and_ending(info)[1].removesuffix(".txt")
-    if not info.isfile() or info.size > _LARGEST_SIDECAR:
-        return {}
-    if ending in _TEXT_FIELDS:
-        return {ending: _read(archive, info).decode("utf-8-sig", "backslashreplace")}
-    if ending == "json":
-        with suppress(ValueError, RecursionError):
-            if isinstance(described := json.loads(_read(archive, info)), dict):
-                return {name: described[name] for name in _TEXT_FIELDS if name in described}
-    return {}
+#: A sidecar's fields and their texts, or None if it cannot be read.
+_Said = tuple[tuple[str, str], ...] | None
+
+
+class _Samples:
+    """Pairs a tar's photos with their sidecars, by name.
+
+    WebDataset's key is a name up to its first dot. If a tar has `a.1.jpg` with `a.1.cls`, its keys hold dots.
+    """
+
+    def __init__(self, path: str, meanings: Meanings) -> None:
+        self._path = path
+        self._labels = [meanings.label_column] if meanings.label_column else _LABEL_FIELDS
+        self._chosen = meanings.split_column
+        #: By member, what each of that name says.
+        self._sidecars: dict[str, list[_Said]] = {}
+        self._is_photo = bytearray()
+        self._turns = Counter[tuple[str, str]]()
+        # Most samples say what others do, and one tuple serves them all.
+        self._shared = lru_cache(1 << 14)(lambda said: said)
+
+    def add(self, archive: tarfile.TarFile, info: tarfile.TarInfo) -> None:
+        name = _normal(info.name)
+        is_macs = posixpath.basename(name).startswith("._")
+        field = None if is_macs else self._key_and_field(name)[1]
+        is_other = name.lower().endswith(_NO_PICTURES) or not info.isfile()
+        self._is_photo.append(not (is_macs or field or is_other))
+        if not field:
+            return
+        if info.islnk() or info.issym():
+            # tar stores the second of two hard links as a link, and equal labels are often linked.
+            target = _normal(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname))
+            said = self._sidecars.get(target, [None])[-1]
+        else:
+            said = self._parse(field, _read(archive, info)) if info.size <= _LARGEST_SIDECAR else None
+        self._sidecars.setdefault(name, []).append(self._shared(said))
+
+    def _key_and_field(self, name: str) -> tuple[str, str | None]:
+        """A sidecar's name without its ending, and that ending. `a.cls.txt` is read as `a.cls`."""
+        key, _, ending = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
+        ending = ending.lower()
+        is_field = ending in ("json", *self._labels, self._chosen) or is_named_as_split(ending)
+        return key, ending if is_field and "/" not in ending and posixpath.basename(key) else None
+
+    def _parse(self, field: str, content: bytes) -> _Said:
+        try:
+            text = content.decode(json.detect_encoding(content), "backslashreplace")
+            values = json.loads(text or "{}") if field == "json" else {field: text}
+        except (ValueError, RecursionError):
+            return None
+        pairs = values.items() if isinstance(values, dict) else ()
+        texts = ((name.strip().lower(), _text(value)) for name, value in pairs)
+        return tuple((name, text if name in self._labels else text[:_LONGEST_FIELD]) for name, text in texts)
+
+    def members(self, names: Sequence[str], is_whole: bool) -> Iterator[Member]:
+        photos = Counter(
+            _normal(name) for name, is_photo in zip(names, self._is_photo, strict=False) if is_photo
+        )
+        sidecars_of = self._pair(photos)
+        sharing = Counter[str]()
+        for photo, sidecars in sidecars_of.items():
+            sharing.update(dict.fromkeys(sidecars, photos[photo]))
+        for name, is_photo in zip(names, self._is_photo, strict=False):
+            if not is_photo:
+                unclaimed = self._sidecars.get(_normal(name), []) * (
+                    is_whole and _normal(name) not in sharing
+                )
+                yield Member(
+                    name, is_stray=any(field in self._labels for said in unclaimed for field, _ in said or ())
+                )
+                continue
+            fields, photo = dict[str, str](), _normal(name)
+            for sidecar in sidecars_of.get(photo, ()):
+                said = self._said(sidecar, photo, photos[photo], sharing[sidecar])
+                fields |= {field: text for field, text in said if not fields.get(field)}
+            label = next(filter(None, [fields.pop(field, "") for field in self._labels]), "")
+            yield Member(name, label=label, fields=fields)
+
+    def _said(self, sidecar: str, photo: str, copies: int, sharing: int) -> tuple[tuple[str, str], ...]:
+        """Joined tars repeat their keys, and then the nth photo has the nth sidecar.
+
+        Args:
+            copies, sharing: How many photos have this one's name, and how many have this sidecar's key.
+        """
+        versions, turn, cure = self._sidecars[sidecar], 0, "or use --labels or --no-labels"
+        if versions[1:] and len(versions) in (copies, sharing):
+            counted = sidecar, photo * (len(versions) == copies)
+            turn = self._turns[counted]
+            self._turns[counted] += 1
+        elif copies > 1 or len(set(versions)) > 1:
+            raise DataError(
+                f"{self._path} holds {printable_name(photo)} and {printable_name(sidecar)} different numbers "
+                f"of times: give each sample a key of its own, {cure}"
+            )
+        if (said := versions[turn % len(versions)]) is None:
+            raise DataError(f"{self._path}: {printable_name(sidecar)} cannot be read: mend it, {cure}")
+        return said
+
+    def _pair(self, photos: Iterable[str]) -> dict[str, list[str]]:
+        """The sidecars of each photo that has any."""
+        keys = {name: self._key_and_field(name)[0] for name in self._sidecars}
+        dotted = {key for key in keys.values() if len(_keys_of(key)) > 1}
+        has_dots = bool(dotted) and any(key in dotted for photo in photos for key in _keys_of(photo))
+        by_key: dict[str, list[str]] = {}
+        for name, key in keys.items():
+            by_key.setdefault(key if has_dots else _keys_of(key)[-1], []).append(name)
+        owned = {key for photo in photos for key in _keys_of(photo)[:2]} if has_dots else set()
+        pairs = {}
+        for photo in photos:
+            own, shorter = (every := _keys_of(photo))[:2], [key for key in every[2:] if key not in owned]
+            found = [name for key in own for name in by_key.get(key, ())]
+            if found := found or next((by_key[key] for key in shorter if key in by_key), []):
+                pairs[photo] = found
+        return pairs
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath("/" + unicodedata.normalize("NFC", name).lstrip("/"))[1:]
+
+
+def _keys_of(name: str) -> list[str]:
+    """`name`, and what is left of it as each ending comes off, of eight at most."""
+    keys = [name]
+    while len(keys) <= 8 and (dot := keys[-1].rfind(".")) > name.rfind("/") + 1:
+        keys.append(name[:dot])
+    return keys
+
+
+@dataclass(frozen=True)
+class TableReader(ABC):
+    """What is common to the formats that have a schema, and that say how many rows a file has.
+
+    Attributes:
+        kinds: Each field's class, such as `Image` or `ClassLabel`, or `Value` for any other single value.
+        class_names: Those of each `ClassLabel` that has them.
+    """
+
+    path: str
+    rows: int
+    kinds: Mapping[str, str]
+    class_names: Mapping[str, Sequence[str]]
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The fields of pictures, the most usual name first. That one is read."""
+        images = [name for name, kind in self.kinds.items() if kind == "Image"]
+        return tuple(dict.fromkeys(name for name in (*_IMAGE_FIELDS, *images) if name in images))
+
+    @abstractmethod
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[Member, Mapping[str, object]]]:
+        """Each row, and its values of `fields`."""
+
+    def count(self) -> Iterable[int]:
+        return [self.rows]
+
+    def photos(self) -> Generator[Member, None, None]:
+        yield from (member for member, _ in self._read([]))
+
+    names = photos
+
+    def labels(self, meanings: Meanings) -> Iterator[Member]:
+        fields = [name for name, kind in self.kinds.items() if kind in ("Value", "ClassLabel")]
+        column = self._label_column(fields, meanings)
+        names = {name: _distinct(self.class_names.get(name, ())) for name in fields}
+        classes = set(names[column].values()) if column else set()
+        for member, row in self._read(fields):
+            texts = {name: _text(row.get(name)) for name in fields}
+            label = texts.pop(column or "", "")
+            if column and label in names[column] and label not in meanings.missing:
+                label = names[column][label]
+            elif classes and re.fullmatch("-[0-9]+", label):
+                label = "unlabelled"
+            elif classes and label.isdecimal() and label not in (*meanings.missing, *meanings.real):
+                raise DataError(
+                    f"{self.path} names {len(classes):,} classes, and has the label {label}: "
+                    "say what that is, with --missing-label or --real-label"
+                )
+            others = {
+                name.lower(): names[name].get(text, text)[:_LONGEST_FIELD] for name, text in texts.items()
+            }
+            yield member._replace(label=label, is_declared=label in classes, fields=others)
+
+    def _label_column(self, fields: Sequence[str], meanings: Meanings) -> str | None:
+        by_name = {name.lower(): name for name in fields}
+        if chosen := meanings.label_column:
+            if chosen not in by_name:
+                raise DataError(f"{self.path} has no column {chosen!r}: choose one of {', '.join(fields)}")
+            return by_name[chosen]
+        usual = [by_name[name] for name in _LABEL_FIELDS if name in by_name]
+        others = [
+            name
+            for name in fields
+            if self.kinds[name] == "ClassLabel"
+            and not (is_named_as_split(name.lower()) or name.lower() == meanings.split_column)
+            and not all(map(split_of, self.class_names.get(name) or [""]))
+        ]
+        if not usual and others[1:]:
+            raise DataError(f"{self.path} has classes in {', '.join(others)}: choose one with --label-column")
+        return next(iter(usual + others), None)
+
+
+def _distinct(names: Sequence[str]) -> dict[str, str]:
+    """The name of each class number. Two that share one, as ImageNet's cranes do, keep their numbers."""
+    texts = list(map(_text, names))
+    counts = Counter(texts)
+    return {
+        str(number): text if text and counts[text] == 1 else f"{text} (class {number})".strip()
+        for number, text in enumerate(texts)
+    }
+
+
+def _row_member(number: int, name: str | None, photo: bytes | None) -> Member:
+    """A table's row. One with no file name is called by its number."""
+    suffix = next((suffix for start, suffix in _SUFFIXES.items() if photo and photo.startswith(start)), "")
+    absent = Outcome(
+        "", FAILED, "the dataset holds no bytes for it: save the dataset with its images embedded"
+    )
+    return Member(name or f"{number:06}{suffix}", photo or absent)
 
 
 _BATCH_ROWS = 16
@@ -236,63 +374,66 @@ _BUFFER_BYTES = 1 << 20
 _BYTES = ("binary", "large_binary", "binary_view")
 
 
-@dataclass(frozen=True)
 class ParquetReader(TableReader):
-    has_splits: bool
-
     @classmethod
-    def open(cls, path: str) -> Self | None:
-        """None for a table with no pictures."""
+    def open(cls, path: str) -> Self:
         import pyarrow.parquet as pq
 
         with open(path, "rb") as stream, pq.ParquetFile(stream) as file:
             schema, rows = file.schema_arrow, file.metadata.num_rows
         described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        features = described.get("info", {}).get("features", {})
+        features = described.get("info", {}).get("features") or {}
         kinds = {field.name: _kind(field, features.get(field.name)) for field in schema}
-        images, label = choose_fields(kinds)
-        names = features[label].get("names") or () if label and kinds[label] == "ClassLabel" else ()
-        return cls(path, rows, images, label, tuple(names), "", "split" in kinds) if images else None
+        names = {
+            name: features[name].get("names") or () for name, kind in kinds.items() if kind == "ClassLabel"
+        }
+        return cls(path, rows, kinds, names)
 
-    def photos(self) -> Generator[Member, None, None]:
+    def named_as(self, other: TableReader) -> Self:
+        """With the class names of `other` where it has none, as when pandas has rewritten one file."""
+        lent = {name: names for name, names in other.class_names.items() if self.kinds.get(name) == "Value"}
+        kinds = {**self.kinds, **dict.fromkeys(lent, "ClassLabel")}
+        return replace(self, kinds=kinds, class_names={**self.class_names, **lent})
+
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[Member, Mapping[str, object]]]:
         import pyarrow.parquet as pq
 
-        columns = [name for name in (self.images[0], self.label, "split" * self.has_splits) if name]
+        column = self.images[0]
         with (
             open(self.path, "rb") as stream,
             pq.ParquetFile(
                 stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             ) as file,
         ):
-            batches = file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+            batches = file.iter_batches(_BATCH_ROWS, columns=[column, *fields], use_threads=False)
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                image = row[self.images[0]]
-                name, photo = (
-                    (image.get("path"), image["bytes"]) if isinstance(image, dict) else (None, image)
-                )
-                label = label_text(row.get(self.label), self.class_names)
-                yield row_member(number, name, photo, label, split_of(label_text(row.get("split"))))
-
-    labels = photos
+                image = row[column] if isinstance(row[column], dict) else {"bytes": row[column]}
+                yield _row_member(number, image.get("path"), image["bytes"]), row
 
 
-def _kind(field: Any, feature: object) -> str | None:
+def _kind(field: Any, feature: object) -> str:
     """Audio and video are stored as pictures are, and only the description tells them apart."""
-    described = feature.get("_type") if isinstance(feature, dict) else None
-    if str(field.type).startswith("struct"):
-        has_bytes = any(part.name == "bytes" and str(part.type) in _BYTES for part in field.type)
-        return (described or "Image") if has_bytes else None
-    return "Image" if str(field.type) in _BYTES and field.name.lower() in IMAGE_FIELDS else described
+    import pyarrow as pa
+
+    described, kind = feature.get("_type") if isinstance(feature, dict) else None, field.type
+    if pa.types.is_struct(kind):
+        has_bytes = any(part.name == "bytes" and str(part.type) in _BYTES for part in kind)
+        return (described or "Image") if has_bytes else ""
+    if str(kind) in _BYTES and field.name.lower() not in (*_LABEL_FIELDS, "split"):
+        return "Image" if field.name.lower() in _IMAGE_FIELDS else ""
+    return "" if pa.types.is_nested(kind) or pa.types.is_temporal(kind) else described or "Value"
 
 
-# TensorFlow's example.proto and feature.proto, without the lists of floats.
+# TensorFlow's example.proto and feature.proto.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
 message_type { name: "Numbers" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type { name: "Floats" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
 message_type {
   name: "Feature"
   field { name: "bytes_list" number: 1 type: TYPE_MESSAGE type_name: ".Bytes" }
+  field { name: "float_list" number: 2 type: TYPE_MESSAGE type_name: ".Floats" }
   field { name: "int64_list" number: 3 type: TYPE_MESSAGE type_name: ".Numbers" }
 }
 message_type {
@@ -309,30 +450,21 @@ message_type {
   field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" }
 }
 """
+_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_DAMAGED = Outcome("", FAILED, "its record fails its checksum: copy or prepare the dataset again")
 
 
 @cache
 def _example_class() -> Any:
+    """`tf.train.Example`, without TensorFlow."""
     from google.protobuf import descriptor_pb2, message_factory, text_format
 
-    return message_factory.GetMessages([text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())])[
-        "Example"
-    ]
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Example"]
 
 
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
-
-
-def first_values(record: bytes) -> dict[str, Any]:
-    """The first bytes or whole number of each feature that has one."""
-    return {
-        entry.key: values[0]
-        for entry in _example_class().FromString(record).features.feature
-        if (values := entry.value.bytes_list.value or entry.value.int64_list.value)
-    }
-
-
-def tfrecords(path: str) -> Iterator[bytes | None]:
+def _tfrecords(path: str) -> Iterator[bytes | None]:
     """Each record, or None for one that fails its checksum."""
     with open(path, "rb") as file:
         while length := file.read(_LENGTH_BYTES):
@@ -344,7 +476,7 @@ def tfrecords(path: str) -> Iterator[bytes | None]:
             yield record if file.read(_CHECKSUM_BYTES) == masked_checksum(record) else None
 
 
-def array_records(path: str) -> Iterator[bytes | None]:
+def _array_records(path: str) -> Iterator[bytes | None]:
     """Each record."""
     from array_record.python.array_record_module import ArrayRecordReader
 
@@ -358,36 +490,32 @@ def array_records(path: str) -> Iterator[bytes | None]:
         reader.close()
 
 
-_FORMATS = {"tfrecord": tfrecords, "array_record": array_records}
-_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_NAME_FIELDS = ("file_name", "filename", "image/filename", "image/file_name")
-_DAMAGED = Outcome("", FAILED, "its record fails its checksum: copy or prepare the dataset again")
+_FORMATS = {"tfrecord": _tfrecords, "array_record": _array_records}
 
 
 @dataclass(frozen=True)
 class TfdsReader(TableReader):
+    """`split` is the name that the description lists the file under."""
+
+    split: str
     file_format: str
 
-    def photos(self) -> Generator[Member, None, None]:
-        read = 0
-        for record in _FORMATS[self.file_format](self.path):
-            yield Member(f"record {read}", _DAMAGED) if record is None else self._member(read, record)
-            read += 1
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[Member, Mapping[str, object]]]:
+        read, column = 0, self.images[0]
+        for read, record in enumerate(_FORMATS[self.file_format](self.path), 1):
+            if record is None:
+                yield Member(f"record {read - 1}", _DAMAGED), {}
+                continue
+            row = {}
+            for entry in _example_class().FromString(record).features.feature:
+                lists = entry.value.bytes_list, entry.value.int64_list, entry.value.float_list
+                if len(values := [value for each in lists for value in each.value]) == 1:
+                    row[entry.key] = values[0]
+            name = next((row[field] for field in _NAME_FIELDS if field in row), "")
+            name = name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
+            yield _row_member(read - 1, name, row.get(column)), row
         if read != self.rows:
             raise ValueError(f"{INFO} gives it {self.rows:,} records")
-
-    labels = photos
-
-    def _member(self, number: int, record: bytes) -> Member:
-        values = first_values(record)
-        name = next((_text(values[field]) for field in _NAME_FIELDS if field in values), None)
-        label = values.get(self.label or "")
-        label = label_text(_text(label) if isinstance(label, bytes) else label, self.class_names)
-        return row_member(number, name, values.get(self.images[0]), label)
-
-
-def _text(value: bytes | int) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def tfds_readers(folder: Path) -> Iterator[TfdsReader]:
@@ -398,29 +526,29 @@ def tfds_readers(folder: Path) -> Iterator[TfdsReader]:
         json.loads((folder / INFO).read_bytes()),
         _kinds(json.loads((folder / FEATURES).read_bytes())),
     )
-    images, label = choose_fields(kinds)
-    if not images:
+    if "Image" not in kinds.values():
         return
     if (file_format := info.get("fileFormat") or "tfrecord") not in _FORMATS:
         raise EvitError(f"its records are {file_format!r}: prepare the dataset as tfrecord or array_record")
-    listed = folder / f"{str(label).replace('/', '.')}.labels.txt"
-    lines = listed.read_text("utf-8").split("\n") if listed.is_file() else []
-    names = tuple(filter(None, map(str.strip, lines)))
+    names = {
+        name: list(filter(None, map(str.strip, listed.read_text("utf-8").split("\n"))))
+        for name in kinds
+        if (listed := folder / f"{name.replace('/', '.')}.labels.txt").is_file()
+    }
     for split in info["splits"]:
         for index, rows in enumerate(lengths := split.get("shardLengths", [])):
             path = folder / _file_name(info["name"], split, file_format, index, len(lengths))
-            yield TfdsReader(
-                str(path), int(rows), images, label, names, split_within(split["name"]), file_format
-            )
+            yield TfdsReader(str(path), int(rows), kinds, names, split["name"], file_format)
 
 
 def _kinds(schema: dict[str, Any]) -> dict[str, str]:
     """The class of each feature, from any of the three ways in which TFDS has saved them."""
     content = schema.get("featuresDict") or schema["content"]
-    return {
+    classes = {
         name: (feature.get("pythonClassName") or feature["type"]).rpartition(".")[2]
         for name, feature in content.get("features", content).items()
     }
+    return {name: "Value" if kind in ("Text", "Tensor", "Scalar") else kind for name, kind in classes.items()}
 
 
 def _file_name(dataset: str, split: dict[str, Any], file_format: str, index: int, count: int) -> str:

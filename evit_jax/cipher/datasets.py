@@ -3,7 +3,8 @@
 import itertools
 import logging
 import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,23 +13,28 @@ from pathlib import Path
 from evit_base.text import printable, printable_name
 from evit_jax.cipher.dataset_formats import (
     INFO,
-    SUFFIXES,
+    TAR_SUFFIXES,
     Member,
     ParquetReader,
-    Reader,
+    TableReader,
     TarReader,
-    safely_named,
+    TfdsReader,
     tfds_readers,
 )
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.cipher.sources import Photo, Source, is_meant_as_photo, kind_of
+from evit_jax.cipher.stored import kept_id
 from evit_jax.errors import EvitError
-from input_pipeline.labels import split_of, split_within
+from input_pipeline.labels import Meanings
 from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
 
 _PARQUET = ".parquet"
+# A file system takes 255 bytes a name, and a record 4,096 a path.
+_LONGEST_PART, _DEEPEST = 200, 12
+
+Reader = TarReader | TableReader
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Dataset:
     def _photos(self, file: str, start: int, stop: int | None) -> Iterator[Photo | Outcome]:
         try:
             with _reading(), closing(self.readers[file].photos()) as members:
-                for member in itertools.islice(safely_named(members), start, stop):
+                for member in itertools.islice(_safely_named(members), start, stop):
                     name, content = f"{file}/{member.name}", member.content
                     if kind := self.source.passes_over(name):
                         yield Outcome(name, SKIPPED, kind)
@@ -75,22 +81,42 @@ class Dataset:
         except EvitError as error:
             yield Outcome(file, FAILED, str(error))
 
-    def labels(self) -> Iterator[tuple[str, Member]]:
-        """Each member, with its label and split, after the path of its file. `photos` reports any damage."""
-        for file, reader in self.readers.items():
-            split = reader.split or self._split_of(file)
-            with suppress(EvitError), _reading():
-                for member in safely_named(reader.labels()):
-                    if not self.source.passes_over(f"{file}/{member.name}"):
-                        yield file, Member(member.name, label=member.label, split=member.split or split)
+    def members(self, meanings: Meanings | None = None) -> Iterator[tuple[str, Member]]:
+        """Each member after the path of its file and, given `meanings`, with its label and other fields.
 
-    def _split_of(self, file: str) -> str:
-        """The innermost name decides. The source's own is the user's, so it must be a split and no more."""
-        splits = [
-            *map(split_within, reversed(file.split("/"))),
-            split_of(Path(self.source.root).resolve().name),
-        ]
-        return next(filter(None, splits), "")
+        It is `photos` that reports any damage.
+        """
+        for file, reader in self.readers.items():
+            with suppress(_Unreadable), _reading():
+                for member in _safely_named(reader.labels(meanings) if meanings else reader.names()):
+                    if not self.source.passes_over(f"{file}/{member.name}"):
+                        yield file, member
+
+    def split_names(self, file: str) -> list[str]:
+        """The names that may give a file's split: the one that TFDS lists it under, or those of its path."""
+        reader = self.readers[file]
+        return [reader.split] if isinstance(reader, TfdsReader) else file.split("/")
+
+
+class _Unreadable(EvitError):
+    """A file is damaged, or may not be read."""
+
+
+def _safely_named(members: Iterable[Member]) -> Iterator[Member]:
+    """Each member under a relative path that cannot climb. A repeated name gets `~` and its position."""
+    taken: set[int] = set()
+    for position, member in enumerate(members):
+        parts = [part for part in re.split(r"[/\\]", member.name) if part not in ("", ".", "..")]
+        name = "/".join(map(_fitted, parts[-_DEEPEST:])) or "unnamed"
+        while (identity := hash(kept_id(name))) in taken:
+            name = f"~{position}".join(posixpath.splitext(name))
+        taken.add(identity)
+        yield member._replace(name=name)
+
+
+def _fitted(part: str) -> str:
+    encoded = part.replace("\0", "_").encode(errors="backslashreplace")
+    return encoded[-_LONGEST_PART:].decode(errors="ignore")
 
 
 @contextmanager
@@ -102,9 +128,9 @@ def _reading() -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
-            raise EvitError(f"{error.strerror}: make it readable, and run again") from None
+            raise _Unreadable(f"{error.strerror}: make it readable, and run again") from None
         cause = printable(" ".join(str(error).split()))[:120]
-        raise EvitError(
+        raise _Unreadable(
             f"it is damaged or cut short ({cause}), and was not read to its end: copy it again"
         ) from None
 
@@ -112,7 +138,7 @@ def _reading() -> Iterator[None]:
 def is_dataset_file(name: str) -> bool:
     """Whether a file of this name would be read, in a folder with no photos."""
     base = posixpath.basename(name)
-    return not base.startswith("._") and (base == INFO or base.lower().endswith((*SUFFIXES, _PARQUET)))
+    return not base.startswith("._") and (base == INFO or base.lower().endswith((*TAR_SUFFIXES, _PARQUET)))
 
 
 def find_dataset(source: Source) -> Dataset | None:
@@ -141,9 +167,8 @@ def find_dataset(source: Source) -> Dataset | None:
         # A TFDS description names its files, be they excluded or not.
         readers = {file: reader for file, reader in readers.items() if not source.passes_over(file)}
     _warn_of_other_pictures(readers)
-    return Dataset(
-        source, dict(sorted(readers.items())), [other for other in others if other.name not in readers]
-    )
+    readers = _sharing_class_names(dict(sorted(readers.items())))
+    return Dataset(source, readers, [other for other in others if other.name not in readers])
 
 
 def _is_photo(tree: Source, name: str) -> bool:
@@ -163,7 +188,7 @@ def _open(tree: Source, name: str) -> Outcome:
         if base == INFO:
             readers += tfds_readers(path.parent)
         elif base.lower().endswith(_PARQUET):
-            readers += filter(None, [ParquetReader.open(str(path))])
+            readers += [table] if (table := ParquetReader.open(str(path))).images else []
         else:
             readers.append(TarReader(str(path)))
     if not readers:
@@ -173,8 +198,20 @@ def _open(tree: Source, name: str) -> Outcome:
     )
 
 
+def _sharing_class_names(readers: dict[str, Reader]) -> dict[str, Reader]:
+    """A Parquet file that names no classes takes the names of the first in its folder that does."""
+    tables = {file: reader for file, reader in readers.items() if isinstance(reader, ParquetReader)}
+    lenders = {
+        posixpath.dirname(file): table for file, table in reversed(tables.items()) if table.class_names
+    }
+    return readers | {
+        file: table.named_as(lenders.get(posixpath.dirname(file), table)) for file, table in tables.items()
+    }
+
+
 def _warn_of_other_pictures(readers: dict[str, Reader]) -> None:
-    for images in dict.fromkeys(reader.images for reader in readers.values() if reader.images[1:]):
+    tables = (reader for reader in readers.values() if isinstance(reader, TableReader))
+    for images in dict.fromkeys(table.images for table in tables if table.images[1:]):
         logger.warning(
             "warning: only the pictures in %s are read, and not those in %s",
             *(printable_name(images[0]), ", ".join(map(printable_name, images[1:]))),

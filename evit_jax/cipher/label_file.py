@@ -1,4 +1,4 @@
-"""Writes the cipher folder's labels.csv, which holds no name or word of the owner's, in flat memory."""
+"""A cipher folder's labels.csv, which holds no name or word of the owner's, and its classes' names."""
 
 import itertools
 import json
@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import sqlite3
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import lru_cache, partial
 from pathlib import Path
 
 from evit_base.atomic import atomic_file
+from evit_base.errors import DataError
 from evit_base.trash import Trash
+from evit_jax.cipher.dataset_formats import TableReader
 from evit_jax.cipher.datasets import find_dataset, is_dataset_file
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import OwnerKey, canonical
@@ -20,14 +21,17 @@ from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
-from input_pipeline.labels import Labels, read_table, split_of
-from input_pipeline.tables import open_table, write_rows
+from input_pipeline.labels import UNSAID, Labels, Meanings, lookalike_message, tidy, words_in
+from input_pipeline.tables import open_table, read_table, write_rows
+
+logger = logging.getLogger(__name__)
 
 #: A photo's path or id, and its cells by column.
 LabelRow = tuple[str, dict[str, str]]
 
 # The letter keeps a spreadsheet from reading a label as a number.
 _OPAQUE = re.compile(r"(c[0-9a-f]{16})?")
+_NUMBERS_TRIED = 25_000
 
 
 def opaque_label(key: OwnerKey, label: str) -> str:
@@ -55,30 +59,64 @@ def check_replaceable(job: Encryption) -> None:
         pass
 
 
-def write_label_file(job: Encryption, rows: Iterable[LabelRow], failed: Container[str]) -> None:
+def write_label_file(
+    job: Encryption, rows: Iterable[LabelRow], failed: Container[str], meanings: Meanings
+) -> None:
     """Writes a row for each of these photos that has a cipher file, unless that lacks its rendition.
 
     Rows from earlier runs stay.
     """
-    hide = lru_cache(4096)(partial(opaque_label, job.key))
+    hidden: dict[str, str] = {}
+
+    def hide(label: str) -> str:
+        return hidden.get(label) or hidden.setdefault(label, opaque_label(job.key, label))
+
     new = (
         (job.id_of(name), cells | {"label": hide(cells["label"])})
         for name, cells in rows
         if name not in failed
     )
-    columns = {"label": ""}
+    columns, classes = {"label": ""}, set()
     # A database with no name sorts on disk, and is gone once closed.
     with closing(sqlite3.connect("")) as table:
         table.execute("CREATE TABLE rows (file TEXT PRIMARY KEY, cells TEXT) WITHOUT ROWID")
         for file, cells in itertools.chain(new, read_label_rows(job.out)):
             if os.path.exists(f"{job.out}/{file}") and not job.unrendered.has(file):
                 added = table.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", (file, json.dumps(cells)))
-                columns |= dict.fromkeys(cells if added.rowcount else (), "")
+                if added.rowcount:
+                    columns |= dict.fromkeys(cells, "")
+                    classes.add(cells["label"])
+        joined = _earlier_spellings(job, hidden, classes - {"", *hidden.values()}, meanings)
         if table.total_changes:
             ordered = table.execute("SELECT file, cells FROM rows ORDER BY file")
-            lines = ([file, *(columns | json.loads(cells)).values()] for file, cells in ordered)
+            filled = ((file, *(columns | json.loads(cells)).values()) for file, cells in ordered)
+            lines = ([file, joined.get(label, label), *splits] for file, label, *splits in filled)
             with atomic_file(Path(job.out, LABELS)) as out:
                 write_rows(out, itertools.chain([["file", *columns]], lines))
+
+
+def _earlier_spellings(
+    job: Encryption, hidden: Mapping[str, str], earlier: Collection[str], meanings: Meanings
+) -> dict[str, str]:
+    """Those of the `earlier` runs' classes that this run's labels are to join, by those labels, all hidden.
+
+    A hash shows no likeness, so the usual other spellings are tried.
+    """
+    joined = {}
+    for label in filter(None, hidden) if earlier else ():
+        gaps = {re.sub("[ _-]", gap, label) for gap in " _-"}
+        others = {
+            case(text) for text in gaps for case in (str, str.lower, str.upper, str.title, str.capitalize)
+        }
+        if label.isdecimal():
+            others |= {f"{label}.0", *(label.lstrip("0").zfill(width) for width in range(1, 9))}
+        for other in sorted(others):
+            if (twin := opaque_label(job.key, other)) in earlier:
+                if tidy(other) == label or meanings.lookalikes == "merge":
+                    joined[hidden[label]] = twin
+                elif not meanings.lookalikes:
+                    raise EvitError(lookalike_message(f"{job.out} was labelled before", other, label))
+    return joined
 
 
 def trash_rows(job: Encryption, ids: Container[str], trash: Trash) -> None:
@@ -91,9 +129,6 @@ def trash_rows(job: Encryption, ids: Container[str], trash: Trash) -> None:
         trash.put(LABELS)
 
 
-NUMBERS_TRIED = 25_000
-
-
 def class_names(
     key: OwnerKey, classes: Iterable[str], table: Labels | None = None, known: Iterable[str] = ()
 ) -> dict[str, str]:
@@ -103,7 +138,7 @@ def class_names(
     if `table` is the label file of a cipher folder.
     """
     wanted = set(classes)
-    guesses = itertools.chain(known, _folders(key, table) if table else (), map(str, range(NUMBERS_TRIED)))
+    guesses = itertools.chain(known, _folders(key, table) if table else (), map(str, range(_NUMBERS_TRIED)))
     names: dict[str, str] = {}
     for guess in itertools.takewhile(lambda _: len(names) < len(wanted), guesses):
         if (label := opaque_label(key, guess)) in wanted:
@@ -112,25 +147,34 @@ def class_names(
 
 
 def read_names(path: str | Path) -> list[str]:
-    """A dataset's labels, the lines of a `.txt` file, or the `label` column of any other file."""
+    """What may be a class's name: in a dataset, in a label file, or in a `.txt` file with one a line."""
     if os.path.isdir(path) or is_dataset_file(os.fspath(path)):
         if not (dataset := find_dataset(Source.open(path))):
             raise EvitError(f"{path} is no dataset: give your label file, or a .txt with one name a line")
-        return list({member.label for _, member in dataset.labels()})
-    if Path(path).suffix.lower() != ".txt":
-        return read_table(path, ("label",))["label"]
-    return [line.strip() for line in Path(path).read_text("utf-8-sig", errors="replace").splitlines()]
+        tables = (reader for reader in dataset.readers.values() if isinstance(reader, TableReader))
+        names = {name for table in tables for listed in table.class_names.values() for name in listed}
+        # What was ambiguous when it was encrypted still has the names that it lists.
+        with suppress(DataError):
+            names.update(member.label for _, member in dataset.members(UNSAID))
+    elif Path(path).suffix.lower() == ".txt":
+        names = {line.strip() for line in Path(path).read_text("utf-8-sig", errors="replace").splitlines()}
+    else:
+        columns = read_table(path, [("label", "file")])
+        names = {cell for name, cells in columns.items() if name != "file" for cell in cells}
+    return sorted({*names, *map(tidy, names)})
 
 
 def _folders(key: OwnerKey, table: Labels) -> Iterator[str]:
     for file in dict(zip(table.labels, table.files, strict=True)).values():
         with suppress(EvitError, OSError):
             parts = read_record(Path(table.source).parent / file, key)[1].path.split("/")[:-1]
-            for kept in (parts, [part for part in parts if not split_of(part)]):
+            # A label leaves out its split's folders, and those such as `images`.
+            doubtful = [
+                at for at, (splits, others) in enumerate(map(words_in, parts)) if splits or not others
+            ][-6:]
+            for dropped in itertools.product(*((None, at) for at in doubtful)):
+                kept = [part for at, part in enumerate(parts) if at not in dropped]
                 yield from ("/".join(kept[start:]) for start in range(len(kept)))
-
-
-logger = logging.getLogger(__name__)
 
 
 def carry_labels(

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from evit_jax.cli.index_arguments import add_place_arguments
+from evit_jax.cli.label_arguments import add_meaning_arguments
 
 _EMBEDDINGS = ".npz, .parquet or .npy"
 
@@ -192,6 +193,7 @@ def _labels(parser: argparse.ArgumentParser, required: bool) -> None:
         help="identities, matched by its column file or id, or else in row order",
     )
     parser.add_argument("--identity-column", metavar="NAME", help="default: identity, or else label")
+    add_meaning_arguments(parser, splits=False, column=False)
     parser.add_argument("--seed", type=_seed, default=0, help="default: %(default)s")
 
 

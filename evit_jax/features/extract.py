@@ -30,7 +30,7 @@ from evit_jax.features.source import (
 from evit_jax.jpeg.folder import CipherFiles, label_files, photo_of
 from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
-from input_pipeline.labels import Labels, merge_labels, read_labels
+from input_pipeline.labels import LabelFile, Labels, read_labels
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Chunk, Shard, missing_shards
 from input_pipeline.tables import id_column
@@ -87,7 +87,7 @@ class Plan:
         return digest.hexdigest()
 
 
-def make_plan(cipher: Location, labels: Location | None, split_column: str | None) -> Plan:
+def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | None) -> Plan:
     """Lists `cipher` and matches its photos with `labels`, which default to those in the folder."""
     files, ids = list_files(cipher, keyless=True)
     photos: list[str] = []
@@ -103,6 +103,13 @@ def make_plan(cipher: Location, labels: Location | None, split_column: str | Non
     table = _own_labels(Path(cipher), split_column) if labels is None else read_labels(labels, split_column)
     if table is None:
         return Plan(files, photos, views, None, None)
+    if labels is None and table.split_is_ambiguous:
+        # No labels are needed to embed or index. With no split at all, the test photos would train.
+        logger.warning(
+            "%s has several splits (%s), so no photo is in any: to train, choose one with --split-column",
+            *(table.source, ", ".join(table.split_columns)),
+        )
+        return Plan(files, photos, views, None, np.full(len(photos), ""))
     chosen, splits = table.select(photos)
     _report_matches(table, photos, chosen, splits)
     return Plan(files, photos, views, chosen, splits)
@@ -114,15 +121,7 @@ def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
         if split_column:
             raise EvitError(f"{cipher} has no labels.csv to take {split_column} from: give one with --labels")
         return None
-    table = merge_labels([read_labels(file, split_column) for file in files])
-    if table.split_is_ambiguous:
-        # The user asked for no labels, and needs none to embed or index.
-        logger.warning(
-            "labels left out, because %s has several splits (%s): to train, choose one with --split-column",
-            *(table.source, ", ".join(table.split_columns)),
-        )
-        return None
-    return table
+    return read_labels(files[0], split_column)
 
 
 def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits: np.ndarray | None) -> None:
@@ -201,7 +200,7 @@ class Extracted:
 def extract(
     cipher: Location,
     out: Location,
-    labels: Location | None = None,
+    labels: LabelFile | None = None,
     split_column: str | None = None,
     shard: Shard | None = None,
     *,

@@ -10,8 +10,8 @@ import numpy as np
 from evit_base.errors import DataError
 from evit_jax.errors import EvitError
 from evit_jax.shield.vectors import Vectors
-from input_pipeline.labels import Labels, file_key, read_table, warn_of_lookalikes
-from input_pipeline.tables import text_column
+from input_pipeline.labels import UNSAID, Labels, Meanings, classes_of, file_key, without_missing
+from input_pipeline.tables import read_table, text_column
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,9 @@ class Annotations(NamedTuple):
     others: dict[str, np.ndarray]
 
 
-def read_annotations(path: str | Path, vectors: Vectors, identity_column: str | None = None) -> Annotations:
+def read_annotations(
+    path: str | Path, vectors: Vectors, identity_column: str | None = None, meanings: Meanings = UNSAID
+) -> Annotations:
     """Matches rows by the column `file` or `id`, or by another that holds the ids, or else in row order.
 
     Identities are in `identity_column`, by default `identity` or else `label`. A sealed index's photos
@@ -40,7 +42,8 @@ def read_annotations(path: str | Path, vectors: Vectors, identity_column: str | 
     id_column = id_column or _column_of_ids(path, columns, identity, vectors)
     if not (count := len(columns[identity])):
         raise EvitError(f"{path} has a header and no rows: add a row for each embedding")
-    warn_of_lookalikes(path, columns[identity])
+    classes = classes_of(columns[identity], lambda _: str(path), meanings)
+    columns[identity] = [classes[cell] for cell in columns[identity]]
     rows = _rows_by_id(path, columns, id_column, vectors) if id_column else None
     if rows is None:
         if count != len(vectors.ids):
@@ -55,7 +58,7 @@ def read_annotations(path: str | Path, vectors: Vectors, identity_column: str | 
         logger.warning(
             "%d of %d rows have no %s in %s, and are left out", unlabelled, len(rows), identity, path
         )
-    return Annotations(cells.pop(identity), cells)
+    return Annotations(cells.pop(identity), {name: without_missing(column) for name, column in cells.items()})
 
 
 def identity_groups(identities: np.ndarray) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ from evit_jax.evaluation.files import check_embeddings_output, write_embeddings
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.projection import load_projection, principal_projection
 from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors
+from input_pipeline.labels import UNSAID, Meanings
 
 DEFAULT_DIM = 64
 
@@ -20,6 +21,7 @@ def compress(
     projection: str | Path | None = None,
     dim: int | None = None,
     identity_column: str | None = None,
+    meanings: Meanings = UNSAID,
     seed: int = 0,
 ) -> Path:
     """Writes smaller embeddings to `out`, and returns the path of the projection that made them.
@@ -50,7 +52,7 @@ def compress(
             from evit_jax.shield.labels import identity_groups, read_annotations
             from evit_jax.shield.matryoshka import fit_projection
 
-            groups = identity_groups(read_annotations(labels, vectors, identity_column).identities)
+            groups = identity_groups(read_annotations(labels, vectors, identity_column, meanings).identities)
             fitted = fit_projection(vectors, groups, dim, seed)
         compressed = fitted.apply(vectors)
         fitted.save(path)

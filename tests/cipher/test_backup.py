@@ -17,7 +17,7 @@ from evit_jax.evaluation.embed import list_photos
 from evit_jax.jpeg.folder import cipher_ids
 from evit_jax.jpeg.formats import in_cache
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES, read_header
-from input_pipeline.labels import read_table
+from input_pipeline.tables import read_table
 
 UNDECODABLE = {
     "a/text.jpg": b"hello",

@@ -233,7 +233,7 @@ def test_other_labels_or_none_take_the_place_of_its_own(run, noise, tmp_path, ci
     run("encrypt", source, cipher, "--no-labels")
     assert not (cipher / "labels.csv").exists()
     for options, rows in [
-        ([], [("own", "gallery")]),
+        ([], [("own", "gallery"), ("", "validation")]),
         (["--labels", "folders"], [("cat", "train"), ("cat", "validation")]),
         (["--labels", tmp_path / "l.csv"], [("a", None), ("b", None)]),
     ]:
@@ -248,20 +248,6 @@ def test_a_folder_with_a_photo_is_no_dataset(run, published, noise, cipher, rest
     assert run("encrypt", published, cipher).status == 0
     assert restored() == contents(published)
     assert not (cipher / "labels.csv").exists()
-
-
-def test_folders_give_one_class_and_its_splits(run, folder_of, noise, cipher, labels_of):
-    expected = {
-        "train/cat/1.jpg": ("cat", "train"),
-        "val/cat/1.jpg": ("cat", "validation"),
-        "query/1/1.jpg": ("1", "query"),
-        "gallery/01/1.jpg": ("01", "gallery"),
-        "gallery/1.jpg": ("", "gallery"),
-        "extra/1.jpg": ("extra", ""),
-    }
-    err = run("encrypt", folder_of(dict.fromkeys(expected, noise[0])), cipher, "--labels", "folders").err
-    assert labels_of("cat", "1", "01", "extra") == expected
-    assert ("'01' and '1' look alike" in err, "those in extra, are in no split" in err) == (True, True)
 
 
 def test_labels_may_come_through_a_pipe(run, folder_of, noise, cipher, labels_of, piped):

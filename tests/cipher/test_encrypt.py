@@ -7,7 +7,7 @@ from evit_base.trash import Trash
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.folder import CHECKSUMS, cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
-from input_pipeline.labels import read_table
+from input_pipeline.tables import read_table
 
 
 def test_a_folder_as_people_keep_it(run, keyless, folder_of, jpegs, saved, make_photo, tmp_path, contents):

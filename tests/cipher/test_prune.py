@@ -12,7 +12,7 @@ from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.origins import carry_origins, read_origins, write_origin
 from evit_jax.cipher.stored import Unrendered, opaque_id
 from evit_jax.jpeg.folder import ORIGINS, cipher_ids, deletion_mark
-from input_pipeline.labels import read_table
+from input_pipeline.tables import read_table
 
 NAMES = ["a/1.jpg", "a/2.jpg", "b/3.jpg", "b/4.jpg"]
 

@@ -11,7 +11,7 @@ from evit_jax.evaluation.metrics import BASIC_SCORES, retrieval_scores
 from evit_jax.evaluation.report import map_rows, read_log
 from evit_jax.jpeg.folder import view_id
 from evit_jax.models.saved import save_model
-from input_pipeline.labels import write_table
+from input_pipeline.tables import write_table
 
 IDS = np.array([f"{row}.jpg" for row in range(40)])
 LABELS = np.array(["<script>alert(1)</script>", r"$\oops$", "_写真", "d"] * 10)

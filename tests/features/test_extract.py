@@ -150,7 +150,8 @@ def test_the_folder_s_own_labels_are_left_out_rather_than_guessed_at(evit, prist
     status, _, err = evit("extract", pristine, tmp_path / "f.npz")
     assert status == 0
     assert "several splits (one, two)" in err
-    assert open_features(tmp_path / "f.npz").catalogue.labels is None
+    catalogue = open_features(tmp_path / "f.npz").catalogue
+    assert (catalogue.labels, set(catalogue.splits)) == (None, {""})
 
 
 def test_unlabelled_photos_are_counted(evit, pristine, tmp_path):

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evit_base.errors import DataError
-from input_pipeline.labels import merge_labels, read_labels, read_table, write_table
+from input_pipeline.labels import Meanings, read_labels
+from input_pipeline.tables import read_table, write_table
 
 CLEAN = "file,label,split\ntrip/café.jpg,plage d'été,train\n猫/b.png,cat,test\nc.jpg,cat,validation\n"
 
@@ -91,31 +92,26 @@ def test_names_match_exactly_before_they_match_loosely(saved):
 
 
 @pytest.mark.parametrize(
-    "pair", [["Cat", "cat"], ["12", "12.0"], ["1", "01"], ["+1", "001.0"], ["id_7", "id 07"]]
+    "pair", [["Cat", "cat"], ["red fox", "red-fox"], ["1", "01"], ["+1", "001.0"], ["id_7", "id 07"]]
 )
-def test_labels_that_look_alike_are_pointed_out(pair, saved, caplog):
-    assert read_labels(saved("file,label\na,{}\nb,{}\n".format(*pair))).labels == pair
-    assert "look alike" in caplog.text
+def test_labels_that_look_alike_need_a_decision(pair, saved):
+    path = saved("file,label\na,{}\nb,{}\n".format(*pair))
+    with pytest.raises(DataError, match=r"line \d.*--lookalikes"):
+        read_labels(path)
+    assert len({*read_labels(path, meanings=Meanings(lookalikes="keep")).labels}) == 2
+    assert len({*read_labels(path, meanings=Meanings(lookalikes="merge")).labels}) == 1
 
 
-def test_labels_that_differ_are_not_pointed_out(saved, caplog):
-    labels = ["1", "10", "100", "-1", "1.1", "1.01", "1_1", "11", "0"]
-    read_labels(saved("file,label\n" + "".join(f"{label}.jpg,{label}\n" for label in labels)))
-    assert not caplog.text
+def test_labels_that_differ_stay_apart(saved):
+    labels = ["2", "10", "100", "1.000", "1.1", "1.01", "1_1", "11", "0"]
+    path = saved("file,label\n" + "".join(f"{label}.jpg,{label}\n" for label in labels))
+    assert read_labels(path).labels == labels
 
 
 def test_one_long_label_widens_no_other_row(saved):
     table = read_labels(saved("file,label\na," + "x" * 5000 + "\nb,cat\n"))
     labels, _ = table.select(["a", "c", *["b"] * 1000])
     assert (labels[:3].tolist(), labels.nbytes < 100_000) == (["x" * 5000, "", "cat"], True)
-
-
-def test_merged_files_share_their_classes(saved):
-    first = read_labels(saved("file,label,split\na,x,train\n", "first.csv"))
-    merged = merge_labels([first, read_labels(saved("file,label\nb,x\n"))])
-    assert (merged.files, merged.labels, merged.splits) == (["a", "b"], ["x", "x"], ["train", ""])
-    with pytest.raises(DataError, match="a has label 'x' and 'y'"):
-        merge_labels([first, read_labels(saved("file,label\na,y\n"))])
 
 
 def test_formulas_are_written_as_text():
@@ -152,32 +148,56 @@ def with_columns(saved, **columns):
         ({"is_training_image": ["TRUE", "FALSE", "TRUE"]}, "train test train"),
         ({"is_val": "100", "is_test": "010"}, "validation test train"),
         ({"isQuery": "ynn"}, "query gallery gallery"),
+        ({"is_test": ["1.0", "0.0", "", "NaN"]}, "test train - -"),
+        ({"is_test": "110", "is_query": "100"}, "query test train"),
+        ({"split": ["train", "NA", "", "#N/A"]}, "train - - -"),
+        ({"split": ["val", "test"], "fold": "01", "is_test": "10"}, "validation test"),
+        ({"part": ["train", "test"], "fold": "01"}, "train test"),
     ],
 )
-def test_splits_as_people_write_them(saved, caplog, columns, expected):
-    assert read_labels(with_columns(saved, **columns)).splits == expected.split()
-    assert "not read" not in caplog.text
+def test_splits_as_people_write_them(saved, columns, expected):
+    assert [split or "-" for split in read_labels(with_columns(saved, **columns)).splits] == expected.split()
 
 
 @pytest.mark.parametrize(
-    "columns",
+    ("name", "cells"),
     [
-        {"part": ["fit", "fit", "test"]},
-        {"part": ["query", "gallery", "galery"]},
-        {"fold": "012"},
-        {"is_valid": "010"},
-        {"is_val": "110", "is_test": "010"},
+        ("part", ["fit", "fit", "test"]),
+        ("part", ["a", "a", "held-out"]),
+        ("usage", ["Training", "Training", "PublicTest"]),
+        ("usage", ["OwnTrain", "OwnTrain", "PublicTest"]),
+        ("split", "001"),
+        ("split_2", ["0.0", "0.0", "1.0"]),
+        ("partition", "002"),
+        ("fold", "112"),
+        ("is_valid", ["False", "False", "True"]),
+        ("is_test", "002"),
     ],
 )
-def test_a_column_that_may_be_a_split_is_named(saved, caplog, columns):
-    assert read_labels(with_columns(saved, **columns, camera="abc")).splits is None
-    assert all(f"{name!r} is not read as a split" in caplog.text for name in columns)
-    assert "camera" not in caplog.text
+def test_a_column_that_may_be_a_split_is_refused_until_it_is_explained(saved, name, cells):
+    path = with_columns(saved, **{name: cells}, blurred="010")
+    with pytest.raises(DataError, match=rf"{name}.*--split-word"):
+        read_labels(path)
+    said = Meanings(splits={cells[0]: "train", cells[2]: "Test"})
+    assert read_labels(path, meanings=said).splits == ["train", "train", "test"]
+    assert read_labels(path, "none").splits is None
 
 
-def test_a_plain_split_stays_the_default_beside_other_kinds(saved, caplog):
+def test_other_columns_are_no_splits(saved):
+    columns = {"folder": "aabb", "note": ["test shot", "", "", ""], "test_score": "1234", "offset": "0101"}
+    assert read_labels(with_columns(saved, **columns)).splits is None
+
+
+def test_columns_that_disagree_need_a_choice(saved):
     path = with_columns(saved, part=["train", "test"], role=["query", "gallery"], is_test="10")
-    assert read_labels(path).splits == ["train", "test"]
-    assert "'role' is not read" in caplog.text
+    with pytest.raises(DataError, match="part, role, is_test"):
+        read_labels(path).select(["0.jpg"])
     assert read_labels(path, "role").splits == ["query", "gallery"]
     assert read_labels(path, "is_test").splits == ["test", "train"]
+    with pytest.raises(DataError, match=r"line 3.*test and validation"):
+        read_labels(with_columns(saved, is_val="11", is_test="01"))
+
+
+def test_labels_may_be_in_another_column(saved):
+    path = saved("file,label,Species\na,0,cat\nb,0,dog\n")
+    assert read_labels(path, meanings=Meanings(label_column="species")).labels == ["cat", "dog"]

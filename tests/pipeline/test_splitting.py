@@ -3,9 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from evit_jax.cipher.labelling import FolderLayout
-from input_pipeline.labels import read_labels, read_table
+from input_pipeline.labels import read_labels
 from input_pipeline.splitting import split_labels
+from input_pipeline.tables import read_table
 
 ROWS = [f"{number}.jpg,class{number % 10},'=note" for number in range(200)]
 
@@ -95,22 +95,25 @@ def test_corel_s_splits_are_the_published_ones(evit, shared_data, out):
     assert out.read_bytes() == (shared_data("corel10k") / "splits.csv").read_bytes()
 
 
-@pytest.mark.parametrize(
-    "expected",
-    [
-        {"pets/Train/cat": ("pets/cat", "train"), "pets/valid/cat": ("pets/cat", "validation")},
-        {"cat/train": ("cat", "train"), "cat/test": ("cat", "test")},
-        {"train/train": ("train", "train"), "train/car": ("car", "train"), "test": ("", "test")},
-        {"train/cat": ("cat", "train")},
-    ],
-)
-def test_folders_that_are_splits(expected):
-    assert {folder: FolderLayout(expected).meaning(folder) for folder in expected} == expected
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_all_else_stays_as_it_was_written(evit, labels, out, encoding):
+    lines = [
+        ("Survey, 2026", ""),
+        (";File;LABEL;Höhe (m);Note", ";Fold 1"),
+        ('0;a\\1.jpg;1.0;-7,50;"two\nlines; =A1"', ";{}"),
+        (";;;;", ""),
+        ("1; a\\2.jpg ;1;+03", ";;{}"),
+        ("2;b.jpg;NaN;;@home", ";"),
+    ]
+    labels.write_bytes("".join(f"{line}\r\n" for line, _ in lines).encode(encoding))
+    for _ in range(2):
+        assert evit("split", labels, out, "--column", "Fold 1", "--test", "0.5").status == 0
+    splits = read_labels(out).splits
+    assert sorted(splits) == ["", "test", "train"]
+    assert out.read_bytes() == "".join(f"{a}{b}\r\n" for a, b in lines).format(*splits).encode(encoding)
 
 
-@pytest.mark.parametrize(
-    "folders",
-    [["train", "car"], ["train/steam", "car/red"], ["gallery/2024"], ["train", "test"], ["a/test/x", "b/y"]],
-)
-def test_folders_that_only_share_a_split_s_name(folders):
-    assert [FolderLayout(folders).meaning(folder) for folder in folders] == [(name, "") for name in folders]
+def test_a_seed_gives_the_split_that_it_always_has(labels, out):
+    labels.write_text("file,label\n" + "".join(f"{number},{number}.0\n" for number in range(10)))
+    split_labels(labels, out, by="classes")
+    assert [row for row, split in enumerate(read_labels(out).splits) if split == "test"] == [6, 8, 9]

@@ -9,6 +9,8 @@ import json
 import logging
 import sys
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, meanings_in
+
 logger = logging.getLogger(__name__)
 
 
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--out", default="audit.html", metavar="PAGE", help="default: audit.html")
     parser.add_argument("--json", action="store_true", help="also print every figure as JSON")
     parser.add_argument("--labels", metavar="CSV|folders", help="default: each photo's subfolder")
+    add_meaning_arguments(parser)
     parser.add_argument("--limit", type=int, metavar="N", help="the most photos to take (default: 2000)")
     parser.add_argument("--exclude", action="append", metavar="GLOB", help="as for evit encrypt")
     parser.add_argument("--quality", type=int, help="as for evit encrypt")
@@ -33,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     check_page_path(args.out)
     names = ("labels", "limit", "quality", "steps", "puzzles", "seed", "exclude")
     result = audit(
-        args.photos, **{name: value for name in names if (value := getattr(args, name)) is not None}
+        args.photos,
+        meanings=meanings_in(args),
+        **{name: value for name in names if (value := getattr(args, name)) is not None},
     )
     write_audit_page(result, args.out)
     if args.json:

@@ -5,6 +5,8 @@ import json
 import logging
 from functools import partial
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, labels_in
+
 logger = logging.getLogger(__name__)
 
 
@@ -34,6 +36,7 @@ def _add_heads(parser: argparse.ArgumentParser) -> None:
 
 def _add_labels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--labels", metavar="CSV", help="columns file (the id) and label, and any splits")
+    add_meaning_arguments(parser)
     parser.add_argument("--split-column", metavar="NAME", help="the column of train, validation and test")
 
 
@@ -89,7 +92,7 @@ def _features(args: argparse.Namespace) -> None:
     """Convert the baseline's .npy features to ours, or ours to the baseline's."""
     from evit_jax.baseline.features import convert_features
 
-    count = convert_features(args.source, args.out, args.labels, args.split_column, args.layout)
+    count = convert_features(args.source, args.out, labels_in(args), args.split_column, args.layout)
     logger.info("wrote the features of %d images to %s", count, args.out)
 
 
@@ -109,7 +112,7 @@ def _extract(args: argparse.Namespace) -> int:
     from evit_jax.baseline.extract import extract_features
 
     report = extract_features(
-        args.photos, args.out, args.labels, args.split_column, args.seed, args.jobs, exclude=args.exclude
+        args.photos, args.out, labels_in(args), args.split_column, args.seed, args.jobs, exclude=args.exclude
     )
     logger.info("wrote the features of %d images to %s: %s", report.done.total(), args.out, report.summary())
     return int(not report.ok)
@@ -125,7 +128,7 @@ def _pixels(args: argparse.Namespace) -> int:
     """Store the cipher files' decoded pixels in place of features, for Table 7."""
     from evit_jax.baseline.extract import extract_pixels
 
-    count, failed = extract_pixels(args.cipher, args.out, args.labels, args.split_column)
+    count, failed = extract_pixels(args.cipher, args.out, labels_in(args), args.split_column)
     logger.info("wrote the pixels of %d images to %s", count, args.out)
     return int(failed > 0)
 

@@ -8,6 +8,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, meanings_in
 from evit_jax.jpeg.header import ALL_SCHEMES
 
 
@@ -39,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--labels", metavar="CSV|folders", help="write OUT/labels.csv from a CSV file, or from folder names"
     )
     labels("--no-labels", action="store_true", help="leave a dataset's own labels and splits out")
+    add("--split-column", metavar="NAME", help="the one split to keep, or none (default: all that are found)")
+    add_meaning_arguments(parser)
     add("--views", metavar="N", type=int, default=0, help="add N altered, keyless copies of each photo")
     add("--shard", metavar="I/N", help="do only part I (from 0) of N; all parts write to the same OUT")
     add(
@@ -85,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
         shard=shard,
         workers=workers,
         own_labels=not args.no_labels,
+        meanings=meanings_in(args),
         exclude=args.exclude,
         all_files=args.all_files,
         prune=args.prune,

@@ -11,6 +11,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, labels_in
+
 if TYPE_CHECKING:
     from evit_jax.evaluation.evaluate import Run
     from input_pipeline.labels import Labels
@@ -28,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", metavar="FEATURES", help="what a workdir's model embeds (default: what it was trained on)")
     add("--split-column", metavar="NAME", help="needed if the CSV has several")
+    add_meaning_arguments(parser)
     add(
         "--split",
         choices=("test", "validation", "train", "query"),
@@ -58,7 +61,6 @@ def run(args: argparse.Namespace) -> None:
     from evit_jax.errors import EvitError
     from evit_jax.evaluation.evaluate import load_runs
     from evit_jax.evaluation.summary import score_table, summarise
-    from input_pipeline.labels import read_labels
 
     if args.workdir and not args.report:
         raise EvitError("--workdir only adds training curves to a report: give --report FILE too")
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
         raise EvitError(f"--queries is {args.queries}: give 1 or more")
     if args.report:
         check_page(args.report, [*args.embeddings, *filter(None, [args.labels, args.names, args.key])])
-    table = read_labels(args.labels, args.split_column) if args.labels else None
+    table = labels_in(args)
     runs = load_runs(
         args.embeddings,
         table,

@@ -6,6 +6,8 @@ OUT becomes a TFDS dataset of ArrayRecord shards, or one file if it ends in .npz
 import argparse
 import logging
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, labels_in
+
 logger = logging.getLogger(__name__)
 
 
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split-column", metavar="NAME", help="the split to keep, if the labels have several"
     )
+    add_meaning_arguments(parser)
     parser.add_argument("--shard", metavar="I/N", help="do part I of N, from 0; give every part the same OUT")
     parser.add_argument(
         "--compress",
@@ -31,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     shard = None if args.shard is None else Shard.parse(args.shard)
     done = extract(
-        args.cipher, args.out, args.labels, args.split_column, shard, fork=True, compress=args.compress
+        args.cipher, args.out, labels_in(args), args.split_column, shard, fork=True, compress=args.compress
     )
     logger.info(
         "extracted %d photos%s to %s%s%s",

@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
     from evit_base.workers import Workers
     from evit_jax.cipher.catalogue import list_photos
     from evit_jax.cipher.keys import load_key
-    from input_pipeline.labels import write_table
+    from input_pipeline.tables import write_table
 
     paths, report = list_photos(args.cipher, load_key(args.key), Workers(processes=True))
     if paths or report.ok:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from evit_jax.cipher.catalogue import share_images
     from evit_jax.cipher.keys import check_new, load_owner_key, save_key
     from evit_jax.cipher.report import counted
-    from input_pipeline.labels import read_table
+    from input_pipeline.tables import read_table
 
     check_new(args.out)
     table = read_table(args.table, [_COLUMNS]) if args.table else {}

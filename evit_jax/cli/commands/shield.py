@@ -8,6 +8,7 @@ import json
 import logging
 from typing import Any
 
+from evit_jax.cli.label_arguments import meanings_in
 from evit_jax.cli.shield_arguments import add_steps
 from evit_jax.cli.shield_search import embeddings_of, is_index, search, show
 from evit_jax.errors import EvitError, require_extra
@@ -30,7 +31,7 @@ def _compress(args: argparse.Namespace) -> None:
 
     options = _given(args, "labels", "projection", "dim", "identity_column", "seed")
     _check_plain(args)
-    projection = compress(embeddings_of(args), args.out, **options)
+    projection = compress(embeddings_of(args), args.out, meanings=meanings_in(args), **options)
     logger.info("wrote %s; compress queries alike with --projection %s", args.out, projection)
 
 
@@ -113,7 +114,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     names = ("identity_column", "attributes", "dim", "window", "coefficient_range", "epsilon", "rows", "seed")
     settings = Settings(sweeps=not args.no_sweeps, **_given(args, *names, "encrypted_queries"))
     check_report(args.out)
-    results = evaluate(embeddings_of(args), args.labels, settings)
+    results = evaluate(embeddings_of(args), args.labels, settings, meanings_in(args))
     page = write_report(results, args.out)
     print(json.dumps(results) if args.json else summary(results))
     logger.info("the tables and plots are in %s", page)

@@ -6,6 +6,7 @@ Give OUT to evit encrypt --labels.
 import argparse
 import logging
 
+from evit_jax.cli.label_arguments import add_meaning_arguments, meanings_in
 from evit_jax.errors import EvitError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="N", type=int, help="another seed gives another split (default: 0)")
     add("--column", metavar="NAME", help="the new column's name (default: split)")
     add("--corel10k", action="store_true", help="write Corel10K's labels, split_a and split_b")
+    add_meaning_arguments(parser, splits=False)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         split_corel10k(args.src, args.out)
         logger.info("wrote Corel10K's labels, split_a and split_b to %s", args.out)
         return
-    counts = split_labels(args.src, args.out, **settings)
+    counts = split_labels(args.src, args.out, meanings=meanings_in(args), **settings)
     parts = [
         f"{counts[split]:,} {split or 'unlabelled, in no split'}" for split in (*SPLITS, "") if counts[split]
     ]

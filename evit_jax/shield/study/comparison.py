@@ -21,6 +21,7 @@ from evit_jax.shield.study.settings import Settings
 from evit_jax.shield.study.trials import Result, Rows, Trials
 from evit_jax.shield.transforms import DEFAULT_DIM
 from evit_jax.shield.vectors import Vectors, load_vectors
+from input_pipeline.labels import UNSAID, Meanings
 
 FORMAT_VERSION = 1
 RECOMMENDED = "Compressed + CKKS"
@@ -31,7 +32,10 @@ EPSILONS = (0.1, 1, 10, 100, 1000, 10_000)
 
 
 def evaluate(
-    embeddings: str | Path | Vectors, labels: str | Path, settings: Settings | None = None
+    embeddings: str | Path | Vectors,
+    labels: str | Path,
+    settings: Settings | None = None,
+    meanings: Meanings = UNSAID,
 ) -> dict[str, Any]:
     """Compares the protections. The result is plain JSON data, which `write_report` shows.
 
@@ -39,7 +43,7 @@ def evaluate(
     """
     settings, vectors = settings or Settings(), load_vectors(embeddings)
     population = draw_population(
-        vectors, read_annotations(labels, vectors, settings.identity_column), settings
+        vectors, read_annotations(labels, vectors, settings.identity_column, meanings), settings
     )
     trials = Trials(population, settings.seed)
     dim = min(DEFAULT_DIM, vectors.dim) if settings.dim is None else settings.dim

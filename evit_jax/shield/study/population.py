@@ -11,6 +11,7 @@ from evit_jax.errors import EvitError
 from evit_jax.shield.labels import Annotations, identity_groups
 from evit_jax.shield.study.settings import Settings
 from evit_jax.shield.vectors import Vectors, normalise
+from input_pipeline.labels import split_of
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +91,7 @@ def _thin(groups: list[np.ndarray], most: int, generator: np.random.Generator) -
 def _attribute_columns(annotations: Annotations, names: Sequence[str] | None) -> dict[str, np.ndarray]:
     columns = annotations.others
     if names is None:
-        splits = {"", "train", "validation", "test", "query", "gallery"}
-        return {name: cells for name, cells in columns.items() if not set(np.char.lower(cells)) <= splits}
+        return {name: cells for name, cells in columns.items() if not all(map(split_of, set(cells) - {""}))}
     for name in names:
         if name.lower() not in columns:
             raise EvitError(
@@ -103,7 +103,6 @@ def _attribute_columns(annotations: Annotations, names: Sequence[str] | None) ->
 def _classes(cells: np.ndarray, fit: slice) -> np.ndarray:
     """Letter case makes no difference. Many different numbers, such as ages, are cut at their quartiles."""
     cells = np.char.lower(cells)
-    cells[np.isin(cells, ("na", "n/a", "nan", "null", "#n/a"))] = ""
     if len(set(cells)) <= MOST_CLASSES:
         return cells
     try:

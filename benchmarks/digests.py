@@ -28,7 +28,8 @@ from PIL import Image
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import generate_key
 from evit_jax.client.push import push
-from evit_jax.search import arrival, sockets
+from evit_jax.search import index as index_module
+from evit_jax.search import web
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
 
@@ -40,8 +41,8 @@ NO_DIGEST = SimpleNamespace(sha256=lambda: SimpleNamespace(update=lambda _: None
 
 @contextmanager
 def connected(index: Index) -> Iterator[HTTPConnection]:
-    server = uvicorn.Server(sockets.configured(create_app(index)))
-    with sockets.bind("127.0.0.1", 0, "port") as listener:
+    server = uvicorn.Server(web.configured(create_app(index)))
+    with web.bind("127.0.0.1", 0, "port") as listener:
         listener.listen()
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
@@ -92,7 +93,7 @@ def main() -> None:
             file = encrypt_bytes(photo.getvalue() + os.urandom(size), key, scheme="shuffled")
             times: dict[tuple[str, bool], list[float]] = {}
             for digests in [True, False] * args.rounds:
-                with nullcontext() if digests else patch.object(arrival, "hashlib", NO_DIGEST):
+                with nullcontext() if digests else patch.object(index_module, "hashlib", NO_DIGEST):
                     times.setdefault(("upload", digests), []).append(timed(connection, "PUT", file))
                 times.setdefault(("download", digests), []).append(timed(connection, "GET"))
             for job in ("upload", "download"):

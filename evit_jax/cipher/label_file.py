@@ -183,15 +183,16 @@ def carry_labels(
     old_key: OwnerKey,
     new_key: OwnerKey,
     new_ids: Mapping[str, str],
-    known: Iterable[str] = (),
+    known: Iterable[str],
+    table_folder: Path,
 ) -> bool:
-    """Returns whether the old folder has a labels.csv of ours, which the new one's now stands for.
+    """Returns whether `table_folder` has a labels.csv of ours, which the new one's now stands for.
 
     A label is a keyed hash, so its name must be guessed, from `known` and as `class_names` does. Failing
     that, the old label serves as the name until a later call finds the true one.
     """
     try:
-        old = dict(read_label_rows(old_folder))
+        old = dict(read_label_rows(table_folder))
     except (EvitError, OSError):
         logger.warning(
             "warning: %s is not as evit encrypt wrote it, so it is not carried", old_folder / LABELS

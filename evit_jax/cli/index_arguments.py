@@ -26,7 +26,7 @@ def add_place_arguments(parser: argparse.ArgumentParser) -> None:
 
 def place_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `open_sealed`."""
-    from evit_jax.search.tokens import client_token
+    from evit_jax.search.protocol import client_token
 
     return {"token": client_token(args.token_file), "ca_file": args.ca_file, "new_index": args.new_index}
 

@@ -16,6 +16,6 @@ def add_transfer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_options(args: argparse.Namespace) -> dict[str, Any]:
-    from evit_jax.search.tokens import client_token
+    from evit_jax.search.protocol import client_token
 
     return {"token": client_token(args.token_file), "ca_file": args.ca_file}

@@ -1,28 +1,32 @@
-"""HTTP requests to a server whose answers are not trusted."""
+"""HTTP requests to a server, and the files that it stores. No answer is used before it is checked."""
 
 import io
 import json
 import logging
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar, get_type_hints
 from urllib.parse import quote
 
 import httpx
 
 from evit_base.text import printable
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import check_id
+from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.search.protocol import API_VERSION, is_loopback
+from evit_jax.search.protocol import API_VERSION, MAX_BATCH, FileState, Trashed, is_loopback
+from evit_jax.search.store import FileStore
 
 logger = logging.getLogger(__name__)
 
 _PASSING_TROUBLE = {408, 429, 500, 502, 503, 504}
 _LONGEST_PAUSE = 8.0
 _MAX_ERROR_BYTES = 1 << 16
+_PAGE_BYTES = 2 * MAX_BATCH * (2 * MAX_ID_BYTES + 128)
+_Row = TypeVar("_Row", FileState, Trashed)
 
 
 class ServerError(EvitError):
@@ -170,11 +174,108 @@ class Connection:
         )
 
 
+class RemoteStore:
+    """The cipher files behind `evit serve`, and its trash. Safe from several threads.
+
+    Attributes:
+        id: Stands for this store whatever its address.
+        unerased: How many files that were to be erased could only be moved to the trash.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.url, self.info = connection, connection.url, connection.info()
+        if not self.info.get("records_deletions"):
+            raise EvitError(f"{self.url} runs an earlier release, which forgets deletions: upgrade it")
+        self.id, self.unerased = str(self.info.get("store") or self.url), 0
+
+    def files(self) -> Iterator[FileState]:
+        """Every file and recorded deletion, in the order of their ids."""
+        return self._listing("/files", FileState, deleted=True)
+
+    def trashed(self) -> Iterator[Trashed]:
+        return self._listing("/trash", Trashed)
+
+    def check_files(self, digests: Mapping[str, str], *, read: bool, deleted: bool) -> list[FileState]:
+        """`Index.check_files`, for at most `MAX_BATCH` ids. Ids that were not asked about are dropped."""
+        body, params = json.dumps(digests, ensure_ascii=False).encode(), {"read": read, "deleted": deleted}
+        answer = self.connection.json("POST", "/check", content=body, params=params, limit=_PAGE_BYTES)
+        return [state for state in self._rows(answer, FileState) if state.id in digests]
+
+    def put_file(self, image_id: str, path: Path, *, replaces: str, sha256: str, trash: bool) -> None:
+        """Sends a file, unless the server's is no longer at the version `replaces`, which is "" for none."""
+        if (size := path.stat().st_size) > (limit := self.info["max_body"]):
+            raise EvitError(f"{size:,} bytes is over the server's limit of {limit:,}: raise its --max-body")
+        params = {"replaces": replaces, "sha256": sha256, "trash": trash}
+        with path.open("rb") as file:
+            self.connection.request("PUT", image_route(image_id), content=file, params=params)
+        if not trash:
+            self._finish_erasing(image_id, replaces)
+
+    def delete(self, image_id: str, version: str, deletion: str, *, trash: bool) -> None:
+        """`Index.delete`, for one id."""
+        try:
+            params = {"version": version, "deletion": deletion, "trash": trash}
+            self.connection.request("DELETE", image_route(image_id), params=params)
+        except ServerError as error:
+            # A request whose answer was lost has been sent again.
+            if error.status != 404:
+                raise
+        if not trash:
+            self._finish_erasing(image_id, version)
+
+    def _finish_erasing(self, image_id: str, version: str) -> None:
+        """A server with no token erases nothing. It names its folder, for a user who may write there."""
+        if folder := self.info.get("folder"):
+            with suppress(EvitError, OSError), FileStore(Path(str(folder))) as store:
+                if store.store_id == self.id:
+                    store.empty_trash((image_id, version))
+                    return
+            self.unerased += 1
+
+    def download(self, item: FileState | Trashed, target: str) -> None:
+        """Writes what the server gives as that file. Only decrypting it shows whether it is."""
+        route = f"/trash/{quote(item.name)}" if isinstance(item, Trashed) else image_route(item.id)
+        try:
+            with open(target, "wb") as file:
+                self.connection.request("GET", route, limit=MAX_CIPHER_BYTES, into=file)
+        except OSError as error:
+            error.filename = str(Path(target).parent)
+            raise
+
+    def empty_trash(self) -> int:
+        match self.connection.json("DELETE", "/trash"):
+            case {"files": int(count)}:
+                return count
+        raise self.connection.nonsense("it does not say how many files went")
+
+    def _listing(self, route: str, kind: type[_Row], **params: Any) -> Iterator[_Row]:
+        after = ""
+        while page := self.connection.json("GET", route, params=params | {"after": after}, limit=_PAGE_BYTES):
+            for row in self._rows(page, kind):
+                if row[0] <= after:
+                    raise self.connection.nonsense("its list is out of order")
+                after = row[0]
+                yield row
+
+    def _rows(self, answer: Any, kind: type[_Row]) -> list[_Row]:
+        types = get_type_hints(kind)
+        with suppress(TypeError, KeyError, EvitError):
+            rows = [kind(*(fields[name] for name in types)) for fields in answer]
+            for row in rows:
+                check_id(row[0]), check_id(row.id)
+            if all(isinstance(*pair) for row in rows for pair in zip(row, types.values(), strict=True)):
+                return rows
+        raise self.connection.nonsense("it is not a list of files")
+
+
 def image_route(image_id: str) -> str:
     return f"/images/{quote(check_id(image_id))}"
 
 
-def check_transfer(jobs: int, retries: int) -> None:
+def check_transfer(jobs: int, retries: int, delete: bool, yes: bool) -> None:
+    """Refuses wrong options of `push` and `pull`."""
+    if yes and not delete:
+        raise EvitError("--yes only confirms --delete: give both, or neither")
     if not 1 <= jobs <= 64 or retries < 0:
         raise EvitError("give --jobs from 1 to 64, and --retries of 0 or more")
 

@@ -6,34 +6,43 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.atomic import publish, stage, writing_into
+from evit_base.atomic import publish, replace, stage, writing_into
 from evit_base.text import printable
 from evit_base.trash import TRASH, Trash
+from evit_base.versions import Verdict
 from evit_base.workers import read_ahead
-from evit_jax.client.connection import Connection, ServerError, check_transfer
-from evit_jax.client.history import History
-from evit_jax.client.reconcile import Copy, Step, pull_step, sha256_of
-from evit_jax.client.sealed.transfer import Download
-from evit_jax.client.store import RemoteStore, concerns_one_file
-from evit_jax.client.successors import successors
+from evit_jax.cipher.keys import OwnerKey
+from evit_jax.cipher.stored import decrypt_file, read_record, sync_labels
+from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
+from evit_jax.client.sealed.transfer import Download, check_restore
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, PASSED_OVER, VIEWS, server_folder
-from evit_jax.search.bad_files import BadFiles
+from evit_jax.jpeg.folder import (
+    LABELS,
+    PASSED_OVER,
+    SEALED_LABELS,
+    VIEWS,
+    CipherFiles,
+    deletion_mark,
+    server_folder,
+    sha256_of,
+)
+from evit_jax.jpeg.header import Header
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import ConflictError, FileState, peek, version_of
+from evit_jax.search.sync import BadFiles, Folder, Ours, Step, attempt, conflict, is_same
 
 logger = logging.getLogger(__name__)
 
+_SERVER = "the server"
 _REMARKS = {
-    Step.RETURN: "had gone from this folder, and is here again",
-    Step.REPAIR: f"our copy had changed, so the server's has replaced it, and ours is in {TRASH}",
-    Step.UPDATE: f"the server's has replaced ours, which is in {TRASH}",
-    Step.DISPLACE: f"the server's has replaced ours, which is in {TRASH}",
+    Step.REPAIRED: f"our copy was damaged, so the server's has replaced it, and ours is in {TRASH}",
+    Step.REPLACED: "the server's version has replaced ours",
+    Step.DELETED: f"deleted on the server, so ours is now in {TRASH}",
 }
 
 
@@ -44,10 +53,12 @@ class PullReport:
     Attributes:
         replaced: Those of `fetched` that took the place of another file, which is in the folder's trash.
         repaired: Those of `fetched` that took the place of a damaged copy.
-        ahead: Those of `present` that have changed here, and are still to be pushed.
+        ahead: Those of `present` that have changed or been deleted here, and are still to be pushed.
+        failed: Files that were left, and ways in which the server's files differ from its sealed index.
         search_only: How many of the server's files hold no original.
         parts: What was fetched of a sealed index.
         has_index: Whether the server holds a sealed index.
+        deleted: Our files that went to the trash, because the server has deleted them.
     """
 
     fetched: int = 0
@@ -59,13 +70,16 @@ class PullReport:
     search_only: int = 0
     parts: int = 0
     has_index: bool = False
+    deleted: int = 0
 
-    def count(self, step: Step) -> None:
-        self.present += step in (Step.KEEP, Step.AHEAD)
-        self.fetched += step not in (Step.KEEP, Step.AHEAD)
-        self.replaced += step in (Step.UPDATE, Step.DISPLACE)
-        self.repaired += step is Step.REPAIR
-        self.ahead += step is Step.AHEAD
+    def count(self, theirs: FileState, step: Step) -> None:
+        self.present += step in (Step.EQUAL, Step.NEWER) and not theirs.deleted
+        self.fetched += step in (Step.ADDED, Step.REPLACED, Step.REPAIRED)
+        self.replaced += step is Step.REPLACED
+        self.repaired += step is Step.REPAIRED
+        self.ahead += step is Step.NEWER
+        self.deleted += step is Step.DELETED
+        self.search_only += bool(theirs.search_only)
 
 
 def pull(
@@ -79,10 +93,14 @@ def pull(
     overwrite: bool = False,
     jobs: int = 4,
     retries: int = 7,
+    key: OwnerKey | None = None,
+    delete: bool = False,
+    yes: bool = False,
 ) -> PullReport:
     """Fetches the files that the folder lacks, has an older version of, or has let rot. It resumes.
 
-    It takes no key, and deletes nothing. A bad file or a conflict is logged and the rest are fetched.
+    A bad file or a conflict is logged and the rest are fetched. The server's files are checked against its
+    sealed index, if it has one.
 
     Args:
         url: The server.
@@ -94,44 +112,51 @@ def pull(
         overwrite: Settles each conflict for the server's copy. Ours goes to the folder's trash.
         jobs: Downloads at a time.
         retries: For each request.
+        key: Names each file that differs from the sealed index, and opens the labels. It is never sent.
+        delete: With `yes`, moves the files that the server has deleted to the folder's trash. Otherwise
+            each of them is a failure.
     """
-    check_transfer(jobs, retries)
+    check_transfer(jobs, retries, delete, yes)
     _check_places(cipher, index)
-    folder, report, failures = Path(cipher), PullReport(), BadFiles()
+    path, report, failures, listed = Path(cipher), PullReport(), BadFiles(), []
     failures.release()
     with Connection(url, token, ca_file, retries) as connection:
-        (server := RemoteStore(connection)).require("evit pull")
+        server = RemoteStore(connection)
         report.has_index = bool(server.info.get("sealed_index"))
         sealed = None if index is None else Download(index, connection, new_index=new_index)
-        record = History(folder, server)
-        total = server.info["images"] + server.info.get("sealed_files", 0)
-        if next(server.files(), None) is None:
+        if (first := next(listing := server.files(), None)) is None:
             raise EvitError(f"{server.url} holds no files: check the address")
-        old = {image: heir.old_version for image, heir in successors(folder).items()}
-        wanted = (theirs for theirs in server.files() if old.get(theirs.id) != theirs.version)
-        work = partial(_attempt, partial(_fetch, server, folder, Trash(folder), record, overwrite))
+        receiver = _Receiver(
+            Folder(CipherFiles(path), server.id, server.url), server, Trash(path), key, overwrite, yes
+        )
+        outcomes = read_ahead(
+            lambda theirs: (theirs, attempt(receiver.receive, theirs)),
+            *(chain([first], listing), 4 * jobs, ThreadPoolExecutor(jobs)),
+        )
+        total = server.info["images"] + server.info.get("sealed_files", 0)
         try:
-            outcomes = read_ahead(work, wanted, 4 * jobs, ThreadPoolExecutor(jobs))
-            with writing_into(folder), closing(outcomes):
+            with writing_into(path), closing(outcomes):
                 for theirs, step in tqdm(outcomes, total=total, unit="file", disable=None, leave=False):
                     if isinstance(step, Exception):
                         failures(theirs.id, step)
-                        continue
-                    report.count(step)
-                    report.search_only += bool(theirs.search_only)
-                    record.note(theirs.id, theirs.version)
-                    if step in _REMARKS:
-                        logger.warning("%s: %s", printable(theirs.id), _REMARKS[step])
+                    elif step in _REMARKS:
+                        logger.info("%s: %s", printable(theirs.id), _REMARKS[step])
+                    if theirs.id != SEALED_LABELS:
+                        listed += [] if theirs.deleted else [theirs]
+                        if not isinstance(step, Exception):
+                            report.count(theirs, step)
             report.parts = sealed.run(jobs) if sealed else 0
+            faults = check_restore(connection, listed, key, new_index)
         except ServerError as error:
-            if not report.fetched:
-                raise
-            raise ServerError(
-                f"{error} ({report.fetched} fetched; pull again to resume)", error.status
-            ) from None
-        finally:
-            record.save()
-    report.failed = failures.count
+            hint = f" ({report.fetched} fetched; pull again to resume)" if report.fetched else ""
+            raise ServerError(f"{error}{hint}", error.status) from None
+    if key and (error := attempt(sync_labels, path, key)):
+        failures(LABELS, error)
+    elif (path / SEALED_LABELS).exists() and not (path / LABELS).exists():
+        logger.info("%s is here, sealed: evit decrypt, or evit pull --key, opens it", LABELS)
+    for fault in faults:
+        logger.error("%s", fault)
+    report.failed = failures.count + len(faults)
     return report
 
 
@@ -146,57 +171,112 @@ def _check_places(cipher: str | Path, index: str | Path | None) -> None:
             raise EvitError(f"{index} and {cipher} overlap: put the index beside the cipher folder")
 
 
-def _attempt(fetch: partial[Step], theirs: FileState) -> tuple[FileState, Step | Exception]:
-    try:
-        return theirs, fetch(theirs)
-    except Exception as error:
-        if not concerns_one_file(error):
-            raise
-        return theirs, error
+@dataclass
+class _Receiver:
+    folder: Folder
+    server: RemoteStore
+    trash: Trash
+    key: OwnerKey | None
+    overwrite: bool
+    delete: bool
 
-
-def _fetch(
-    server: RemoteStore, folder: Path, trash: Trash, record: History, overwrite: bool, theirs: FileState
-) -> Step:
-    target, past, ours = folder / theirs.id, record.past(theirs.id), None
-    step = Step.RETURN if past.agreed == theirs.version else Step.ADD
-    if target.is_dir():
-        raise EvitError("a folder is in its place: move that")
-    # A power cut can leave an empty file, which holds nothing to lose.
-    if os.path.isfile(target) and not target.stat().st_size:
-        target.unlink()
-    if os.path.lexists(target):
-        with suppress(EvitError):
-            ours = Copy.of(peek(target))._replace(sha256=sha256_of(target))
-        step = pull_step(ours, theirs, past, overwrite=overwrite)
-    if step in (Step.KEEP, Step.AHEAD):
+    def receive(self, theirs: FileState) -> Step:
+        image, parts = theirs.id, theirs.id.split("/")
+        is_reserved = parts[0] in (VIEWS, LABELS) or any(part.startswith(PASSED_OVER) for part in parts)
+        if is_reserved and image != SEALED_LABELS:
+            if theirs.deleted:
+                return Step.EQUAL
+            raise EvitError("its id is reserved in a cipher folder: fetch it by GET /images/ID")
+        verdict = self.folder.compare(image, ours := self._ours(theirs), theirs)
+        # With no digest on either side, only fetching the file shows whether the two differ.
+        may_differ = self.overwrite and ours and not (ours.expected or theirs.sha256)
+        if verdict is Verdict.EQUAL and not may_differ:
+            self.folder.agree(image, theirs.version)
+            return Step.EQUAL
+        takes_back = self.overwrite and not ours and not self.folder.is_renamed(image)
+        if verdict is Verdict.OURS and not takes_back:
+            return Step.NEWER
+        if theirs.deleted:
+            return self._delete(verdict, ours, theirs)
+        if verdict.is_conflict and not self.overwrite and (ours or verdict is not Verdict.DAMAGED):
+            raise conflict(verdict, ours, theirs, _SERVER, "--overwrite takes the server's")
+        step = self._fetch(ours, theirs)
+        self.folder.agree(image, theirs.version)
         return step
-    with _downloaded(server, theirs, folder) as (staged, sha256):
-        if ours and ours.sha256 == sha256:
-            return Step.KEEP
-        if step not in (Step.ADD, Step.RETURN):
-            trash.put(theirs.id)
-        if not publish(staged, str(target)):
-            raise ConflictError("another run has just written this file: pull again")
-    return step
 
+    def _ours(self, theirs: FileState) -> Ours | None:
+        if (target := self.folder.path / theirs.id).is_dir():
+            if theirs.deleted:
+                return None
+            raise EvitError("a folder is in its place: move that")
+        # A power cut can leave an empty file, which holds nothing to lose.
+        if os.path.isfile(target) and not target.stat().st_size:
+            target.unlink()
+        if not os.path.lexists(target):
+            return None
+        try:
+            return self.folder.read(theirs.id)
+        except EvitError:
+            return Ours(None)
 
-@contextmanager
-def _downloaded(server: RemoteStore, item: FileState, folder: Path) -> Iterator[tuple[str, str]]:
-    """A file staged in `folder`, and its SHA-256, once it has proved to be the one that the server listed."""
-    parts = item.id.split("/")
-    if parts[0] in (VIEWS, LABELS) or any(part.startswith(PASSED_OVER) for part in parts):
-        raise EvitError("its id is reserved in a cipher folder: fetch it by GET /images/ID")
-    staged = stage(folder, ())
-    try:
-        server.download(item, staged)
-        sha256, version = sha256_of(Path(staged)), None
+    def _delete(self, verdict: Verdict, ours: Ours | None, theirs: FileState) -> Step:
+        if not self.delete or (verdict.is_conflict and not self.overwrite):
+            flags = "--delete --yes --overwrite" if verdict.is_conflict else "--delete --yes"
+            cure = f"{flags} moves ours to the trash, or evit push --overwrite puts it back"
+            raise conflict(verdict, ours, theirs, _SERVER, cure)
+        (mark := deletion_mark(self.folder.path, theirs.id)).parent.mkdir(exist_ok=True)
+        mark.touch()
+        self.trash.put(theirs.id)
+        self.folder.agree(theirs.id, theirs.version)
+        return Step.DELETED
+
+    def _fetch(self, ours: Ours | None, theirs: FileState) -> Step:
+        target = self.folder.path / theirs.id
+        with self._downloaded(theirs) as (staged, header, sha256):
+            if ours and ours.sha256 == sha256:
+                return Step.EQUAL
+            self.folder.checksums.add(theirs.id, header.nonce, sha256, verified=False)
+            if ours is None:
+                if not publish(staged, str(target)):
+                    raise ConflictError("another run has just written this file: pull again")
+                return Step.ADDED
+            if (
+                ours.header
+                and header.is_sealed > ours.header.is_sealed
+                and self._is_same_photo(target, staged)
+            ):
+                self.folder.checksums.add_earlier_form(theirs.id, header.nonce, ours.header.nonce)
+            else:
+                self.trash.keep(theirs.id)
+            replace(staged, target)
+        return Step.REPLACED if ours.header and not is_same(ours.version, theirs.version) else Step.REPAIRED
+
+    def _is_same_photo(self, old: Path, new: str) -> bool:
+        """Only the key can tell. No server is trusted to say what may be erased."""
         with suppress(EvitError):
-            version = version_of(peek(Path(staged)))
-        if item.sha256 not in (None, sha256) or version != item.version:
-            raise EvitError(
-                "what came is not the file that the server lists: try again, or push a sound copy"
-            )
-        yield staged, sha256
-    finally:
-        Path(staged).unlink(missing_ok=True)
+            if self.key:
+                return read_record(old, self.key)[1].digest == decrypt_file(new, self.key).record.digest
+        return False
+
+    @contextmanager
+    def _downloaded(self, theirs: FileState) -> Iterator[tuple[str, Header, str]]:
+        """A staged file, its header and its SHA-256, once it has proved to be the one that was listed."""
+        staged, header = stage(self.folder.path, ()), None
+        try:
+            self.server.download(theirs, staged)
+            sha256 = sha256_of(staged)
+            with suppress(EvitError):
+                header = peek(Path(staged))
+            if not (
+                header
+                and (version_of(header), header.is_sealed, header.search_only)
+                == (theirs.version, theirs.sealed, theirs.search_only)
+                and theirs.sha256 in (None, sha256)
+                and self.folder.checksums.expected(theirs.id, header.nonce, verified=True) in (None, sha256)
+            ):
+                raise EvitError(
+                    "what came is damaged, or is not the file that the server lists: push a sound copy"
+                )
+            yield staged, header, sha256
+        finally:
+            Path(staged).unlink(missing_ok=True)

@@ -1,32 +1,35 @@
 """Brings a server up to date with a cipher folder."""
 
 import logging
+import os
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_jax.client.connection import Connection, ServerError, check_transfer
-from evit_jax.client.deletion import carry_deletions
-from evit_jax.client.history import History
-from evit_jax.client.reconcile import Step
-from evit_jax.client.sealed.places import note_sealed
+from evit_base.text import printable
+from evit_base.versions import Verdict
+from evit_jax.cipher.stored import UNRENDERED
+from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
+from evit_jax.client.sealed.places import Server, note_sealed
 from evit_jax.client.sealed.transfer import Upload
-from evit_jax.client.sending import Sending
-from evit_jax.client.store import RemoteStore
-from evit_jax.client.successors import successors
 from evit_jax.errors import EvitError
 from evit_jax.features.source import list_files
-from evit_jax.jpeg.folder import CipherFiles, photo_of
+from evit_jax.jpeg.folder import LABELS, SEALED_LABELS, CipherFiles, has_unsealed_labels, photo_of
 from evit_jax.jpeg.header import Header
-from evit_jax.search.protocol import peek
+from evit_jax.search.parts import Outline
+from evit_jax.search.protocol import DELETED, MAX_BATCH, FileState, new_deletion, peek
+from evit_jax.search.sync import BadFiles, Folder, Sender, Step, attempt, conflict
 
 logger = logging.getLogger(__name__)
 
 _FULL = 507
+_SERVER = "the server"
 
 
 @dataclass
@@ -39,6 +42,7 @@ class PushReport:
         repaired: Those of `uploaded` that took the place of a damaged or lost copy.
         deleted: The server's files that went because they have left the folder.
         to_delete: Those that would go, were it confirmed.
+        behind: Those of `present` of which the server has a newer version.
     """
 
     uploaded: int = 0
@@ -49,12 +53,14 @@ class PushReport:
     repaired: int = 0
     deleted: int = 0
     to_delete: int = 0
+    behind: int = 0
 
-    def count(self, step: Step | None) -> None:
-        self.present += step in (Step.KEEP, Step.AHEAD)
-        self.uploaded += step not in (Step.KEEP, Step.AHEAD, None)
-        self.replaced += step in (Step.UPDATE, Step.DISPLACE)
-        self.repaired += step is Step.REPAIR
+    def count(self, step: Step) -> None:
+        self.present += step in (Step.EQUAL, Step.NEWER, Step.IGNORED)
+        self.uploaded += step in (Step.ADDED, Step.REPLACED, Step.REPAIRED)
+        self.replaced += step is Step.REPLACED
+        self.repaired += step is Step.REPAIRED
+        self.behind += step is Step.NEWER
 
 
 def push(
@@ -78,7 +84,7 @@ def push(
     A bad file or a conflict is logged and the rest are sent. A plain photo never leaves this machine.
 
     Args:
-        cipher: What `evit encrypt` wrote. Views and labels are not sent.
+        cipher: What `evit encrypt` wrote. Its labels are sent sealed, and its views are not sent.
         url: The server.
         token: A read-write token, if the server has tokens.
         ca_file: A certificate to trust.
@@ -88,19 +94,19 @@ def push(
         index: A sealed index of those files, to send after them.
         new_index: Lets it replace a sealed index that it did not grow from.
         overwrite: Settles each conflict for our copy. The server's goes to its trash.
-        quick: Goes by headers and lengths, and so misses changed bytes.
-        delete: Lists the files that this folder once sent and no longer has.
+        quick: Goes by headers and lengths, and so misses changed bytes in the files that are there.
+        delete: Lists the files that this folder once sent or fetched, and no longer has.
         yes: Moves those to the server's trash, if nothing has failed.
     """
-    check_transfer(jobs, retries)
+    check_transfer(jobs, retries, delete, yes)
     if overwrite and not replace:
         raise EvitError("--overwrite replaces what --ignore-existing keeps: give one of them")
-    if yes and not delete:
-        raise EvitError("--yes only confirms --delete: give both, or neither")
     files, ids = list_files(cipher)
     if delete and files.only is not None:
         raise EvitError(f"{cipher} is one file: give --delete the whole cipher folder")
-    photos = [image for image in ids if not photo_of(image)]
+    photos, is_whole = [image for image in ids if not photo_of(image)], files.only is None
+    labels = [SEALED_LABELS] if is_whole and files.holds(SEALED_LABELS) else []
+    report, failures = PushReport(), BadFiles()
     with (
         tqdm(total=len(photos), unit="file", disable=None, leave=False) as progress,
         Connection(
@@ -109,64 +115,49 @@ def push(
         ThreadPoolExecutor(jobs) as pool,
     ):
         server = RemoteStore(connection)
-        if delete:
-            server.require("--delete")
-        if index is not None and "sealed_index" not in server.info:
-            raise EvitError(f"{connection.url} cannot keep a sealed index: upgrade evit-jax there")
+        folder = Folder(files, server.id, server.url)
         keys = (header.fingerprint for header in _headers(files, photos))
         sealed = None if index is None else Upload(index, connection, keys, new_index=new_index)
-        if any(_headers(files, photos)) and all(header.is_sealed for header in _headers(files, photos)):
-            note_sealed(connection.url, server.info)
-        record, heirs, report = History(files.folder, server), successors(files.folder), PushReport()
-
-        if record.versions and server.keeps_trash and not overwrite:
-            _refuse_retired(server, record, next(_headers(files, photos), None))
-
-        def done(step: Step | None) -> None:
-            report.count(step)
-            progress.set_postfix_str("", refresh=False)
-            progress.update()
-
-        run = Sending(files, server, record, heirs, pool, done, replace, overwrite, quick)
+        if _counts_as_sealed(files, photos):
+            note_sealed(server.url, server.info)
+        if not overwrite and (first := next(_headers(files, photos), None)):
+            _refuse_retired_key(server, folder, first.fingerprint.hex())
+        for failure in files.failures():
+            failures(*failure)
+        sender = Sender(folder, server, _SERVER, failures, overwrite, replace, quick)
         try:
-            run.run(photos)
+            for image, step in sender.run([*photos, *labels], pool, 4 * jobs):
+                if image != SEALED_LABELS:
+                    report.count(step)
+                    progress.set_postfix_str("", refresh=False)
+                    progress.update()
             if sealed:
                 report.parts = sealed.run(pool)
-                if files.only is None:
-                    sealed.compare(run.versions)
-            run.failures.finish(bool(report.uploaded or report.present))
-            if delete and run.failures.count:
-                logger.warning("nothing is deleted, since some files failed")
+                if is_whole:
+                    sealed.compare({i: version for i, version in sender.versions.items() if i not in labels})
+            failures.finish(bool(report.uploaded or report.present))
+            if delete and failures.count:
+                logger.info("nothing is deleted, since some files failed")
             elif delete:
-                gone = carry_deletions(files, server, record, heirs, run.failures, yes=yes)
+                gone = _send_deletions(folder, server, failures, overwrite, yes)
                 report.deleted, report.to_delete = (gone, 0) if yes else (0, gone)
         except ServerError as error:
             hints = [f"{report.uploaded} uploaded; push again to resume"] if report.uploaded else []
             if error.status == _FULL and server.info.get("trash"):
-                hints.append(f"evit trash {server.url} --empty --yes makes room")
+                hints.append("evit trash --empty --yes makes room")
             raise ServerError(f"{error}{''.join(f' ({hint})' for hint in hints)}", error.status) from None
         finally:
             connection.abandon()
             pool.shutdown(cancel_futures=True)
-            # One file may lie anywhere, and says nothing of the folder around it.
-            if files.only is None or record.exists:
-                record.save()
-    report.failed = run.failures.count
+    if is_whole and has_unsealed_labels(files.folder):
+        failures(LABELS, EvitError("has no sealed copy to send: run evit encrypt again, or evit pull --key"))
+    if server.unerased:
+        cause = f"{server.unerased} keyless or old-key files stay in its trash, since it has no token"
+        failures(server.url, EvitError(f"{cause}: run evit trash INDEX --empty --yes on its own folder"))
+    if server.info.get("sealed_index") and not sealed and (report.uploaded or report.deleted):
+        logger.info("restores are checked against the server's sealed index: update it, and push --index")
+    report.failed = failures.count
     return report
-
-
-def _refuse_retired(server: RemoteStore, record: History, header: Header | None) -> None:
-    """A copy of the folder from before a change of key would put every old file back."""
-    key, seen = header and header.fingerprint.hex(), False
-    for theirs in server.files():
-        if theirs.id in record.versions or theirs.key == key:
-            return
-        seen = True
-    if seen:
-        raise EvitError(
-            f"{server.url} no longer has any file of this folder or its key, so the key may have been "
-            "changed: pull into a new folder, or pass --overwrite to send them again"
-        )
 
 
 def _headers(files: CipherFiles, photos: list[str]) -> Iterator[Header]:
@@ -174,3 +165,96 @@ def _headers(files: CipherFiles, photos: list[str]) -> Iterator[Header]:
     for image in photos:
         with suppress(EvitError, OSError):
             yield peek(files.path(image))
+
+
+def _counts_as_sealed(files: CipherFiles, photos: list[str]) -> bool:
+    """A keyless folder seals what has no rendition, and marks each such file."""
+    marked = sum(1 for _ in (files.folder / UNRENDERED).glob("*"))
+    sealed = (header for header in _headers(files, photos) if header.is_sealed)
+    return any(islice(sealed, marked, None))
+
+
+def _refuse_retired_key(server: RemoteStore, folder: Folder, key: str) -> None:
+    """A copy of the folder from before a change of key would put files under the old key back."""
+    was_there = any(not versions[-1].startswith(DELETED) for versions in folder.record.agreed.values())
+    has_others = False
+    for theirs in server.files():
+        is_known = theirs.version in folder.agreed(theirs.id, None, theirs)
+        if theirs.deleted:
+            was_there |= theirs.key == key and not is_known
+        elif theirs.key in (key, None) or is_known:
+            return
+        else:
+            has_others = True
+    if was_there and has_others:
+        raise EvitError(
+            f"{server.url} no longer has any file under this folder's key, so the key may have been changed: "
+            "pull into a new folder, or pass --overwrite to send them again"
+        )
+
+
+def _send_deletions(folder: Folder, server: RemoteStore, fail: BadFiles, overwrite: bool, yes: bool) -> int:
+    """Lists and counts the server's files that have left the folder and, with `yes`, removes them."""
+    known = folder.record.agreed.keys() | folder.record.sending.keys() | folder.successors.keys()
+    absent = sorted(i for i in known if not folder.files.holds(i) and not os.path.lexists(folder.path / i))
+    count = 0
+    for start in range(0, len(absent), MAX_BATCH):
+        batch = dict.fromkeys(absent[start : start + MAX_BATCH], "")
+        for theirs in server.check_files(batch, read=False, deleted=True):
+            is_gone = attempt(_send_deletion, folder, server, theirs, overwrite, yes)
+            if isinstance(is_gone, Exception):
+                fail(theirs.id, is_gone)
+            else:
+                count += is_gone and theirs.id != SEALED_LABELS
+    if count and not yes:
+        logger.info("%d would go: run again with --yes", count)
+    if folder.successors and yes:
+        _name_other_keys(folder.files, server)
+    return count
+
+
+def _send_deletion(
+    folder: Folder, server: RemoteStore, theirs: FileState, overwrite: bool, yes: bool
+) -> bool:
+    """A file goes to the trash. One under an old key is erased, once its successor is there and sound."""
+    verdict = folder.compare(image := theirs.id, None, theirs, deleting=True)
+    if verdict is Verdict.EQUAL:
+        folder.agree(image, theirs.version)
+    if verdict in (Verdict.EQUAL, Verdict.THEIRS) or image not in folder.record.agreed:
+        return False
+    erase = False
+    if heir := folder.successors.get(image):
+        for new in server.check_files({heir.id: heir.sha256}, read=yes, deleted=False):
+            verdict = Verdict.DROPS_ORIGINAL if new.search_only and not theirs.search_only else verdict
+            erase = heir.old_version == theirs.version and (new.found if yes else new.sha256) == heir.sha256
+    if verdict.is_conflict and not overwrite:
+        cure = "--overwrite deletes it, or evit pull --overwrite fetches it"
+        raise conflict(verdict, None, theirs, _SERVER, cure)
+    if yes:
+        folder.record.note(image, deletion := new_deletion(theirs.version), sending=True)
+        server.delete(image, theirs.version, deletion, trash=not erase)
+        folder.agree(image, deletion)
+    if not (erase and yes):
+        fate = "moved to the server's trash" if yes else "would go to the server's trash"
+        logger.info("%s: %s", printable(image), "would be erased" if erase else fate)
+    return True
+
+
+def _name_other_keys(files: CipherFiles, server: RemoteStore) -> None:
+    """After a change of key, says what on the server is still not under the new one."""
+    keys = Counter((state.key, files.holds(state.id)) for state in server.files() if not state.deleted)
+    ours = {key for key, is_ours in keys if is_ours}
+    manifest = Server(server.connection).manifest()
+    left = {
+        "files that are not this folder's: pull them into a new folder, and rekey that too": sum(
+            count for (key, _), count in keys.items() if key not in ours
+        ),
+        "files in its trash: evit trash --empty --yes erases them": sum(
+            item.key not in ours for item in server.trashed()
+        ),
+        "sealed index: replace it with push --index --new-index": manifest
+        and Outline.read(manifest).key not in ours,
+    }
+    for what, count in left.items():
+        if count:
+            logger.info("under another key, the server still has %d %s", count, what)

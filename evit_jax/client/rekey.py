@@ -2,27 +2,45 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from shlex import quote
 
 from evit_base.guard import check_writable
 from evit_base.text import printable_name
-from evit_base.trash import TRASH
+from evit_base.trash import TRASH, Trash
 from evit_base.workers import Workers
-from evit_jax.cipher import rekey_folders as folders
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.label_file import carry_labels, read_label_rows
 from evit_jax.cipher.origins import carry_origins
-from evit_jax.cipher.rekey import rekey_files
+from evit_jax.cipher.rekey import (
+    Change,
+    check_apart,
+    check_keys,
+    check_new_folder,
+    clear_out,
+    rekey_files,
+    strangers,
+)
 from evit_jax.cipher.report import Report, counted
-from evit_jax.cipher.stored import Archive
+from evit_jax.cipher.stored import Archive, header_of, sync_labels
 from evit_jax.client.sealed.update import IndexRekeying, indexes_beside
-from evit_jax.client.successors import carry_records
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, photo_of, server_folder
+from evit_jax.jpeg.folder import (
+    DELETED,
+    LABELS,
+    LABELS_AGREED,
+    SEALED_LABELS,
+    deletion_mark,
+    photo_of,
+    server_folder,
+)
 from evit_jax.search.protocol import version_of
+from evit_jax.search.sync import carry_records
 
 logger = logging.getLogger(__name__)
 
@@ -66,23 +84,24 @@ def rekey(
     delete: bool = False,
     workers: Workers | None = None,
 ) -> RekeyReport:
-    """Writes every file of `cipher` into `new` under `new_key`, and verifies it. What is done is skipped.
+    """Writes every file of `cipher` into `new` under `new_key`, trash and all, and verifies it.
 
-    Nothing plain reaches the disk. A bad file is logged and the rest are done: see the report's `ok`.
+    Nothing plain reaches the disk, and what is done is skipped. A bad file is logged and the rest are
+    done: see the report's `ok`.
 
     Args:
         cipher: A cipher folder, or a server's folder.
         index: Its sealed index, which is carried over with no embedding.
         new_index: Where that goes; by default, the name of `new` with `.index` added.
         names: Classes' names, for labels that are neither folders nor numbers.
-        delete: If every file was carried over, deletes the old ones, their trash and `index` for good.
+        delete: If every file was carried over, deletes the old ones and `index` for good.
     """
     if not isinstance(key, OwnerKey) or not isinstance(new_key, OwnerKey):
         raise EvitError("a share file only decrypts: give an owner's key as both the old key and the new")
     archive, places = _open(cipher, new, index, new_index, delete)
     old, new, report = archive.folder, Path(new), RekeyReport(new_index=places.get("--new-index"))
-    folders.check_keys(archive, key, new_key)
-    folders.check_new_folder(new, new_key)
+    check_keys(archive, key, new_key)
+    check_new_folder(new, new_key)
     list(read_label_rows(new))
     ids = set(archive.ids())
     sealed = report.new_index and IndexRekeying(places["--index"], report.new_index, key, new_key, new, ids)
@@ -95,39 +114,94 @@ def rekey(
             raise EvitError(f"{forgotten[0]} is this folder's sealed index: {cure}, or remove it first")
         logger.warning("warning: %s is this folder's sealed index: to carry it over, %s", forgotten[0], cure)
 
-    changes = rekey_files(archive, new, key, new_key, report.files, workers or Workers())
+    change = _KeyChange(key, new_key, list(names), workers or Workers())
+    changes = rekey_files(archive, new, key, new_key, report.files, change.workers)
     report.files.log()
-    report.new_ids = {image: change.id for image, change in changes.items()}
-    renamed = {
+    report.new_ids = {image: each.id for image, each in changes.items()}
+    renamed = _versions(changes)
+    if sealed and changes:
+        report.unindexed = len({image for image, _ in renamed.values()} - sealed.run(renamed))
+    if has_labels := change.labels(archive, old, new, report.new_ids):
+        sync_labels(new, new_key)
+        before, after = (
+            archive.holds(SEALED_LABELS) and header_of(archive.path(SEALED_LABELS)),
+            header_of(new / SEALED_LABELS),
+        )
+        if before and after:
+            renamed |= _versions({SEALED_LABELS: Change(SEALED_LABELS, before, after)})
+    if changes:
+        carry_origins(old, new, key, new_key, report.new_ids)
+        _carry_records(old, new, renamed)
+    trash = change.trash(old, new, report.new_ids)
+
+    labels = [LABELS] if has_labels else []
+    left = [os.path.relpath(item.path, old) for item in Trash(old).items() if item.path not in trash]
+    if archive.served is None:
+        _name_strangers(old, [*strangers(old, {*ids, *labels}), *left])
+    report.deleted = delete and report.ok
+    if report.deleted:
+        if sealed:
+            sealed.delete_old()
+        clear_out(old, changes, [*trash, *(old / name for name in labels)])
+    else:
+        report.remaining += [f"{counted(len(changes), 'file')} in {old}"] if changes else []
+        report.remaining += [] if report.ok else ["perhaps those that failed"]
+        report.remaining += [f"{counted(len(trash), 'file')} in its trash"] if trash else []
+        forgotten += [sealed.old] if sealed and sealed.old.exists() else []
+    report.remaining += [f"perhaps what could not be carried over of {old / TRASH}"] if left else []
+    report.remaining += [f"the sealed index {path}" for path in forgotten]
+    return report
+
+
+def _versions(changes: Mapping[str, Change]) -> dict[tuple[str, str], tuple[str, str]]:
+    """From the id and version of each old file that a server may hold to those of the new."""
+    return {
         (image, version_of(change.before)): (change.id, version_of(change.after))
         for image, change in changes.items()
         if not photo_of(image) and change.before != change.after
     }
-    labels = [LABELS] if carry_labels(old, new, key, new_key, report.new_ids, names) else []
-    if changes:
-        carry_origins(old, new, key, new_key, report.new_ids)
-        carry_records(old, new, renamed)
-    if sealed and changes:
-        report.unindexed = len({image for image, _ in renamed.values()} - sealed.run(renamed))
 
-    trash, others = folders.old_trash(old, key)
-    if archive.served is None:
-        _name_strangers(old, folders.strangers(old, {*ids, *labels}))
-    report.deleted = delete and report.ok
-    if report.deleted:
-        _name_strangers(old, [os.path.relpath(path, old) for path in others])
-        if sealed:
-            sealed.delete_old()
-        folders.clear_out(old, changes, [*trash, *(old / name for name in labels)])
-        if (old / TRASH).exists() and not others:
-            report.remaining.append(f"what cannot be read in {old / TRASH}")
-    else:
-        report.remaining += [f"{counted(len(changes), 'file')} in {old}"] if changes else []
-        report.remaining += [] if report.ok else ["perhaps those that failed"]
-        report.remaining += [f"{counted(len(trash), 'file')} in its trash, not carried over"] if trash else []
-        forgotten += [sealed.old] if sealed and sealed.old.exists() else []
-    report.remaining += [f"the sealed index {path}" for path in forgotten]
-    return report
+
+@dataclass
+class _KeyChange:
+    key: OwnerKey
+    new_key: OwnerKey
+    names: list[str]
+    workers: Workers
+
+    def labels(self, source: Archive, old: Path, new: Path, new_ids: Mapping[str, str]) -> bool:
+        """`carry_labels`, from the later of the labels.csv and its sealed copy in `source`, which stay."""
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in filter(source.holds, (LABELS, SEALED_LABELS, LABELS_AGREED)):
+                shutil.copyfile(source.path(name), Path(scratch, name))
+            try:
+                sync_labels(scratch, self.key)
+            except EvitError as error:
+                raise EvitError(str(error).replace(scratch, str(source.folder))) from None
+            return carry_labels(old, new, self.key, self.new_key, new_ids, self.names, Path(scratch))
+
+    def trash(self, old: Path, new: Path, new_ids: Mapping[str, str]) -> set[Path]:
+        """Writes what it can of one folder's trash into the other's, and returns those of its files."""
+        carried: set[Path] = set()
+        for stamp in sorted({item.stamp for item in Trash(old).items()}):
+            batch, target, changes = Archive(old / TRASH / stamp), new / TRASH / stamp, {}
+            if any(batch.ids()):
+                changes = rekey_files(batch, target, self.key, self.new_key, Report(), self.workers)
+            carried.update(map(batch.path, changes))
+            with suppress(EvitError):
+                if self.labels(
+                    batch, old, target, {**new_ids, **{i: each.id for i, each in changes.items()}}
+                ):
+                    carried.update(map(batch.path, filter(batch.holds, (LABELS, SEALED_LABELS))))
+        return carried
+
+
+def _carry_records(old: Path, new: Path, renamed: Mapping[tuple[str, str], tuple[str, str]]) -> None:
+    # Before there were marks, only the trash told of a deletion.
+    pruned = {item.id for item in Trash(old).items() if not os.path.lexists(old / item.id)}
+    carry_records(old, new, renamed, lambda image: image in pruned or deletion_mark(old, image).exists())
+    if (old / DELETED).is_dir():
+        shutil.copytree(old / DELETED, new / DELETED, dirs_exist_ok=True)
 
 
 def _open(
@@ -147,7 +221,7 @@ def _open(
             raise EvitError(f"{name} ({place}) must be a folder here: see evit pull and evit push")
     places = {"CIPHER": archive.folder} | {name: Path(place) for name, place in given.items() if place}
     apart = {name: place for name, place in places.items() if name != "--index" or not server_folder(place)}
-    folders.check_apart(apart)
+    check_apart(apart)
     for place in (archive.folder, index) if delete else ():
         if place and server_folder(Path(place)):
             raise EvitError(f"{place} is a server's folder: drop --delete, and use evit push --delete")

@@ -19,16 +19,24 @@ from evit_base.atomic import sync_folder
 from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
+from evit_jax.jpeg.folder import DATABASE
 from evit_jax.jpeg.header import read_cipher_jpeg, read_file_header, read_header
 from evit_jax.jpeg.walker import read_features
 from evit_jax.models.model import Model
-from evit_jax.search.bad_files import BadFiles
-from evit_jax.search.collection import DATABASE, Collection, check_vectors, insert
-from evit_jax.search.creation import MODEL, NEXT_MODELS, keep_model, own_model
 from evit_jax.search.database import Database, Entry, Space
-from evit_jax.search.index import ModelSource, resolve_model
+from evit_jax.search.index import (
+    MODEL,
+    NEXT_MODELS,
+    Index,
+    ModelSource,
+    check_vectors,
+    insert,
+    keep_model,
+    own_model,
+    resolve_model,
+)
 from evit_jax.search.protocol import version_of
-from evit_jax.search.soundness import open_sound
+from evit_jax.search.sync import BadFiles
 from input_pipeline.records import Features, Tags
 
 _BATCH = 256
@@ -55,37 +63,37 @@ def change_model(index: str | Path, model: ModelSource = None, *, dim: int | Non
     """
     check_writable(path := Path(index))
     with ExitStack() as stack:
-        collection = stack.enter_context(Collection(path))
+        opened = stack.enter_context(Index(path))
         try:
             stack.enter_context(FileLock(path / _CHANGING, timeout=0))
         except Timeout:
             raise EvitError(f"another process is changing the model of {path}: wait for it to end") from None
-        collection.follow()
-        old = Space(collection.fingerprint, collection.dim)
+        opened.follow()
+        old = Space(opened.fingerprint, opened.dim)
         chosen = own_model(path, old.model) if model is None else resolve_model(model)
         new = Space(chosen.fingerprint, chosen.check_dim(dim))
         new = old if dim is None and new.model == old.model else new
         database = stack.enter_context(closing(Database(path / DATABASE)))
-        work = _Work(collection, database, chosen, new)
+        work = _Reembedding(opened, database, chosen, new)
         with database.writing():
             database.prepare(None if new == old else new)
             waiting = database.waiting()
-        unchanged = len(collection) if new == old else 0
+        unchanged = len(opened) if new == old else 0
         if new != old:
             work.switch()
-            collection.erase_deleted()
+            opened.erase_deleted()
         if model is not None or (path / NEXT_MODELS).exists():
             keep_model(chosen, path / MODEL)
             shutil.rmtree(path / NEXT_MODELS, ignore_errors=True)
         work.readmit(waiting)
-        collection.follow()
-        collection.tidy()
+        opened.follow()
+        opened.tidy()
     return Change(work.embedded, unchanged, work.failures.count)
 
 
-class _Work:
-    def __init__(self, collection: Collection, database: Database, model: Model, space: Space) -> None:
-        self._collection, self._database, self._space = collection, database, space
+class _Reembedding:
+    def __init__(self, index: Index, database: Database, model: Model, space: Space) -> None:
+        self._index, self._database, self._space = index, database, space
         self._embedder, self._check = Embedder(model, space.dim), cache(model.check_features)
         self.embedded, self.failures = 0, BadFiles()
 
@@ -115,8 +123,8 @@ class _Work:
                     return
 
     def _stage_model(self) -> None:
-        path = self._collection.path
-        if self._space.model != self._collection.fingerprint:
+        path = self._index.path
+        if self._space.model != self._index.fingerprint:
             keep_model(self._embedder.model, path / NEXT_MODELS / self._space.model)
             sync_folder(path / NEXT_MODELS)
             sync_folder(path)
@@ -129,7 +137,7 @@ class _Work:
             with self._database.writing() as database:
                 for row, vector, its_tags in zip(rows, vectors, tags, strict=True):
                     if database.entry((entry := waiting[row]).id) == entry:
-                        database.delete([entry.id])
+                        database.remove([entry.id])
                         insert(database, [entry], vector[None], self._space, its_tags)
                         self.embedded += 1
 
@@ -141,7 +149,7 @@ class _Work:
                 features.append(read_features(jpeg := self._jpeg(entry)))
             except EvitError as error:
                 # Unless it was only replaced or deleted meanwhile.
-                if self._collection.entry(entry.id) == entry:
+                if self._index.entry(entry.id) == entry:
                     self.failures(entry.id, error)
                 continue
             header = read_header(jpeg)
@@ -153,13 +161,13 @@ class _Work:
         return numbers, vectors, tags
 
     def _jpeg(self, entry: Entry) -> bytes:
-        path = self._collection.file_of(entry)
+        path = self._index.file_of(entry)
         if path and not entry.stored and not entry.sha256:
             # A cipher folder may hold the JPEG part alone.
             with suppress(EvitError, OSError):
                 if version_of(read_header(jpeg := read_cipher_jpeg(path))) == entry.version:
                     return jpeg
-        with open_sound(entry, path) as file:
+        with self._index.open_entry(entry) as file:
             return file.read(read_file_header(file).jpeg_length)
 
 

@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+import re
+import secrets
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +15,14 @@ from evit_jax.jpeg.header import Header, check_length, read_file_header
 API_VERSION = 1
 MAX_K = 1000
 MAX_BATCH = 1000
-# Of a version's 16. Two random ones have so many in common once in 36 billion times.
-_ALIKE_BYTES = 6
+#: Begins the version of a recorded deletion.
+DELETED = "deleted-"
+TOKEN_VARIABLE = "EVIT_TOKEN"
+_ROLES = {"read-only": False, "read-write": True}
+_MAX_TOKEN_FILE_BYTES = 1 << 20
+
+Tokens = dict[str, bool]
+"""Each token, and whether it may write."""
 
 
 class ConflictError(EvitError):
@@ -42,9 +50,10 @@ def unit_query(vector: np.ndarray, dim: int) -> np.ndarray:
 
 
 class FileState(NamedTuple):
-    """What a server holds under an id. Only an old entry whose file is lost has no `size` or `key`.
+    """What a server holds under an id: a file, or the record that one was deleted.
 
     Attributes:
+        size: None for a deletion, and for an old entry whose file is lost.
         sha256: Recorded on arrival; None if it never was.
         search_only: Whether the file holds a rendition and no original.
         key: The fingerprint of the owner's key, in hex.
@@ -55,12 +64,17 @@ class FileState(NamedTuple):
 
     id: str
     version: str
-    size: int | None
-    sha256: str | None
-    search_only: bool | None
-    key: str | None
+    size: int | None = None
+    sha256: str | None = None
+    search_only: bool | None = None
+    key: str | None = None
     found: str | None = None
     stored: bool = True
+    sealed: bool = False
+
+    @property
+    def deleted(self) -> bool:
+        return self.version.startswith(DELETED)
 
 
 class Trashed(NamedTuple):
@@ -80,10 +94,9 @@ def version_of(header: Header) -> str:
     return header.nonce[:16].hex()
 
 
-def is_garbled(version: str, other: str) -> bool:
-    """Whether two versions differ as damage would make them: hashes of other files share hardly a byte."""
-    pairs = ((version[at : at + 2], other[at : at + 2]) for at in range(0, len(version), 2))
-    return version != other and sum(ours == theirs for ours, theirs in pairs) >= _ALIKE_BYTES
+def new_deletion(version: str) -> str:
+    """The version under which to record that a file of this `version` was deleted. No two are the same."""
+    return f"{DELETED}{version}-{secrets.token_hex(8)}"
 
 
 def peek(path: Path, *, whole: bool = True) -> Header:
@@ -106,3 +119,48 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def server_tokens(token_file: Path | None) -> Tokens:
+    """The tokens of `token_file` and of `EVIT_TOKEN`. Where both name one, the file sets its role."""
+    return _from_variable() | (_from_file(token_file) if token_file else {})
+
+
+def client_token(token_file: Path | None) -> str | None:
+    """The token of `token_file`, or else of `EVIT_TOKEN`. Of several, the first that may write."""
+    tokens = _from_file(token_file) if token_file else _from_variable()
+    return max(tokens, key=tokens.__getitem__, default=None)
+
+
+def _from_variable() -> Tokens:
+    line = os.environ.get(TOKEN_VARIABLE, "").strip()
+    return dict([_parse_token(line, TOKEN_VARIABLE)]) if line else {}
+
+
+def _from_file(path: Path) -> Tokens:
+    with path.open("rb") as file:
+        data = file.read(_MAX_TOKEN_FILE_BYTES + 1)
+    if len(data) > _MAX_TOKEN_FILE_BYTES:
+        raise EvitError(f"{path} is over 1 MiB, so it is no token file: give a file with one token a line")
+    tokens: Tokens = {}
+    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), start=1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            token, may_write = _parse_token(line, f"{path}, line {number}")
+            if tokens.setdefault(token, may_write) != may_write:
+                raise EvitError(f"{path}, line {number}: this token already has the other role; keep one")
+    if not tokens:
+        raise EvitError(f"{path} holds no token: write one with `openssl rand -hex 32`")
+    return tokens
+
+
+def _parse_token(line: str, where: str) -> tuple[str, bool]:
+    """Messages never quote the line, which is a secret."""
+    words = re.split(r"\s+#", line)[0].split()
+    roles = [_ROLES[word.lower()] for word in words if word.lower() in _ROLES]
+    tokens = [word for word in words if word.lower() not in _ROLES]
+    # A role joined to its token by a comma or a colon must not become one read-write token.
+    if len(tokens) != 1 or len(roles) > 1 or re.search("read-(only|write)", tokens[0], re.IGNORECASE):
+        raise EvitError(f"{where}: write a token, then optionally a space and read-only or read-write")
+    if not re.fullmatch("[!-~]+", tokens[0]):
+        raise EvitError(f"{where}: a token has only printable ASCII characters; save the file as UTF-8")
+    return tokens[0], all(roles)

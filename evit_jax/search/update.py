@@ -1,25 +1,35 @@
 """Brings an index up to date with a cipher folder."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tqdm import tqdm
 
 from evit_base.atomic import sweep_beside
+from evit_base.text import printable
 from evit_jax.errors import EvitError
 from evit_jax.features.source import list_files, log_sealed, read_many
-from evit_jax.jpeg.folder import CipherFiles, iter_cipher_ids, photo_of, server_folder
-from evit_jax.search.bad_files import BadFiles
-from evit_jax.search.creation import check_folder
-from evit_jax.search.index import Index, ModelSource, resolve_model
-from evit_jax.search.inventory import Inventory
+from evit_jax.jpeg.folder import (
+    SEALED_LABELS,
+    CipherFiles,
+    check_id,
+    iter_cipher_ids,
+    photo_of,
+    server_folder,
+)
+from evit_jax.jpeg.header import Header
+from evit_jax.models.model import Model
+from evit_jax.search.database import Entry
+from evit_jax.search.index import Index, ModelSource, check_folder, check_quality, resolve_model
 from evit_jax.search.model_change import change_model
 from evit_jax.search.neighbours import SNAPSHOT
-from evit_jax.search.plan import Plan, Planner
-from evit_jax.search.record import Record
+from evit_jax.search.protocol import peek, refuse_view, version_of
+from evit_jax.search.sync import BadFiles, Folder, Sender, Step
+from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +73,7 @@ def update_index(
         dim: For a new index: one of the model's smaller sizes.
         copy: Keep the files inside the index, sealed ones too, and mend the copies that are damaged.
         prune: Also remove the images that came from other folders or by upload.
-        overwrite: Let a file replace a stored one that is not its own earlier version.
+        overwrite: Settles each conflict with a stored file for ours.
     """
     check_folder(index)
     source = server_folder(Path(cipher))
@@ -79,28 +89,30 @@ def update_index(
     with ExitStack() as stack:
         opened = stack.enter_context(Index.open(index, model, dim)) if Index.exists(index) else None
         model = opened.model if opened else resolve_model(model)
-        copied = _record(files, opened).versions if opened else {}
-        plan = Planner(files, opened, model, copy=copy, overwrite=overwrite).plan(photos, copied, failures)
-        failures.finish(bool(plan.refer or plan.copy or plan.unchanged))
+        headers = _headers(files, photos, model, opened.tags if opened else Tags(), copy, failures)
+        failures.finish(any(copy or not header.is_sealed for header in headers.values()))
         opened = opened or stack.enter_context(Index.open(index, model, dim, create=True))
-        opened.open_store()
+        opened.open_disk()
+        opened.upgrade()
         sweep_beside(opened.path / SNAPSHOT)
 
-        trashed, report.unchanged = opened.trash_files, len(plan.unchanged)
-        if plan.moved:
-            opened.relocate(plan.moved, files.folder.resolve())
-        total = len(plan.copy) + sum(map(len, plan.refer.values()))
-        with tqdm(total=total, unit="file", disable=None, leave=False) as progress:
-            _refer(opened, files, plan, report, failures, progress)
-            if copy or plan.copy:
-                _copy(opened, files, plan, report, failures, progress)
-        if files.is_whole:
-            report.removed = _remove(opened, files, set(photos), plan, prune)
+        trashed, folder = opened.trash_files, Folder(files, str(opened.store_id))
+        to_store = list(headers) if copy else _follow(opened, files, headers, report, failures)
+        to_store += [SEALED_LABELS] if copy and files.only is None and files.holds(SEALED_LABELS) else []
+        sender = Sender(folder, opened, "the index", failures, overwrite)
+        sent = sender.run(tqdm(to_store, unit="file", disable=None, leave=False, delay=1))
+        steps = Counter(step for image, step in sent if image != SEALED_LABELS)
+        report.added += steps[Step.ADDED]
+        report.replaced += steps[Step.REPLACED]
+        report.unchanged += steps[Step.EQUAL] + steps[Step.NEWER]
+        report.mended = steps[Step.REPAIRED]
+        if files.only is None and files.is_whole:
+            report.removed += _remove(opened, folder, set(photos), copy, prune)
         opened.tidy()
         if (trashed := opened.trash_files - trashed) > 0:
             some = "1 stored file" if trashed == 1 else f"{trashed:,} stored files"
-            logger.warning("%s went to the trash: evit trash %s lists or empties it", some, index)
-    report.failed, report.sealed = failures.count, plan.sealed
+            logger.info("%s went to the trash: evit trash %s lists or empties it", some, index)
+    report.failed = failures.count
     log_sealed(report.sealed)
     return report
 
@@ -114,68 +126,73 @@ def _check_places(files: CipherFiles, index: Path, prune: bool) -> None:
         raise EvitError("--prune would remove every other image: give it a whole cipher folder")
 
 
-def _record(files: CipherFiles, index: Index) -> Record:
-    """It lies in the cipher folder, so it moves with that, and another folder at the same path lacks it."""
-    return Record(files.folder, f"copied to {index.store_id}")
+def _headers(
+    files: CipherFiles, photos: list[str], model: Model, held: Tags, whole: bool, fail: BadFiles
+) -> dict[str, Header]:
+    """Those of the files that suit the model, and the quality that is `held` or else comes first."""
+    headers, check_model = {}, cache(model.check_features)
+    for image in tqdm(photos, desc="comparing", unit="file", disable=None, leave=False, delay=1):
+        try:
+            header = peek(files.path(check_id(image)), whole=whole)
+            if not header.is_sealed:
+                refuse_view(header)
+                check_model(tags := Tags(header.scheme, header.quality))
+                check_quality(held, tags)
+                held = held if held.quality else tags
+            headers[image] = header
+        except (EvitError, OSError) as error:
+            fail(image, error)
+    return headers
 
 
-def _refer(
-    index: Index, files: CipherFiles, plan: Plan, report: UpdateReport, fail: BadFiles, progress: tqdm
-) -> None:
-    for entries in plan.refer.values():
-        for ids, features, tags in read_many(files, entries, _BATCH, fail):
-            vectors = index.embedder(features)
-            replaced = index.add(
-                [entries[image] for image in ids], vectors, index.fingerprint, tags, trash=True
-            )
-            report.added += len(ids) - replaced
-            report.replaced += replaced
-            progress.update(len(ids))
+def _follow(
+    index: Index, files: CipherFiles, headers: dict[str, Header], report: UpdateReport, fail: BadFiles
+) -> list[str]:
+    """Notes where each keyless file is, and embeds the new ones. The folder wins, since no file is lost so.
 
-
-def _copy(
-    index: Index, files: CipherFiles, plan: Plan, report: UpdateReport, fail: BadFiles, progress: tqdm
-) -> None:
-    index.upgrade()
-    index.check_files(plan.digests, read=True)
-    with ExitStack() as stack:
-        source = stack.enter_context(Inventory(files.folder)) if files.served else None
-        record = _record(files, index)
-        stack.callback(record.save)
-        for image in record.versions.keys() - plan.copied.keys():
-            record.note(image, None)
-        for image, version in plan.unchanged.items():
-            record.note(image, version)
-        for image, (version, replaces, mends) in plan.copy.items():
-            # A copy that has rotted in another index must not get a fresh digest here.
-            digest = entry.sha256 if source and (entry := source.entry(image)) else None
-            try:
-                pieces = _pieces(files.path(image))
-                index.put(image, pieces, replaces=replaces, sha256=digest or mends, trash=True)
-            except EvitError as error:
-                fail(image, error)
-            else:
-                record.note(image, version)
-                report.added += not replaces
-                report.replaced += bool(replaces and not mends)
-                report.mended += bool(mends)
-            progress.update()
-
-
-def _pieces(path: Path) -> Iterator[bytes]:
-    """A source that cannot be read is one bad file, while an OSError from the index stops the update."""
-    try:
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                yield piece
-    except OSError as error:
-        raise EvitError(f"cannot be read ({error.strerror}): restore it from a copy") from error
-
-
-def _remove(index: Index, files: CipherFiles, present: set[str], plan: Plan, prune: bool) -> int:
-    folder, entries = files.folder.resolve(), index.entries() if files.only is None else ()
-    gone = [entry.id for entry in entries if entry.id not in present and (prune or entry.folder == folder)]
-    removed = index.delete(gone + plan.now_sealed, trash=True) if gone or plan.now_sealed else 0
-    if plan.now_sealed:
+    Returns the ids under which the index stores another file. Those are backups, and remain so.
+    """
+    folder, stored, moved, now_sealed = files.folder.resolve(), [], [], []
+    fresh: dict[Tags, dict[str, Entry]] = {}
+    for image, header in headers.items():
+        entry, has_vector = index.entry(image), index.has_vector(image)
+        if header.is_sealed and not has_vector:
+            report.sealed += 1
+        elif entry and has_vector and entry.version == version_of(header):
+            report.unchanged += 1
+            moved += [image] if entry.folder not in (None, folder) else []
+        elif entry and entry.stored:
+            stored.append(image)
+        elif header.is_sealed:
+            report.sealed += 1
+            now_sealed.append(image)
+        else:
+            if entry and entry.folder not in (None, folder):
+                logger.info("%s: replaces the one in %s", printable(image), printable(str(entry.folder)))
+            entries = fresh.setdefault(Tags(header.scheme, header.quality), {})
+            entries[image] = Entry(image, folder=folder).described(header)
+    index.relocate(moved, folder)
+    if now_sealed:
+        report.removed = index.forget(now_sealed)
         index.erase_deleted()
-    return removed
+    with tqdm(total=sum(map(len, fresh.values())), unit="file", disable=None, leave=False) as progress:
+        for entries in fresh.values():
+            for ids, features, tags in read_many(files, entries, _BATCH, fail):
+                vectors = index.embedder(features)
+                replaced = index.add([entries[i] for i in ids], vectors, index.fingerprint, tags, trash=True)
+                report.added += len(ids) - replaced
+                report.replaced += replaced
+                progress.update(len(ids))
+    return stored
+
+
+def _remove(index: Index, folder: Folder, present: set[str], copy: bool, prune: bool) -> int:
+    """Only an index that keeps copies records its deletions."""
+    here, kept = folder.path.resolve(), {*present, SEALED_LABELS}
+    gone = [entry.id for entry in index.entries() if entry.id not in kept and (prune or entry.folder == here)]
+    if not copy:
+        return index.forget(gone)
+    index.delete(gone, trash=True)
+    for deletion in index.check_files(dict.fromkeys(gone, ""), deleted=True):
+        folder.agree(deletion.id, deletion.version)
+    return len(gone)

@@ -8,8 +8,7 @@ from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
 from evit_jax.errors import EvitError, require_extra
-from evit_jax.search.access import can_read
-from evit_jax.search.bodies import RAW_BODY, read_body
+from evit_jax.search.web import RAW_BODY, can_read, read_body
 
 MAX_BODY_BYTES = 32 << 20
 _NAME = "the server's gallery"

@@ -29,8 +29,8 @@ from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
-from evit_jax.search.sockets import configured
 from evit_jax.search.update import update_index
+from evit_jax.search.web import configured
 from input_pipeline.records import Features, Tags
 
 
@@ -157,6 +157,14 @@ def url(index, host):
 @pytest.fixture
 def http(url):
     with httpx.Client(base_url=url) as client:
+        yield client
+
+
+@pytest.fixture
+def owner(index, host):
+    """A client with a token, at a server over `index` that therefore erases what it is told to."""
+    url = host(create_app(index, {"owner": True}))
+    with httpx.Client(base_url=url, headers={"Authorization": "Bearer owner"}) as client:
         yield client
 
 

@@ -1,8 +1,6 @@
 """Keeping a server in step with a cipher folder: `evit push`, `evit pull` and `evit trash`."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, Response
@@ -14,12 +12,11 @@ from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.pull import pull
 from evit_jax.client.push import PushReport, push
 from evit_jax.client.rekey import rekey
-from evit_jax.client.successors import Successor, successors
-from evit_jax.search.record import PUSHED, Record
+from evit_jax.search.protocol import FileState
 from evit_jax.search.server import create_app
+from evit_jax.search.sync import RECORDS
 
 A, B, C = "a.jpg", "trip/b.jpg", "trip/é #1?%41.jpg"
-GOLDEN = Path(__file__).parents[1] / "golden" / "search" / "pushed-1"
 
 
 @pytest.fixture
@@ -78,9 +75,7 @@ def test_an_edit_replaces_and_a_stale_copy_does_not_undo_it(
     stale = shutil.copytree(cipher, tmp_path / "stale")
     folder("cipher", {A: 3})
     assert evit("push", cipher, url) == (0, "", "1 uploaded (1 replaced another file), 2 already there\n")
-    refused = evit("push", folder("stale", {"new.jpg": 4}), url)
-    assert (refused.status, refused.err.splitlines()[1]) == (1, "1 uploaded, 2 already there, 1 failed")
-    assert refused.err.startswith(f"{A}: the server's has been replaced since")
+    assert push(folder("stale", {"new.jpg": 4}), url) == PushReport(uploaded=1, present=3, behind=1)
     assert (index.fetch(A), trashed(index)) == (photo(3), [(A, photo(0))])
 
     assert "another photo or edit" in evit("push", folder("stale", {A: 5}), url).err
@@ -88,25 +83,35 @@ def test_an_edit_replaces_and_a_stale_copy_does_not_undo_it(
     assert (index.fetch(A), (A, photo(3)) in trashed(index)) == (photo(5), True)
 
 
-def test_with_no_record_each_replaced_file_is_named_and_kept(evit, cipher, url, index, folder, photo):
+def test_with_no_record_nothing_is_replaced_unasked(evit, cipher, url, index, folder, photo):
     outcome = evit("push", card := folder("card", {A: 3}), url)
-    assert (outcome.status, outcome.err.startswith(f"{A}: replaced another file")) == (0, True)
+    assert (outcome.status, outcome.err.startswith(f"{A}: "), index.fetch(A)) == (1, True, photo(0))
+    assert push(card, url, replace=False) == PushReport(present=1)
+    assert push(card, url, overwrite=True) == PushReport(uploaded=1, replaced=1)
     assert (index.fetch(A), trashed(index)) == (photo(3), [(A, photo(0))])
-    assert push(folder("card", {B: 4}), url) == PushReport(present=1, failed=1)
-    assert push(card, url, replace=False) == PushReport(present=2)
 
 
 def test_the_record_follows_a_server_to_another_address(cipher, index, host, folder):
-    push(folder("card", {A: 3}), moved := host(create_app(index)))
-    assert push(cipher, moved) == PushReport(present=2, failed=1)
+    assert push(folder("cipher", {A: 3}), host(create_app(index))).replaced == 1
+
+
+def test_a_stale_source_does_not_undo_an_edit(evit, cipher, url, index, folder, photo):
+    push(folder("cipher", {A: 3}), url)
+    refused = evit("push", folder("cipher", {A: 0}), url)
+    assert (refused.status, "ours has gone back" in refused.err, index.fetch(A)) == (1, True, photo(3))
+
+
+def test_a_sealed_file_never_gives_way_to_a_keyless_one(evit, archive, cipher, url, index, folder):
+    push(folder("cipher", {A: (sealed := encrypt_bytes(b"secret", archive.key))}), url)
+    refused = evit("push", folder("cipher", {A: 4}), url)
+    assert (refused.status, "keyless" in refused.err, index.fetch(A)) == (1, True, sealed)
 
 
 def test_an_original_never_gives_way_to_a_rendition(evit, archive, cipher, url, index, folder, photo):
     original = (archive.photos / "kind1/photo0.jpg").read_bytes()
     rendition = encrypt_bytes(original, archive.key, search_only=True)
-    for name in ("unrecorded", "cipher"):
-        refused = evit("push", folder(name, {A: rendition}), url)
-        assert (refused.status, "search-only" in refused.err, index.fetch(A)) == (1, True, photo(0))
+    refused = evit("push", folder("cipher", {A: rendition}), url)
+    assert (refused.status, "search-only" in refused.err, index.fetch(A)) == (1, True, photo(0))
     assert "holds an original" in evit("pull", url, cipher).err
     pull(url, copy := cipher.with_name("copy"))
     index.put(B, [rendition])
@@ -135,7 +140,7 @@ def test_push_repairs_only_a_copy_that_fails_its_digest(evit, cipher, url, index
 
     rot(cipher / A)
     index.file_of(index.entry(A)).write_bytes(b"other damage")
-    assert "neither our copy" in evit("push", cipher, url).err
+    assert push(cipher, url, overwrite=True) == PushReport(present=2, failed=1)
     before = files(cipher)
     assert (evit("pull", url, cipher).status, files(cipher)) == (1, before)
 
@@ -158,15 +163,17 @@ def test_a_folder_that_never_agreed_with_the_server_is_not_mended_from_it(evit, 
 def test_a_server_that_has_gone_back_does_not_undo_an_edit(evit, cipher, url, index, folder, photo):
     push(folder("cipher", {A: 3}), url)
     index.put(A, [photo(0)])
-    index.delete([B])
-    for refused in (evit("pull", url, cipher), pushed := evit("push", cipher, url)):
+    index.forget([B])
+    for refused in (evit("pull", url, cipher), evit("push", cipher, url)):
         assert (refused.status, "has gone back" in refused.err, files(cipher)[A]) == (1, True, photo(3))
-    assert (f"{B}: had gone from the server" in pushed.err, index.fetch(B)) == (True, photo(1))
+    assert index.fetch(B) == photo(1)
 
 
-def test_push_says_when_the_server_only_refers_to_the_folder(evit, url, index, folder):
-    assert evit("index", cipher := folder("cipher", {A: 0}), index.path).status == 0
-    assert "holds no copy of 1" in evit("push", cipher, url).err
+def test_push_makes_a_backup_of_what_the_server_only_refers_to(evit, url, index, folder, photo):
+    evit("index", cipher := folder("cipher", {A: 0}), index.path)
+    assert push(cipher, url) == PushReport(uploaded=1)
+    shutil.rmtree(cipher)
+    assert index.fetch(A) == photo(0)
 
 
 def test_a_change_of_key_takes_no_last_original(evit, archive, cipher, url, index, folder, photo, tmp_path):
@@ -184,14 +191,19 @@ def test_a_change_of_key_takes_no_last_original(evit, archive, cipher, url, inde
     assert rekey(cipher, tmp_path / "new", archive.key, OwnerKey.generate()).ok
     outcome = evit("push", tmp_path / "new", url, "--delete", "--yes")
     assert (index.fetch(lost), index.fetch(shrunk), trashed(index)) == (photo(1), whole, [])
-    assert "the server still has 2 files" in outcome.err
+    assert (outcome.status, "the server still has 2 files" in outcome.err) == (1, True)
 
 
-def test_a_copy_from_before_a_change_of_key_is_refused(evit, archive, url, index, folder, tmp_path):
-    push(old := folder("old", {opaque_id(archive.key, "kind1/photo1.jpg"): 1}), url)
+@pytest.mark.parametrize("name", ["opaque", "kept"])
+def test_a_copy_from_before_a_change_of_key_is_refused(evit, archive, url, index, folder, tmp_path, name):
+    image = opaque_id(archive.key, "kind1/photo1.jpg") if name == "opaque" else A
+    unrecorded = folder("unrecorded", {image: 1})
+    push(old := folder("old", {image: 1}), url)
     rekey(old, tmp_path / "new", archive.key, OwnerKey.generate())
-    assert push(tmp_path / "new", url, delete=True, yes=True) == PushReport(uploaded=1, deleted=1)
-    assert ("key may have been changed" in evit("push", old, url).err, len(held(index))) == (True, 1)
+    assert push(tmp_path / "new", url, delete=True, yes=True).failed == 0
+    assert (held(index), trashed(index)) == (files(tmp_path / "new"), [])
+    assert "key may have been changed" in evit("push", folder("old", {B: 2}), url).err
+    assert (evit("push", unrecorded, url).status, held(index)) == (1, files(tmp_path / "new"))
 
 
 def test_delete_carries_only_this_folder_s_deletions(evit, cipher, url, index, folder, photo, tmp_path):
@@ -201,13 +213,17 @@ def test_delete_carries_only_this_folder_s_deletions(evit, cipher, url, index, f
         (cipher / image).unlink()
     before = held(index)
     listed = evit("push", cipher, url, "--delete")
-    assert (listed.status, f"{A}: would go" in listed.err, "--yes" in listed.err) == (0, True, True)
+    assert (listed.status, f"{A}: would go" in listed.err, "--yes" in listed.err) == (1, True, True)
     failed = evit("push", folder("cipher", {"bad.jpg": b"?"}), url, "--delete", "--yes")
     assert (failed.status, "nothing is deleted" in failed.err, held(index)) == (1, True, before)
 
     (cipher / "bad.jpg").unlink()
     done = evit("push", cipher, url, "--delete", "--yes")
-    assert (done.status, f"{B}: stays" in done.err, done.err.endswith("1 deleted\n")) == (0, True, True)
+    assert (done.status, f"{B}: it has been deleted here" in done.err, "1 deleted" in done.err) == (
+        1,
+        True,
+        True,
+    )
     assert (set(held(index)), (A, photo(0)) in trashed(index)) == ({B, C, "theirs.jpg"}, True)
 
     (cipher / C).unlink()
@@ -218,6 +234,124 @@ def test_delete_carries_only_this_folder_s_deletions(evit, cipher, url, index, f
     ):
         refused = evit("push", *arguments)
         assert (refused.status, cause in refused.err, len(held(index))) == (1, True, 3)
+
+
+def test_a_deletion_crosses_only_when_asked_and_stays(evit, cipher, url, index, photo, tmp_path):
+    laptop = shutil.copytree(cipher, tmp_path / "laptop")
+    (cipher / A).unlink()
+    push(cipher, url, delete=True, yes=True)
+    index.empty_trash()
+    for command in (
+        ("push", laptop, url),
+        ("pull", url, laptop),
+        ("pull", url, laptop, "--delete", "--overwrite"),
+    ):
+        outcome = evit(*command)
+        assert (outcome.status, f"{A}: it has been deleted" in outcome.err) == (1, True)
+        assert (A in held(index), A in files(laptop)) == (False, True)
+    assert pull(url, laptop, delete=True, yes=True).deleted == 1
+    assert (files(laptop), [item.path.read_bytes() for item in Trash(laptop).items()]) == (
+        held(index),
+        [photo(0)],
+    )
+
+    # Not even a folder that never held the photo brings it back unasked.
+    pull(url, fresh := tmp_path / "fresh")
+    (fresh / A).write_bytes(photo(0))
+    assert (push(fresh, url).failed, push(fresh, url, overwrite=True).uploaded) == (1, 1)
+
+
+@pytest.fixture
+def encrypt(evit, archive, make_photo, tmp_path, monkeypatch, new_machine):
+    """Encrypts three photos in Pictures into vault."""
+    monkeypatch.chdir(tmp_path)
+    for kind, name in enumerate(("cats/a.jpg", "cats/b.jpg", "dogs/c.jpg")):
+        (path := tmp_path / "Pictures" / name).parent.mkdir(parents=True, exist_ok=True)
+        make_photo(kind).save(path)
+
+    def run(*flags):
+        assert (
+            evit("encrypt", "Pictures", "vault", "--key", archive.key_file, "--keep-names", *flags).status
+            == 0
+        )
+        return tmp_path / "vault"
+
+    return run
+
+
+def test_pull_fetches_a_lost_file_but_not_a_pruned_one(encrypt, url, tmp_path):
+    push(vault := encrypt(), url)
+    (tmp_path / "Pictures/cats/a.jpg").unlink()
+    Trash(encrypt("--prune", "--yes")).empty()
+    (vault / "cats/b.jpg").unlink()
+    report = pull(url, vault)
+    assert (report.ahead, report.failed, sorted(files(vault))) == (1, 0, ["cats/b.jpg", "dogs/c.jpg"])
+    assert pull(url, vault, overwrite=True).fetched == 1
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_rot_before_the_first_push_is_not_stored(evit, encrypt, url, index, quick):
+    sound = files(vault := encrypt())
+    rot(vault / "cats/a.jpg")
+    assert (push(vault, url, overwrite=True, quick=quick).failed, len(held(index))) == (1, 2)
+    assert (push(encrypt(), url).uploaded, held(index)) == (1, sound)
+
+
+def test_rot_that_a_server_took_for_sound_gives_way_to_the_mended_copy(encrypt, url, index, tmp_path):
+    sound = files(vault := encrypt())
+    rot(path := shutil.copy(vault / "cats/a.jpg", tmp_path / "rotten"))
+    index.put("cats/a.jpg", [path.read_bytes()])
+    pull(url, laptop := tmp_path / "laptop")
+    assert (pull(url, vault).fetched, files(vault)) == (0, sound)
+    assert (push(vault, url).repaired, held(index)) == (1, sound)
+    assert (push(laptop, url).uploaded, pull(url, laptop).repaired, files(laptop)) == (0, 1, sound)
+
+
+@pytest.mark.parametrize("token", [None, "owner"])
+def test_sealing_erases_the_keyless_copy_of_the_same_photo_alone(
+    encrypt, archive, index, host, make_photo, tmp_path, token
+):
+    url = host(create_app(index, token and {token: True}))
+    keyless = files(vault := encrypt("--scheme", "shuffled"))
+    push(vault, url, token=token)
+    pull(url, laptop := tmp_path / "laptop", token=token)
+    make_photo(5).save(tmp_path / "Pictures/dogs/c.jpg")
+    assert push(encrypt("--scheme", "sealed", "--overwrite"), url, token=token) == PushReport(
+        uploaded=3, replaced=3
+    )
+    assert (len(index), trashed(index)) == (0, [("dogs/c.jpg", keyless["dogs/c.jpg"])])
+    assert pull(url, laptop, token=token, key=archive.key).replaced == 3
+    assert [item.id for item in Trash(laptop).items()] == ["dogs/c.jpg"]
+
+
+def test_what_cannot_be_erased_is_a_failure(evit, encrypt, url, index, monkeypatch):
+    push(encrypt("--scheme", "shuffled"), url)
+    monkeypatch.setattr("evit_jax.client.connection.FileStore", lambda path: open(path / "not ours"))  # noqa: SIM115
+    outcome = evit("push", encrypt("--scheme", "sealed", "--overwrite"), url)
+    assert (outcome.status, "stay in its trash" in outcome.err, index.trash_files) == (1, True, 3)
+
+
+def test_labels_come_back_and_the_server_cannot_read_them(evit, encrypt, archive, url, index, tmp_path):
+    labels = ((vault := encrypt("--labels", "folders")) / "labels.csv").read_bytes()
+    assert push(vault, url) == PushReport(uploaded=3)
+    assert not [data for data in held(index).values() if labels.split(b",")[-1].strip() in data]
+    assert evit("pull", url, "back", "--key", archive.key_file) == (0, "", "3 fetched, 0 already here\n")
+    assert (tmp_path / "back/labels.csv").read_bytes() == labels
+    (vault / "labels.csv").write_bytes(labels.replace(b"cats/a.jpg", b"cats/z.jpg"))
+    outcome = evit("push", vault, url)
+    assert (outcome.status, "labels.csv: has no sealed copy" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize("harm", ["dropped", "swapped"])
+def test_a_restore_is_checked_against_the_sealed_index(evit, vault, url, index, new_machine, tmp_path, harm):
+    push(vault.cipher, url, index=vault.index)
+    new_machine()
+    assert evit("pull", url, tmp_path / "whole").status == 0
+    first, second = map(vault.file, vault.names[:2])
+    index.forget([first.name]) if harm == "dropped" else index.put(first.name, [second.read_bytes()])
+    assert evit("pull", url, tmp_path / "back").status == 1
+    outcome = evit("pull", url, tmp_path / "back", "--key", vault.key_file)
+    assert (outcome.status, [name for name in vault.names if name in outcome.err]) == (1, vault.names[:1])
 
 
 def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url, folder, photo, tmp_path):
@@ -245,14 +379,15 @@ def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url,
 
 def test_pull_writes_only_what_was_listed_and_only_in_its_folder(evit, host, photo, tmp_path, new_machine):
     app, listing = FastAPI(), []
-    app.get("/info")(lambda: {"api": 1, "images": 1, "quality": 100, "max_body": 1, "store": "s"})
+    app.get("/info")(
+        lambda: {"api": 1, "images": 1, "quality": 100, "max_body": 1, "records_deletions": True}
+    )
     app.get("/files")(lambda after: listing if not after or len(listing) > 1 else [])
     app.get("/images/{name:path}")(lambda name: Response(photo(0)))
     url, out = host(app), tmp_path / "deep" / "out"
-    state = {"id": A, "version": photo(0)[41:57].hex(), "size": 1, "search_only": False}
-    state |= dict.fromkeys(("sha256", "key", "found")) | {"stored": True}
-    wrong = [{"id": "../up.jpg"}, {"id": f"{PUSHED}/x.json"}, {"id": "labels.csv"}, {"id": 1}]
-    for change in (*wrong, {"version": "00"}, {"sha256": "00"}, {"size": "big"}):
+    state = FileState(A, photo(0)[41:57].hex(), 1, search_only=False)._asdict()
+    wrong = [{"id": "../up.jpg"}, {"id": f"{RECORDS}/x.json"}, {"id": "labels.csv"}, {"id": 1}]
+    for change in (*wrong, {"version": "00"}, {"sha256": "00"}, {"size": "big"}, {"sealed": True}):
         listing[:] = [state | change]
         outcome = evit("pull", url, out)
         assert (outcome.status, [path for path in tmp_path.rglob("*") if path.is_file()]) == (1, []), change
@@ -262,11 +397,14 @@ def test_pull_writes_only_what_was_listed_and_only_in_its_folder(evit, host, pho
 
 
 @pytest.mark.parametrize("where", ["server", "index", "folder"])
-def test_a_trash_is_listed_saved_and_emptied(evit, cipher, url, index, folder, photo, tmp_path, where):
+def test_a_trash_is_listed_saved_and_emptied(
+    evit, cipher, url, owner, index, folder, photo, tmp_path, monkeypatch, where
+):
+    monkeypatch.setenv("EVIT_TOKEN", "owner")
     pull(url, copy := tmp_path / "copy")
     push(folder("cipher", {B: 3}), url)
     pull(url, copy)
-    place = {"server": url, "index": index.path, "folder": copy}[where]
+    place = {"server": owner.base_url, "index": index.path, "folder": copy}[where]
     _, size, name = evit("trash", place).out.rstrip("\n").split("\t")
     assert (int(size), name.endswith(f"/{B}")) == (len(photo(1)), True)
     assert evit("trash", place, "--save", tmp_path / "saved").status == 0
@@ -274,35 +412,3 @@ def test_a_trash_is_listed_saved_and_emptied(evit, cipher, url, index, folder, p
     assert "--yes" in evit("trash", place, "--empty").err
     assert evit("trash", place, "--empty", "--yes") == (0, "", "1 deleted for good\n")
     assert (evit("trash", place).out, held(index), files(copy)) == ("", files(cipher), files(cipher))
-
-
-def test_a_server_of_the_first_release_still_takes_pushes(evit, index, host, folder, photo, new_machine):
-    app, upgraded = create_app(index), []
-
-    async def first_release(scope, receive, send):
-        if upgraded:
-            return await app(scope, receive, send)
-        if scope.get("path") == "/info":
-            info = {"api": 1, "images": 0, "quality": 100, "max_body": 10**6}
-            return await Response(json.dumps(info))(scope, receive, send)
-        assert scope.get("path") not in ("/check", "/files")
-        await app(scope | {"query_string": b""}, receive, send)
-
-    url = host(first_release)
-    stale = folder("stale", {A: 0})
-    assert push(stale, url) == PushReport(uploaded=1)
-    shutil.copytree(stale, stale.with_name("cipher"))
-    assert push(folder("cipher", {A: 1}), url) == PushReport(uploaded=1, replaced=1)
-    assert (push(stale, url), index.fetch(A)) == (PushReport(failed=1), photo(1))
-    assert push(folder("card", {A: 2}), url) == PushReport(failed=1)
-    assert "upgrade" in evit("push", stale, url, "--delete").err
-    upgraded.append(True)
-    assert (push(stale, url), index.fetch(A)) == (PushReport(failed=1), photo(1))
-
-
-def test_records_of_version_1_open(evit, folder, url, tmp_path):
-    shutil.copytree(GOLDEN, (cipher := folder("cipher", {A: 0})) / PUSHED)
-    assert Record(cipher, "store").versions == {"a.jpg": "0a" * 16}
-    assert successors(cipher) == {"a.jpg": Successor("0a" * 16, "b.jpg", "0b" * 16, "0c" * 32)}
-    (cipher / PUSHED / "rekeyed.json").write_text("{")
-    assert "rekeyed.json, a record of what this folder has sent, is damaged" in evit("push", cipher, url).err

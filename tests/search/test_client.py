@@ -13,6 +13,7 @@ from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.push import PushReport, push
 from evit_jax.jpeg.folder import view_id
 from evit_jax.jpeg.header import read_header
+from evit_jax.search.protocol import FileState
 from evit_jax.search.server import create_app
 
 PHOTO, OTHER = "kind2/photo3.jpg", "kind2/photo1.jpg"
@@ -263,11 +264,16 @@ def test_wrong_answers_get_one_harmless_line(evit, archive, mock, tmp_path):
     assert not contents(tmp_path)
 
 
-def test_a_server_cannot_ask_for_other_files(archive, mock):
+def test_a_server_cannot_ask_for_other_files_and_an_old_one_is_refused(evit, archive, mock, tmp_path):
     url, answers, bodies = mock
-    answers["missing"] = {"../key": "absent", "../kind0/photo0.jpg": "absent"}
-    assert push(archive.cipher / "kind1", url) == PushReport(present=6)
-    assert len([body for body in bodies if body]) == 1
+    (cipher := tmp_path / "cipher").mkdir()
+    (cipher / "a.jpg").write_bytes(archive.files[PHOTO])
+    (tmp_path / "b.jpg").write_bytes(archive.files[OTHER])
+    assert ("upgrade" in evit("push", cipher, url).err, any(bodies)) == (True, False)
+    lost = FileState("b.jpg", "00", found="")._asdict()
+    answers |= {"info": INFO | {"records_deletions": True}, "files": [], "check": [lost], "images": {}}
+    assert push(cipher, url) == PushReport(uploaded=1)
+    assert [body for body in bodies if body][1:] == [archive.files[PHOTO]]
 
 
 def test_a_misplaced_or_incomplete_address_gets_one_line(evit, archive, index, meddled, tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_id
 from evit_jax.search import neighbours
-from evit_jax.search.collection import Collection
 from evit_jax.search.database import Entry
+from evit_jax.search.index import Index
 from input_pipeline.records import Tags
 
 TAGS = Tags("shuffled", 100)
@@ -45,7 +45,7 @@ def large(index, builds):
 
 def test_any_run_of_changes_matches_a_plain_dictionary(index):
     generator, truth = np.random.default_rng(0), {}
-    with Collection(index.path) as other:
+    with Index(index.path) as other:
         for step in range(80):
             writer = (index, other)[step % 2]
             names = [str(name) for name in generator.choice(30, 4, replace=False)]
@@ -78,7 +78,7 @@ def test_changes_need_no_rebuild_even_after_reopening(large, builds):
     old, new = unit_vectors(4000), unit_vectors(2, 1)
     add(large, ["new", "7"], new)
     large.delete(["9"])
-    with Collection(large.path) as reopened:
+    with Index(large.path) as reopened:
         for collection in (large, reopened):
             assert [collection.nearest(vector, 1)[0].id for vector in new] == ["new", "7"]
             assert collection.nearest(old[7], 1)[0].id != "7"
@@ -96,7 +96,7 @@ def test_a_damaged_snapshot_is_rebuilt(large, builds, damage):
             data[:5000] if damage == "cut" else data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
         )
     for _ in range(2):
-        with Collection(large.path) as reopened:
+        with Index(large.path) as reopened:
             reopened.tidy()
             assert reopened.nearest(unit_vectors(4000)[5], 1)[0].id == "5"
     assert builds == [4000, 4000]
@@ -105,11 +105,11 @@ def test_a_damaged_snapshot_is_rebuilt(large, builds, damage):
 def test_a_database_restored_from_a_backup_wins_over_a_newer_snapshot(large, tmp_path):
     large.close()
     shutil.copy(large.path / "index.sqlite", tmp_path / "backup")
-    with Collection(large.path) as later:
+    with Index(large.path) as later:
         later.delete([str(row) for row in range(1000)])
         later.tidy()
     shutil.copy(tmp_path / "backup", large.path / "index.sqlite")
-    with Collection(large.path) as restored:
+    with Index(large.path) as restored:
         assert restored.nearest(unit_vectors(4000)[5], 1)[0].id == "5"
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.search import index as index_module
-from evit_jax.search.collection import Collection
+from evit_jax.search.index import Index
 from evit_jax.search.update import UpdateReport, update_index
 
 
@@ -79,58 +79,50 @@ def test_every_conflict_is_named_even_if_nothing_else_is_left(evit, index, card)
 def test_an_edit_replaces_wherever_its_folder_moves_and_a_stale_copy_does_not(
     index, card, holds, tmp_path, caplog
 ):
+    caplog.set_level("INFO")
     update_index(card("one", x="a", y="b"), index.path, copy=True)
     stale = shutil.copytree(tmp_path / "one", tmp_path / "stale")
     (tmp_path / "one").rename(tmp_path / "moved")
     assert update_index(card("moved", x="c"), index.path, copy=True) == UpdateReport(replaced=1, unchanged=1)
     assert "evit trash" in caplog.text
     stale.rename(tmp_path / "one")
-    assert update_index(tmp_path / "one", index.path, copy=True) == UpdateReport(unchanged=1, failed=1)
-    assert "has changed since" in caplog.text
+    assert update_index(tmp_path / "one", index.path, copy=True) == UpdateReport(unchanged=2)
     assert holds() == ({"x": "c", "y": "b"}, ["a"])
 
 
-@pytest.mark.parametrize("removed", ["the folder", "its files"])
-def test_a_second_card_at_the_same_path_is_no_edit(index, card, holds, removed):
+def test_a_second_card_at_the_same_path_is_no_edit(index, card, holds):
     update_index(folder := card("one", x="a", y="b"), index.path, copy=True)
-    for path in folder.glob("*.jpg"):
-        path.unlink()
-    if removed == "the folder":
-        shutil.rmtree(folder)
+    shutil.rmtree(folder)
     card("one", x="c", z="d")
     assert [update_index(folder, index.path, copy=True).failed for _ in range(2)] == [1, 1]
     assert holds() == ({"x": "a", "y": "b", "z": "d"}, [])
 
 
-def test_a_new_photo_under_the_id_of_a_deleted_one_is_no_edit(index, card, holds):
-    update_index(folder := card("one", x="a", y="b"), index.path, copy=True)
-    (folder / "x.jpg").unlink()
-    update_index(folder, index.path, copy=True)
-    assert update_index(card("one", x="c"), index.path, copy=True).failed == 1
-    assert holds() == ({"x": "a", "y": "b"}, [])
+@pytest.mark.parametrize(("copy", "failed"), [(True, 1), (False, 0)])
+def test_only_an_index_that_copies_records_its_deletions(index, card, holds, copy, failed):
+    update_index(stale := card("stale", x="a", y="b"), index.path, copy=copy)
+    assert update_index(card("one", y="b"), index.path, copy=copy, prune=True).removed == 1
+    index.empty_trash()
+    assert (update_index(stale, index.path, copy=copy).failed, "x" in holds()[0]) == (failed, not copy)
 
 
-def test_an_original_takes_the_place_of_a_rendition(index, card, holds, caplog):
-    update_index(card("one", x="rendition"), index.path, copy=True)
-    assert update_index(card("two", x="a"), index.path, copy=True) == UpdateReport(replaced=1)
-    assert (holds(), "x.jpg" in caplog.text) == (({"x": "a"}, ["rendition"]), True)
-
-
-def test_two_folders_that_are_only_noted_get_a_warning(index, card, holds, caplog):
+def test_without_copy_the_index_follows_the_last_folder(index, card, holds, caplog):
     update_index(card("one", x="a"), index.path)
     assert update_index(two := card("two", x="b"), index.path, copy=True).failed == 1
     caplog.clear()
+    caplog.set_level("INFO")
     assert update_index(two, index.path) == UpdateReport(replaced=1)
     assert (holds(), "x.jpg" in caplog.text) == (({"x": "b"}, []), True)
 
 
-def test_without_copy_whatever_is_given_up_goes_to_the_trash(index, card, files, holds):
+def test_without_copy_a_stored_file_stays_stored(index, card, files, holds):
     update_index(card("one", x="a", y="b"), index.path, copy=True)
     index.put("uploaded.jpg", [files["c"]])
     index.put("w.jpg", [files["d"]])
-    report = update_index(card("one", w="sealed", x="sealed", y="d"), index.path, prune=True)
-    assert report == UpdateReport(replaced=1, removed=2, failed=1, sealed=1)
-    assert holds() == ({"w": "d", "y": "d"}, ["a", "b", "c"])
+    report = update_index(folder := card("one", w="sealed", x="sealed", y="d"), index.path, prune=True)
+    assert report == UpdateReport(replaced=2, removed=1, failed=1)
+    shutil.rmtree(folder)
+    assert holds() == ({"w": "d", "x": "sealed", "y": "d"}, ["a", "b", "c"])
 
 
 def test_sealed_files_are_copied_too(index, card, holds):
@@ -202,7 +194,7 @@ def test_a_servers_folder_is_a_source_with_true_ids(evit, index, files, model, t
     rot(index.file_of(index.entry("trip/b")))
     outcome = evit("index", index.path / part, tmp_path / "new", "--model", model)
     assert (outcome.status, outcome.err.startswith("trip/b: damaged")) == (1, True)
-    with Collection(tmp_path / "new") as new:
+    with Index(tmp_path / "new") as new:
         assert {e.id: new.fetch(e.id) for e in new.entries()} == {
             f"trip/{n}": files[n] for n in ("a", "sealed")
         }

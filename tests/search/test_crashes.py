@@ -19,10 +19,17 @@ import pytest
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.jpeg.header import read_header
 from evit_jax.search.index import Index
-from evit_jax.search.store import Store, stored_path
+from evit_jax.search.store import Disk, stored_path
 from evit_jax.search.update import update_index
 
 WRITERS = 4
+TOKEN = "0123456789abcdef"
+
+
+@pytest.fixture(autouse=True)
+def _token(_no_token, monkeypatch):
+    """Only a server with a token erases."""
+    monkeypatch.setenv("EVIT_TOKEN", TOKEN)
 
 
 def check_folder(path, count):
@@ -35,7 +42,7 @@ def check_folder(path, count):
 def write_until_killed(url, prefix, files, possible, busy, seed):
     """Adds, replaces and deletes. `possible[id]` is what the server may hold, with None for nothing."""
     draws = random.Random(seed)
-    with httpx.Client(base_url=url) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
         for step in itertools.count():
             image_id = f"{prefix}/{draws.randrange(12)}.jpg"
             data = draws.choice(files) if draws.random() < 0.85 else None
@@ -54,7 +61,7 @@ def write_until_killed(url, prefix, files, possible, busy, seed):
 
 
 def check_server(url, path, possible):
-    with httpx.Client(base_url=url) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
         held = {}
         for image_id, allowed in possible.items():
             answer = client.get(f"/images/{image_id}")
@@ -105,11 +112,11 @@ def test_what_a_kill_at_each_step_leaves_is_cleared_up(index, archive):
         path.write_bytes(data[:100])
 
     with Index.open(index.path) as while_the_writer_lives:
-        while_the_writer_lives.open_store()
+        while_the_writer_lives.open_disk()
     assert all(path.exists() for path in (*notes, uncommitted))
     index.close()
     with Index.open(index.path) as restarted:
-        restarted.open_store()
+        restarted.open_disk()
         assert restarted.fetch("kept") == data
     assert not any(path.exists() for path in (*notes, uncommitted))
     assert stranger.exists()
@@ -120,7 +127,7 @@ def test_a_kill_on_the_way_into_or_out_of_the_trash(index, archive, monkeypatch)
     index.put("a", [first])
     # Once committed, before any note is settled.
     with monkeypatch.context() as killed:
-        killed.setattr(Store, "settle", lambda *_: None)
+        killed.setattr(Disk, "settle", lambda *_: None)
         index.put("a", [second], trash=True)
         (item,) = index.trashed()
         (index.path / "pending" / item.name).touch()
@@ -130,7 +137,7 @@ def test_a_kill_on_the_way_into_or_out_of_the_trash(index, archive, monkeypatch)
         assert (file.read(), index.fetch("a")) == (first, second)
 
     with monkeypatch.context() as killed:
-        killed.setattr(Store, "settle", lambda *_: None)
+        killed.setattr(Disk, "settle", lambda *_: None)
         assert index.empty_trash() == 1
     assert stored_path(index.path, item.name).exists()
     index.tidy()
@@ -184,7 +191,7 @@ def test_a_really_full_disk(serve, archive, model, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
         pytest.skip("a small private file system cannot be mounted here")
     _, url = serve(tmp_path, "--model", model, prefix=mount)
-    with httpx.Client(base_url=url) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
         answers = {name: client.put(f"/images/{name}", content=data) for name, data in archive.files.items()}
         stored = [name for name, answer in answers.items() if answer.is_success]
         refused = [name for name, answer in answers.items() if answer.status_code == 507]

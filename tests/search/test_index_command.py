@@ -179,8 +179,8 @@ def test_mistakes_get_one_line_and_leave_nothing(evit, archive, built, model, fi
 def test_a_damaged_or_newer_database_is_refused_by_name(evit, archive, built, tmp_path):
     copy = shutil.copytree(built, tmp_path / "i")
     with closing(sqlite3.connect(copy / "index.sqlite")) as connection:
-        connection.execute("PRAGMA user_version = 4")
-    one_line(evit("search", copy, archive.photos / PHOTO), "format 4", "upgrade")
+        connection.execute("PRAGMA user_version = 5")
+    one_line(evit("search", copy, archive.photos / PHOTO), "format 5", "upgrade")
     for content in (b"garbage" * 1000, b""):
         (copy / "index.sqlite").write_bytes(content)
         one_line(evit("search", copy, archive.photos / PHOTO), "index.sqlite", "damaged")

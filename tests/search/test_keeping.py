@@ -4,13 +4,12 @@ import hashlib
 import tracemalloc
 from datetime import UTC, datetime
 
-import httpx
 import pytest
 
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import read_header
-from evit_jax.search import inventory
+from evit_jax.search import store as store_module
 from evit_jax.search.protocol import version_of
 
 A, B, C = (f"kind{kind}/photo0.jpg" for kind in range(3))
@@ -25,7 +24,7 @@ def version(data):
 
 
 def test_each_file_is_listed_with_what_arrived(http, archive, monkeypatch):
-    monkeypatch.setattr(inventory, "PAGE", 2)
+    monkeypatch.setattr(store_module, "PAGE", 2)
     photo = (archive.photos / A).read_bytes()
     files = {
         "a": archive.files[A],
@@ -37,6 +36,7 @@ def test_each_file_is_listed_with_what_arrived(http, archive, monkeypatch):
     expected = [
         {"id": name, "version": version(data), "size": len(data), "sha256": sha(data), "found": None}
         | {"search_only": name == "c", "key": archive.key.fingerprint.hex(), "stored": True}
+        | {"sealed": name == "b"}
         for name, data in files.items()
     ]
     assert http.get("/files").json() == expected
@@ -89,11 +89,11 @@ def test_a_large_file_is_checked_without_being_held(index, archive):
     assert peak < 2 << 20
 
 
-def test_only_the_expected_version_gives_way(http, index, archive):
+def test_only_the_expected_version_gives_way(owner, index, archive):
     a, b, c = (archive.files[name] for name in (A, B, C))
 
     def put(data, replaces):
-        return http.put("/images/x", params={"replaces": replaces}, content=data).status_code
+        return owner.put("/images/x", params={"replaces": replaces}, content=data).status_code
 
     assert [put(a, version(b)), put(a, ""), put(a, ""), put(b, ""), put(b, version(c))] == [
         409,
@@ -102,33 +102,67 @@ def test_only_the_expected_version_gives_way(http, index, archive):
         409,
         409,
     ]
-    assert http.get("/images/x").content == a
+    assert owner.get("/images/x").content == a
     assert [put(b, version(a)), put(b, version(a)), put(c, version(a))] == [200, 200, 409]
-    assert http.post("/search", content=b).json()[0]["score"] == pytest.approx(1, abs=1e-5)
+    assert owner.post("/search", content=b).json()[0]["score"] == pytest.approx(1, abs=1e-5)
     assert len(list(index.path.rglob("*.jpg"))) == 1
-    statuses = [http.delete("/images/x", params={"version": version(d)}).status_code for d in (a, b, b)]
+    statuses = [owner.delete("/images/x", params={"version": version(d)}).status_code for d in (a, b, b)]
     assert statuses == [409, 204, 404]
 
 
-def test_the_trash_keeps_what_gives_way_until_it_is_emptied(url, http, index, archive):
+def test_the_trash_keeps_what_gives_way_until_it_is_emptied(owner, index, archive):
     a, b = archive.files[A], archive.files[B]
-    store = http.get("/info").json()["store"]
+    store = owner.get("/info").json()["store"]
     for data in (a, b, b):
-        http.put("/images/x?trash=true", content=data)
-    http.delete("/images/x?trash=true")
-    http.put("/images/kept", content=archive.files[C])
+        owner.put("/images/x?trash=true", content=data)
+    owner.delete("/images/x?trash=true")
+    owner.put("/images/kept", content=archive.files[C])
 
-    items = http.get("/trash").json()
-    held = {item["sha256"]: http.get(f"/trash/{item['name']}").content for item in items}
+    items = owner.get("/trash").json()
+    held = {item["sha256"]: owner.get(f"/trash/{item['name']}").content for item in items}
     assert (len(items), held) == (2, {sha(a): a, sha(b): b})
     for item in items:
         data = held[item["sha256"]]
         assert (item["id"], item["version"], item["size"]) == ("x", version(data), len(data))
         assert abs((datetime.now(UTC) - datetime.fromisoformat(item["time"])).total_seconds()) < 600
-    assert http.get("/trash", params={"after": items[0]["name"]}).json() == items[1:]
-    assert http.get(f"/trash/{index.entry('kept').stored}").status_code == 404
-    assert [hit["id"] for hit in http.post("/search", content=a).json()] == ["kept"]
+    assert owner.get("/trash", params={"after": items[0]["name"]}).json() == items[1:]
+    assert owner.get(f"/trash/{index.entry('kept').stored}").status_code == 404
+    assert [hit["id"] for hit in owner.post("/search", content=a).json()] == ["kept"]
 
-    assert [http.get("/info").json()[name] for name in ("trash", "store")] == [2, store]
-    assert httpx.delete(f"{url}/trash").json() == {"files": 2}
+    assert [owner.get("/info").json()[name] for name in ("trash", "store")] == [2, store]
+    assert owner.delete("/trash").json() == {"files": 2}
     assert [path.read_bytes() for path in index.path.rglob("*.jpg")] == [archive.files[C]]
+
+
+def test_a_deletion_is_listed_on_request_and_outlasts_the_trash(owner, archive):
+    a, key = archive.files[A], archive.key.fingerprint.hex()
+    for name in "xy":
+        owner.put(f"/images/{name}", content=a)
+    owner.delete("/images/x?trash=true")
+    owner.delete("/trash")
+    assert [state["id"] for state in owner.get("/files").json()] == ["y"]
+    deletion, _ = owner.get("/files?deleted=true").json()
+    assert (deletion["id"], deletion["key"], deletion["version"].startswith("deleted-")) == ("x", key, True)
+    assert owner.post("/check?deleted=true", json={"x": ""}).json() == [deletion]
+    assert owner.put("/images/x", params={"replaces": deletion["version"]}, content=a).status_code == 201
+    owner.delete("/images/x")
+    assert owner.put("/images/x", params={"replaces": deletion["version"]}, content=a).status_code == 409
+
+
+def test_keyless_files_are_listed_by_their_key(http, archive):
+    http.put("/images/sealed", content=encrypt_bytes(b"notes", archive.key))
+    http.put("/images/.evit-labels", content=encrypt_bytes(b"labels", archive.key))
+    http.put("/images/x", content=archive.files[A])
+    for key, ids in ((archive.key.fingerprint.hex(), ["x"]), ("00" * 8, [])):
+        assert [state["id"] for state in http.get(f"/files?keyless=true&key={key}").json()] == ids
+    assert http.get("/info").json()["sealed_files"] == 1
+
+
+def test_with_no_token_no_request_erases(evit, url, http, index, archive):
+    for name in (A, B):
+        http.put("/images/x?trash=false", content=archive.files[name])
+    http.delete("/images/x?trash=false")
+    refused = evit("trash", url, "--empty", "--yes")
+    assert (refused.status, f"evit trash {index.path.resolve()} --empty" in refused.err) == (1, True)
+    assert sorted(item.sha256 for item in index.trashed()) == sorted(sha(archive.files[n]) for n in (A, B))
+    assert (evit("trash", index.path, "--empty", "--yes").status, index.trash_files) == (0, 0)

@@ -16,7 +16,6 @@ from evit_jax.evaluation.embedder import Embedder
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.search import index as index_module
 from evit_jax.search import model_change, neighbours
-from evit_jax.search.collection import Collection
 from evit_jax.search.database import Database
 from evit_jax.search.index import Index
 from evit_jax.search.model_change import Change, change_model
@@ -70,7 +69,7 @@ def test_a_running_server_takes_the_change_up_and_keeps_everything(evit, http, s
     inodes = {path: path.stat().st_ino for path in small.path.rglob("*.jpg")}
     http.post("/search?rerank=true", content=archive.files[B])
 
-    with Collection(small.path) as stale:
+    with Index(small.path) as stale:
         assert evit("index", small.path, small.path, "--model", other).status == 0
         with pytest.raises(EvitError, match="changed its model"):
             stale.nearest(np.eye(16)[0])
@@ -84,7 +83,7 @@ def test_a_running_server_takes_the_change_up_and_keeps_everything(evit, http, s
 
 
 def test_uploads_and_deletions_during_the_change_are_carried_over(small, archive, other, monkeypatch):
-    embed, jobs = model_change._Work._embed, [True]
+    embed, jobs = model_change._Reembedding._embed, [True]
 
     def busy(work, entries):
         done = embed(work, entries)
@@ -94,7 +93,7 @@ def test_uploads_and_deletions_during_the_change_are_carried_over(small, archive
             small.delete([B])
         return done
 
-    monkeypatch.setattr(model_change._Work, "_embed", busy)
+    monkeypatch.setattr(model_change._Reembedding, "_embed", busy)
     assert change_model(small.path, other) == Change(4, 0, 0)
     check_vectors(small.path, other, 4)
 

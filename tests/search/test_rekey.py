@@ -20,12 +20,11 @@ from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
-from evit_jax.client.successors import successors
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
 from evit_jax.search.parts import Outline, files_digest
 from evit_jax.search.protocol import peek, version_of
-from evit_jax.search.record import Record
+from evit_jax.search.sync import Record, successors
 
 OLD, NEW, THIRD = (OwnerKey(bytes([number] * 32)) for number in range(3))
 NAMES = ("cats/a.jpg", "cats/b.png", "dogs/c.jpg")
@@ -130,11 +129,11 @@ def test_it_resumes_and_mends_what_a_crash_left(run, here, old):
 
 
 def test_nothing_is_deleted_if_the_disk_changes_what_is_written(run, old, monkeypatch):
-    store, before = rekeying.store, files(old)
+    write, before = rekeying.write_cipher_file, files(old)
     monkeypatch.setattr(
         rekeying,
-        "store",
-        lambda out, parts, *rest, **how: store(out, [*parts[:2], parts[2][::-1]], *rest, **how),
+        "write_cipher_file",
+        lambda sums, image, parts, **how: write(sums, image, [*parts[:2], parts[2][::-1]], **how),
     )
     result = run("--delete", "--yes")
     assert (result.status, files(old)) == (1, before)
@@ -178,14 +177,30 @@ def test_deleting_needs_a_yes_and_spares_what_is_not_ours(run, here, old):
     assert (here / "new/early.jpg").read_bytes() == early
 
 
+def test_the_trash_and_the_sealed_labels_are_carried_over(evit, run, here, make_photo):
+    first, encrypt = (
+        files(here / "plain"),
+        ("encrypt", "plain", "old", "--key", "old.key", "--labels", "folders"),
+    )
+    evit(*encrypt)
+    make_photo(7).save(here / "plain" / NAMES[0])
+    (here / "plain" / NAMES[2]).unlink()
+    assert evit(*encrypt, "--overwrite", "--prune", "--yes").status == 0
+    (here / "old/labels.csv").unlink()
+    assert (run("--delete", "--yes").status, (here / "old").exists()) == (0, False)
+    assert dict(read_label_rows(here / "new")).keys() == {opaque_id(NEW, name) for name in NAMES[:2]}
+    evit("trash", "new", "--save", "saved")
+    assert evit("decrypt", "saved", "back", "--key", "new.key").status == 0
+    assert files(here / "back") == {name: first[name] for name in (NAMES[0], NAMES[2])}
+
+
 def test_the_records_of_sources_and_servers_follow(here, old):
     record = Record(old, "server")
     record.note(image := opaque_id(OLD, NAMES[0]), version := version_of(peek(old / image)))
-    record.save()
     report = rekey("old", "new", OLD, NEW, delete=True)
     assert report.new_ids == {opaque_id(OLD, name): opaque_id(NEW, name) for name in NAMES}
     assert (report.deleted, report.remaining, old.exists()) == (True, [], False)
-    assert Record(here / "new", "server").versions == {image: version}
+    assert Record(here / "new", "server").agreed == {image: [version]}
     assert successors(here / "new")[image][:2] == (version, report.new_ids[image])
     (origin,) = read_origins("new", NEW)
     assert set(origin.entries["id"].tolist()) == set(map(short_id, report.new_ids.values()))

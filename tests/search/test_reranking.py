@@ -9,8 +9,8 @@ import pytest
 from evit_jax.evaluation import diffusion
 from evit_jax.evaluation.metrics import measure
 from evit_jax.search import neighbours
-from evit_jax.search.collection import Collection
 from evit_jax.search.database import Entry
+from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
 from input_pipeline.records import Tags
 
@@ -44,7 +44,7 @@ def test_changes_by_another_process_give_what_a_fresh_index_gives(index):
     vectors, _ = arcs(400)
     add(index, range(300), vectors[:300])
     assert [index.link(200), index.link(200)] == [True, False]
-    with Collection(index.path) as other:
+    with Index(index.path) as other:
         other.delete([str(row) for row in range(0, 300, 7)])
         add(other, range(290, 340), vectors[300:350])
         for vector in vectors[350:355]:

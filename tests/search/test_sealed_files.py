@@ -164,7 +164,7 @@ def test_a_restart_keeps_a_sealed_file_that_was_committed_before_a_kill(index, s
     (index.path / "pending" / index.entry("a").stored).touch()
     index.close()
     with Index.open(index.path) as restarted:
-        restarted.open_store()
+        restarted.open_disk()
         assert restarted.fetch("a") == sealed
 
 

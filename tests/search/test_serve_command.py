@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from evit_jax.errors import EvitError
-from evit_jax.search import listen
-from evit_jax.search.tokens import client_token, server_tokens
+from evit_jax.search import web
+from evit_jax.search.protocol import client_token, server_tokens
 
 TOKEN = "0123456789abcdef"
 
@@ -45,7 +45,7 @@ def binds(monkeypatch):
         addresses.append(host)
         raise EvitError("stopped at binding")
 
-    monkeypatch.setattr(listen.sockets, "bind", note)
+    monkeypatch.setattr(web, "bind", note)
     return addresses
 
 

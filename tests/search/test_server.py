@@ -11,7 +11,7 @@ import pytest
 from evit_jax.cipher.codec import Record, encrypt_bytes, seal
 from evit_jax.jpeg.header import read_header
 from evit_jax.jpeg.rendition import decode, render
-from evit_jax.search import bodies
+from evit_jax.search import web
 from evit_jax.search.server import create_app
 from evit_jax.search.update import update_index
 
@@ -24,25 +24,25 @@ def kept_files(index):
     ]
 
 
-def test_put_get_search_replace_and_delete(http, index, archive):
+def test_put_get_search_replace_and_delete(owner, index, archive):
     a, b = archive.files[A], archive.files[B]
-    assert http.get("/health").status_code == 200
-    assert http.post("/search", content=a).json() == []
-    assert http.put("/images/x.jpg", content=a).status_code == 201
-    assert http.get("/images/x.jpg").content == a
-    assert http.post("/search", content=a).json() == [{"id": "x.jpg", "score": pytest.approx(1, abs=1e-5)}]
+    assert owner.get("/health").status_code == 200
+    assert owner.post("/search", content=a).json() == []
+    assert owner.put("/images/x.jpg", content=a).status_code == 201
+    assert owner.get("/images/x.jpg").content == a
+    assert owner.post("/search", content=a).json() == [{"id": "x.jpg", "score": pytest.approx(1, abs=1e-5)}]
 
-    assert http.put("/images/x.jpg", content=b).status_code == 200
-    assert http.get("/images/x.jpg").content == b
+    assert owner.put("/images/x.jpg", content=b).status_code == 200
+    assert owner.get("/images/x.jpg").content == b
     only_jpeg = b[: read_header(b).jpeg_length]
-    assert http.post("/search", content=only_jpeg).json() == [
+    assert owner.post("/search", content=only_jpeg).json() == [
         {"id": "x.jpg", "score": pytest.approx(1, abs=1e-5)}
     ]
     assert len(kept_files(index)) == 1
 
-    assert http.delete("/images/x.jpg").status_code == 204
-    assert http.get("/images/x.jpg").status_code == http.delete("/images/x.jpg").status_code == 404
-    assert http.post("/search", content=b).json() == []
+    assert owner.delete("/images/x.jpg").status_code == 204
+    assert owner.get("/images/x.jpg").status_code == owner.delete("/images/x.jpg").status_code == 404
+    assert owner.post("/search", content=b).json() == []
     assert not kept_files(index)
 
 
@@ -120,7 +120,7 @@ def test_the_body_limit_holds_with_and_without_a_length(host, index, archive):
 
 
 def test_a_stalled_upload_is_dropped(http, index, archive, monkeypatch):
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(web, "STALL_SECONDS", 0.2)
     data = archive.files[A]
     with socket.create_connection((http.base_url.host, http.base_url.port)) as client:
         client.sendall(b"PUT /images/a HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data))
@@ -178,16 +178,16 @@ def test_a_folder_indexed_meanwhile_is_served_but_its_files_are_never_deleted(ht
     assert (archive.cipher / B).exists()
 
 
-def test_racing_writers_of_one_id_leave_its_file_and_vector_in_step(http, index, archive):
+def test_racing_writers_of_one_id_leave_its_file_and_vector_in_step(owner, index, archive):
     files = list(archive.files.values())
-    http.put("/images/one", content=files[0])
+    owner.put("/images/one", content=files[0])
 
     def race(data):
-        assert http.put("/images/one", content=data).status_code == 200
-        assert http.get("/images/one").content in files
+        assert owner.put("/images/one", content=data).status_code == 200
+        assert owner.get("/images/one").content in files
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(race, files * 2))
-    hits = http.post("/search", content=http.get("/images/one").content).json()
+    hits = owner.post("/search", content=owner.get("/images/one").content).json()
     assert hits == [{"id": "one", "score": pytest.approx(1, abs=1e-5)}]
     assert len(kept_files(index)) == 1

@@ -13,9 +13,8 @@ import httpx
 import pytest
 
 from evit_jax.cipher.codec import encrypt_bytes
-from evit_jax.search import bodies, sockets
-from evit_jax.search.request_log import RequestLog
-from evit_jax.search.server import base_app
+from evit_jax.search import web
+from evit_jax.search.web import RequestLog, base_app
 
 TOKEN = "s3cret/to+ken=="
 
@@ -59,8 +58,8 @@ def test_stalled_uploads_hold_no_other_up(url, http, index, archive):
 
 
 def test_a_trickling_body_is_dropped_and_a_steady_one_is_not(url, archive, monkeypatch):
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr(sockets, "HEADER_SECONDS", 0.5)
+    monkeypatch.setattr(web, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(web, "HEADER_SECONDS", 0.5)
     data = archive.files["kind0/photo0.jpg"]
     with connect(url) as client:
         client.sendall(put(data) + data[:-1000])
@@ -77,7 +76,7 @@ def test_a_trickling_body_is_dropped_and_a_steady_one_is_not(url, archive, monke
     "before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n", put(bytes(9999))]
 )
 def test_a_half_sent_header_or_the_rest_of_a_refused_body_is_cut_off(host, monkeypatch, before):
-    monkeypatch.setattr(sockets, "HEADER_SECONDS", 0.2)
+    monkeypatch.setattr(web, "HEADER_SECONDS", 0.2)
     with connect(host(base_app())) as client:
         client.sendall(before)
         answer = b""

@@ -86,7 +86,7 @@ def test_nothing_is_lost(evit, index, host, make_photo, new_machine, tiny_siglip
     )
     pushed = run("push", "new", url, "--delete", "--yes", *with_index("new"), "--new-index")
     assert "under another key, the server still has 3 files in its trash" in pushed.err
-    run("trash", url, "--empty", "--yes")
+    run("trash", index.path, "--empty", "--yes")
     for place in (index.path, laptop):
         for name, data in contents(place).items():
             assert old not in data, name

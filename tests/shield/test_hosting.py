@@ -5,7 +5,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from evit_jax.errors import EvitError
-from evit_jax.search.server import base_app
+from evit_jax.search.web import base_app
 from evit_jax.shield.enrolment import enroll
 from evit_jax.shield.keys import generate_keys
 from evit_jax.shield.queries import encrypt_queries

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite",
         action="store_true",
-        help="let a file replace a stored one that is not its own earlier version; that goes to the trash",
+        help="settle conflicts for our copy; the index's goes to its trash",
     )
     parser.add_argument(
         "--new-index",

@@ -1,12 +1,13 @@
 """Fetch a server's cipher files, to restore an archive or to mend one.
 
-It takes no key and deletes nothing. Each file is checked against the server's digest, and running it again
-resumes. Then evit decrypt gives the photos back.
+Each file is checked against the server's digest, and all against its sealed index, if it has one. A conflict
+is named and left, and running it again resumes. Then evit decrypt gives the photos back.
 """
 
 import argparse
 import logging
 import shlex
+from pathlib import Path
 
 from evit_jax.cli.server_arguments import add_server_arguments, add_transfer_arguments, server_options
 
@@ -20,11 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--index", help="also fetch the server's sealed index, into this folder")
     add("--new-index", action="store_true", help="take it even if it does not follow the last one seen")
     add("--overwrite", action="store_true", help="settle conflicts for the server; ours go to the trash")
+    add(
+        "--delete",
+        action="store_true",
+        help="with --yes, move files that the server has deleted to the trash",
+    )
+    add("--yes", action="store_true", help="let --delete go ahead")
+    add(
+        "--key", type=Path, help="the owner's key, to name the files that a restore lacks and open labels.csv"
+    )
     add_server_arguments(parser, "a token to read with")
     add_transfer_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from evit_jax.cipher.keys import load_owner_key
     from evit_jax.client.pull import pull
 
     report = pull(
@@ -35,11 +46,15 @@ def run(args: argparse.Namespace) -> int:
         overwrite=args.overwrite,
         jobs=args.jobs,
         retries=args.retries,
+        key=load_owner_key(args.key) if args.key else None,
+        delete=args.delete,
+        yes=args.yes,
         **server_options(args),
     )
     rest = {
         "changed here and still to be pushed": report.ahead,
         "search-only, with no original": report.search_only,
+        "deleted": report.deleted,
         "failed": report.failed,
     }
     tail = "".join(f", {count} {name}" for name, count in rest.items() if count)

@@ -1,7 +1,7 @@
 """Bring a server up to date with a cipher folder, and repair its damaged copies.
 
-An edit replaces the version that this folder last sent; any other difference is named and left. Broken
-connections are retried, and running it again resumes. Views and labels are not sent.
+An edit replaces the version that this folder last sent or fetched; a conflict is named and left. Broken
+connections are retried, and running it again resumes. Labels are sent sealed, and views are not sent.
 """
 
 import argparse
@@ -58,7 +58,11 @@ def run(args: argparse.Namespace) -> int:
     )
     among = {"replaced another file": report.replaced, "repaired": report.repaired}
     kinds = ", ".join(f"{count} {name}" for name, count in among.items() if count)
-    rest = {"deleted": report.deleted, "failed": report.failed}
+    rest = {
+        "of them newer there": report.behind,
+        "deleted": report.deleted,
+        "failed": report.failed,
+    }
     logger.info(
         "%d uploaded%s, %d already there%s",
         report.uploaded,

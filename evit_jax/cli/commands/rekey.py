@@ -1,4 +1,4 @@
-"""Change the key of a cipher folder and its sealed index.
+"""Change the key of a cipher folder, its trash and its sealed index.
 
 It needs no originals, writes nothing plain, and verifies every new file. Run again, it goes on where it
 stopped. The old folder stays unless you pass --delete --yes.
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="your label file or dataset, so that classes keep their names",
     )
-    add("--delete", action="store_true", help="once all is verified, delete the old files, trash and index")
+    add("--delete", action="store_true", help="once all is verified, delete the old files and index")
     add("--yes", action="store_true", help="let --delete go ahead; without it, it only says what would go")
     add("--jobs", metavar="N", type=int, help="files to work on at once (default: one for each core)")
 
@@ -85,14 +85,12 @@ def _next_steps(args: argparse.Namespace, report: "RekeyReport") -> list[str]:
         command = f"evit index {new} {index} --key {quote(str(args.new_key))}"
         steps.append(f"the old index lacked {report.unindexed:,} of the files, so add those: {command}")
     if not report.deleted:
-        steps.append(
-            "to delete the old files here, with their trash and --index, run again with --delete --yes"
-        )
+        steps.append("to delete the old files here, and --index, run again with --delete --yes")
     with_index = f" --index {index} --new-index" if index else ""
     return [
         *steps,
         f"each server has the old files until: evit push {new} URL --delete --yes{with_index}",
-        "and those in its trash until: evit trash URL --empty --yes",
+        "and those in its trash until: evit trash INDEX --empty --yes, on its folder or with a token",
         "share files open only the old files: make new ones with evit share",
         "features, embeddings and keyless indexes have the old ids: make them again",
         "keep the old key for as long as you need any copy that is still under it",

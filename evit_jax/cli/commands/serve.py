@@ -1,6 +1,7 @@
 """Serve an index over HTTP: store cipher files and answer encrypted queries.
 
-It never sees a key. On loopback it needs no token; anywhere else it needs --token-file or EVIT_TOKEN.
+It never sees a key. On loopback it needs no token, but then erases nothing;
+anywhere else it needs --token-file or EVIT_TOKEN.
 """
 
 import argparse
@@ -47,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
         extend = partial(mount, gallery=args.shield, public=args.shield_public)
 
     from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-    from evit_jax.search.listen import serve
-    from evit_jax.search.tokens import server_tokens
+    from evit_jax.search.protocol import server_tokens
+    from evit_jax.search.server import serve
 
     serve(
         args.index,

@@ -72,7 +72,7 @@ def _query(args: argparse.Namespace) -> None:
 
     embeddings = embeddings_of(args)
     if args.gallery:
-        from evit_jax.search.tokens import client_token
+        from evit_jax.search.protocol import client_token
         from evit_jax.shield.hosts import open_host
         from evit_jax.shield.keys import load_keys
         from evit_jax.shield.vectors import load_vectors

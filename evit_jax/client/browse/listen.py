@@ -23,10 +23,9 @@ from evit_jax.client.sealed.index import Filter, SealedIndex
 from evit_jax.client.search import KeylessIndex, is_outage, open_index
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.search import sockets
-from evit_jax.search.bodies import read_body
+from evit_jax.search import web
 from evit_jax.search.protocol import Hit
-from evit_jax.search.server import base_app
+from evit_jax.search.web import base_app, read_body
 
 MAX_RESULTS, LARGE_SIDE = 300, 2048
 _HOST, _SHUTDOWN_SECONDS = "127.0.0.1", 2
@@ -63,9 +62,9 @@ def browse(
         on_ready: Given the page's link, with which anyone on this machine can see every photo.
         options: For `open_index`.
     """
-    with sockets.bind(_HOST, port, "--port") as listener, open_index(place, key, **options) as index:
+    with web.bind(_HOST, port, "--port") as listener, open_index(place, key, **options) as index:
         app, path = create_app(index, key)
-        sockets.run(
+        web.run(
             app,
             listener,
             lambda taken: on_ready(f"http://{_HOST}:{taken}{path}"),

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ from evit_jax.jpeg.folder import check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search import parts
 from evit_jax.search.parts import MANIFEST, PARTS, SERVED, Outline, PartStore, digest_of
+from evit_jax.search.store import FileStore
 
 _NOTE_VERSION = 1
 _SEALED_FILES = ".only-sealed"
@@ -141,11 +142,9 @@ class Folder:
     def file(self, image_id: str, folders: Sequence[str]) -> bytes:
         """What lies where the cipher file should. `folders` are the manifest's."""
         if self._served:
-            from evit_jax.search.inventory import Inventory
-
-            with closing(Inventory(Path(self.name))) as inventory:
-                if inventory.entry(image_id):
-                    return inventory.fetch(image_id)
+            with FileStore(Path(self.name)) as store:
+                if store.entry(image_id):
+                    return store.fetch(image_id)
         for path in (Path(self.name, folder, check_id(image_id)) for folder in folders):
             if path.is_file() and path.stat().st_size <= MAX_CIPHER_BYTES:
                 return path.read_bytes()

@@ -317,10 +317,10 @@ class Folder:
                 )
             # A damaged header tells nothing of what a file holds.
             own = own._replace(sealed=other.sealed, search_only=other.search_only)
-        elif ours.version not in agreed and (
-            twins := [each for each in agreed if is_same(ours.version, each)]
-        ):
-            own = own._replace(version=twins[-1], damaged=ours.sha256 != ours.expected)
+        elif twin := next((each for each in agreed if is_same(ours.version, each)), None):
+            own = own._replace(
+                version=twin, damaged=own.damaged or (twin != ours.version and not ours.verified)
+            )
         return decide(own, other, agreed)
 
 
@@ -340,9 +340,8 @@ def conflict(
 ) -> ConflictError:
     """The error for a file that is left as it is. `place` is what to call the other side."""
     if theirs and theirs.deleted and verdict is not Verdict.THEIRS_WENT_BACK:
-        cause = f"it has been deleted on {place}" + (
-            "" if verdict is Verdict.THEIRS else ", but ours differs from what was last agreed"
-        )
+        ours_is = {Verdict.THEIRS: "still here", Verdict.OURS_WENT_BACK: "here again, as from a stale source"}
+        cause = f"it has been deleted on {place}, and ours is {ours_is.get(verdict, 'new or edited')}"
     elif ours is None and verdict is Verdict.UNRELATED:
         cause = f"it has been deleted here, but {place} has another photo or edit under this id"
     else:

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from evit_jax.models.attention import Attend, attention, attention_weights
+from evit_jax.models.kernels import Attend, LayerNorm, attention, attention_weights
 from evit_jax.models.sampling import LayerDropout, dropouts
 from input_pipeline.records import BLOCKS
 
 TOKENS = BLOCKS + 1
 XAVIER = nn.initializers.xavier_uniform()
-LayerNorm = partial(nn.LayerNorm, epsilon=1e-5)
+DotGeneral = Callable[..., Array]
 
 
 class HuffmanToken(nn.Module):
@@ -48,17 +48,18 @@ class Layer(nn.Module):
     mlp: int
     queries: int
     attend: Attend
+    dot_general: DotGeneral
     branch_init: nn.initializers.Initializer
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch tokens width"], drop: LayerDropout
     ) -> Float[Array, "batch queries width"]:
-        width, dense = x.shape[2], partial(nn.Dense, dtype=x.dtype)
+        width, dense = x.shape[2], partial(nn.Dense, dtype=x.dtype, dot_general=self.dot_general)
 
         # Equation 12: x + MSA(LN(x)).
         y = LayerNorm(dtype=x.dtype, name="attention_norm")(x)
-        query, key, value = QueryKeyValue(name="qkv")(y[:, : self.queries], y)
+        query, key, value = QueryKeyValue(self.dot_general, name="qkv")(y[:, : self.queries], y)
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", attention_weights(query, key, self.heads))
         y = self.attend(query, key, value, self.heads, drop.attention)
@@ -75,11 +76,14 @@ class Layer(nn.Module):
 class QueryKeyValue(nn.Module):
     """One matrix, as in the authors' code, used in three parts: cutting up one product would copy it."""
 
+    dot_general: DotGeneral
+
     @nn.compact
     def __call__(self, asking: Array, asked: Array) -> tuple[Array, Array, Array]:
         kernel = self.param("kernel", XAVIER, (asked.shape[2], 3 * asked.shape[2]))
         to_query, to_key, to_value = jnp.split(kernel.astype(asked.dtype), 3, axis=1)
-        return asking @ to_query, asked @ to_key, asked @ to_value
+        dot = partial(self.dot_general, dimension_numbers=(([2], [0]), ([], [])))
+        return dot(asking, to_query), dot(asked, to_key), dot(asked, to_value)
 
 
 class ViT(nn.Module):
@@ -89,6 +93,7 @@ class ViT(nn.Module):
         huffman_token: Makes token 0. Without it that is a learned constant, as in a plain ViT.
         positions: Without them the order of the blocks does not matter, and their table stays zero.
         dropout: The rate on the first layer's input. `layer_dropout` has the rates inside each layer.
+        attend, dot_general: Attention, and the layers' product. `kernels.py` has quicker forms of both.
         branch_init: Starts the last matrix of each residual branch.
         remat: Recomputes each layer in the backward pass, to save memory.
     """
@@ -102,6 +107,7 @@ class ViT(nn.Module):
     dropout: float = 0.1
     layer_dropout: LayerDropout[float] = LayerDropout(attention=0.0, projection=0.1, hidden=0.1, output=0.1)
     attend: Attend = attention
+    dot_general: DotGeneral = jax.lax.dot_general
     branch_init: nn.initializers.Initializer = XAVIER
     dtype: Any = jnp.float32
     remat: bool = False
@@ -122,7 +128,8 @@ class ViT(nn.Module):
         drop_input, drop_in_layer = dropouts(keys, self.dropout, self.layer_dropout, self.depth)
 
         # The tokens: the Huffman token, then one for each block, each with its position.
-        blocks = nn.Dense(self.width, dtype=self.dtype, kernel_init=XAVIER, name="blocks")(lengths)
+        dense = partial(nn.Dense, dtype=self.dtype, dot_general=self.dot_general)
+        blocks = dense(self.width, kernel_init=XAVIER, name="blocks")(lengths)
         if self.huffman_token:
             first = self.huffman_token(huffman)
         else:
@@ -140,8 +147,8 @@ class ViT(nn.Module):
         for index, drop in enumerate(drop_in_layer):
             whole = index < self.depth - 1 or self.is_mutable_collection("intermediates")
             sizes = self.heads, self.mlp, x.shape[1] if whole else 1
-            x = layer(*sizes, self.attend, self.branch_init, name=f"layer_{index}")(x, drop)
-        return LayerNorm(name="norm")(x.astype(jnp.float32))[:, 0]
+            x = layer(*sizes, self.attend, self.dot_general, self.branch_init, name=f"layer_{index}")(x, drop)
+        return LayerNorm(name="norm")(x)[:, 0]
 
 
 def _add(x: Array, branch: Array) -> Array:

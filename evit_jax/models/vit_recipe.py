@@ -16,8 +16,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
-from evit_jax.models.attention import cudnn_obstacle, fast_attention
 from evit_jax.models.encoder import EncoderConfig, Variables
+from evit_jax.models.kernels import cudnn_obstacle, fast_attention, fast_dot_general
 from evit_jax.models.sampling import LayerDropout, blocks_at, noise, ranked_blocks, varied_places
 from evit_jax.models.vit import XAVIER, HuffmanToken, ViT
 from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
@@ -217,6 +217,9 @@ class RecipeViT(nn.Module):
             dropout=c.dropout,
             layer_dropout=c.layer_dropout,
             attend=partial(fast_attention, tokens=tokens, **forms),
+            dot_general=fast_dot_general
+            if keys is not None and c.batching == "auto"
+            else jax.lax.dot_general,
             branch_init=nn.initializers.zeros if c.zero_branches else XAVIER,
             dtype=self.dtype,
             remat=self.remat,

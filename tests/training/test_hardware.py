@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from evit_jax.errors import EvitError
 from evit_jax.experiments.compiler import stand_in_for_cudnn, traced_step
 from evit_jax.experiments.plan import check
-from evit_jax.models import attention
+from evit_jax.models import kernels
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.step import Batch
@@ -97,8 +97,8 @@ def test_the_padding_that_cudnn_needs_changes_nothing(blocks, monkeypatch):
         return reference(query, key, value, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-    monkeypatch.setattr(attention, "cudnn_obstacle", lambda *_, **__: None)
-    monkeypatch.setattr("evit_jax.models.vit_recipe.cudnn_obstacle", attention.cudnn_obstacle)
+    monkeypatch.setattr(kernels, "cudnn_obstacle", lambda *_, **__: None)
+    monkeypatch.setattr("evit_jax.models.vit_recipe.cudnn_obstacle", kernels.cudnn_obstacle)
     fused = jax.jit(dataclasses.replace(config, attention="cudnn").build().apply)(*inputs)
     assert lengths_seen == [386 if blocks == 384 else 16] * 2
     assert_allclose(fused, jax.jit(config.build().apply)(*inputs), atol=1e-5)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
-from evit_jax.models.attention import attention
+from evit_jax.models.kernels import attention
 from evit_jax.models.pretrained.description import Shape
 from evit_jax.models.sampling import Dropout
 

@@ -1,4 +1,4 @@
-"""Multi-head softmax attention, and the form of it that is fastest on each kind of hardware.
+"""Attention, the dense product and the layer norm, each in the form that is fastest on each kind of hardware.
 
 The form is chosen when the program is lowered, so any of them can be traced on any machine.
 """
@@ -6,7 +6,9 @@ The form is chosen when the program is lowered, so any of them can be traced on 
 import logging
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -44,16 +46,22 @@ def _split(x: Float[Array, "batch tokens width"], heads: int) -> Float[Array, "b
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
-def _scores(query: Array, key: Array) -> Array:
+def _scores(query: Array, key: Array, product: Callable[..., Array] = jnp.matmul) -> Array:
     """The weights, before they are divided by their sum."""
-    logits = ((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32)
+    logits = product(query * query.shape[-1] ** -0.5, key.mT).astype(jnp.float32)
     return jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
 
 
-def _pool(query: Array, key: Array, value: Array, drop: Callable[[Array], Array]) -> Array:
+def _pool(
+    query: Array,
+    key: Array,
+    value: Array,
+    drop: Callable[[Array], Array],
+    product: Callable[..., Array] = jnp.matmul,
+) -> Array:
     # Dividing after the product saves a pass over the tokens x tokens scores, in both directions.
-    scores = _scores(query, key)
-    pooled = drop(scores.astype(value.dtype)) @ value
+    scores = _scores(query, key, product)
+    pooled = product(drop(scores.astype(value.dtype)), value)
     return (pooled / scores.sum(axis=-1, keepdims=True)).astype(value.dtype)
 
 
@@ -103,7 +111,7 @@ def _by_head(query: Array, key: Array, value: Array, heads: int, drop: Dropout) 
     """One head of one image fits a core's cache, and separate heads run side by side."""
 
     def pool(head: int, *parts: Array) -> Array:
-        return _pool(*parts, drop=lambda scores: drop(scores[None], head)[0])
+        return _pool(*parts, lambda scores: drop(scores[None], head)[0], _product)
 
     parts = (jnp.split(array[0], heads, axis=-1) for array in (query, key, value))
     return jnp.concatenate(list(map(pool, range(heads), *parts)), axis=-1)[None]
@@ -156,3 +164,48 @@ def _failure_on_card(shape: jax.ShapeDtypeStruct, heads: int, tokens: int) -> st
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:200]
+
+
+def fast_dot_general(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    """A `dot_general` for `nn.Dense`, whose backward pass is quicker on a CPU. It has no forward mode."""
+    return _product(x, kernel)
+
+
+@jax.custom_vjp
+def _product(x: Float[Array, "*rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    return x @ kernel
+
+
+def _product_gradients(factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    def plain(a: Array, b: Array) -> Array:
+        return jnp.einsum("...i,...o->io", a, b)
+
+    def on_cpu(a: Array, b: Array) -> Array:
+        """XLA's quick CPU kernels refuse a transposed left factor, so the smaller one is really turned.
+
+        The barriers keep the compiler from folding that back into the product.
+        """
+        if a.shape[-1] > b.shape[-1]:
+            return on_cpu(b, a).T
+        barrier = jax.lax.optimization_barrier
+        return barrier(barrier(a.reshape(-1, a.shape[-1]).T) @ b.reshape(-1, b.shape[-1]))
+
+    x, kernel = factors
+    return gradient @ kernel.T, jax.lax.platform_dependent(x, gradient, cpu=on_cpu, default=plain)
+
+
+_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
+
+
+class LayerNorm(nn.Module):
+    """A layer norm that works on plain rows: under a batch axis of 1, a CPU sums ten times as slowly."""
+
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        width = x.shape[-1]
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        rows = jax.nn.standardize(x.reshape(-1, width).astype(jnp.float32), epsilon=1e-5)
+        return (rows * scale[None] + bias[None]).astype(self.dtype).reshape(x.shape)

@@ -317,12 +317,12 @@ def encrypt_tree(
     rows = _label_rows(job, dataset, labels, own_labels, meanings, shard)
     if dataset is None:
         found = _survey(job, shard, rows is not None)
-        outcomes = workers.map(job, _names_to_do(job, shard, found, report), found.files)
+        outcomes = workers.map_runs(job, _names_to_do(job, shard, found, report), found.files)
     else:
         found = _survey_dataset(job, dataset, shard, rows is not None)
         # Members wait for the workers with their bytes, and a larger total would mean a longer queue.
         total = min(found.files + len(dataset.others), PROCESS_THRESHOLD)
-        outcomes = workers.map(job, dataset_files(dataset, shard), total)
+        outcomes = workers.map_runs(job, dataset_files(dataset, shard), total)
     is_new = next(headers_in(out), None) is None
     with writing_into(out):
         if shard.count > 1:

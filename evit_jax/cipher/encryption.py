@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,12 +23,14 @@ from evit_jax.cipher.stored import Unrendered, id_keeping_name, opaque_id, read_
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import VIEWS, Checksums, view_id
 from evit_jax.jpeg.header import SEALED, DamagedError, read_file_header, read_header
-from evit_jax.jpeg.rendition import decode, render
+from evit_jax.jpeg.rendition import Rendition, decode, render
 
 ENCRYPTED, ALREADY_DONE, GIVEN_VIEWS = "encrypted", "already done", "given new views"
 UNSEARCHABLE, OTHER_FILES = "sealed but not searchable", "other files sealed"
 MADE_SEARCHABLE = "made searchable"
 
+_PENDING = "pending"
+_GROUP_FILES, _GROUP_BYTES = 16, 8 << 20
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 
 
@@ -47,21 +50,32 @@ class Stored(NamedTuple):
     write: Write | None
 
 
-class _Decoding:
-    """A file's picture, decoded when it is first asked for. If there is none, `cause` then says why."""
+@dataclass
+class _File:
+    """A file on its way through the stages. `cause` says why it has no picture, once one was asked for."""
 
-    def __init__(self, found: Photo) -> None:
-        self._data = found.data if found.is_picture else None
-        self._image: Image.Image | None = None
-        self.cause = ""
+    found: Photo
+    id: str
+    record: Record
+    write: Write | None = None
+    cause: str = ""
+    image: Image.Image | None = None
+    rendition: Rendition | None = None
+    parts: list[bytes] = field(default_factory=list)
 
-    def __call__(self) -> Image.Image | None:
-        data, self._data = self._data, None
-        try:
-            self._image = self._image if data is None else decode(data)
-        except EvitError as error:
-            self.cause = str(error)
-        return self._image
+    def picture(self) -> Image.Image | None:
+        """Decoded when it is first asked for."""
+        if self.image is None and self.found.is_picture and not self.cause:
+            try:
+                self.image = decode(self.found.data)
+            except EvitError as error:
+                self.cause = str(error)
+        return self.image
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return len(self.found.data) + (4 * self.image.width * self.image.height if self.image else 0)
 
 
 def make_view(image: Image.Image, draws: np.random.Generator, number: int) -> Image.Image:
@@ -99,7 +113,7 @@ def _is_view(path: str | Path) -> bool:
 
 
 class Encryption:
-    """One run's fixed parts. Calling it does one file, and `settings` are those of its new files."""
+    """One run's fixed parts. Calling it does some files, and `settings` are those of its new files."""
 
     def __init__(self, source: Source, out: str, key: OwnerKey, options: Options) -> None:
         self.source, self.out, self.key, self.options = source, out, key, options
@@ -113,62 +127,88 @@ class Encryption:
             return id_keeping_name(self.out, self.key, name)
         return opaque_id(self.key, name)
 
-    def __call__(self, file: str | Photo | Outcome) -> Outcome:
-        """Takes a relative path, a file in hand, or an outcome to pass on."""
-        if isinstance(file, Outcome):
-            return file
-        if isinstance(file, Photo):
-            return attempt(lambda _: self._encrypt(file), file.name)
-        return attempt(lambda name: self(self.source.take(name)), file)
+    def __call__(self, files: Iterable[str | Photo | Outcome]) -> Iterator[Outcome]:
+        """The outcome of each, in order. A file is a relative path, is in hand, or has its outcome already.
 
-    def _encrypt(self, found: Photo) -> Outcome:
-        image_id, record = self.id_of(found.name), Record.of(found.data, found.name, found.mtime_ns)
-        picture, note = _Decoding(found), ALREADY_DONE
-        write = self._judge(image_id, record, picture)
-        was_marked = write is not None and write.replacing and self.unrendered.has(image_id)
-        if self.options.scheme == SEALED:
-            self.unrendered.discard(image_id)
-        if write:
-            if not self._write(image_id, record, found.data, picture, write):
-                # Another run has just written there, perhaps another photo.
-                return self._encrypt(found)
-            note = MADE_SEARCHABLE if was_marked and not write.settings.is_sealed else ENCRYPTED
-            note = UNSEARCHABLE if picture.cause else note if found.is_picture else OTHER_FILES
-        elif not found.is_picture and not self.settings.is_sealed and not self.unrendered.has(image_id):
-            # A server keeps no marks, and without them a pulled folder counts as sealed.
-            self.unrendered.add(image_id)
-        stored = Stored(image_id, record.digest, found.stamp, found.is_picture, picture.cause, write)
-        if not self.options.views:
-            return Outcome(found.name, DONE, note, stored)
-        # What was given up must be named, even if a view then fails.
-        outcome = attempt(partial(self._add_views, image_id, record, picture, note), found.name)
-        return outcome._replace(value=stored._replace(unsearchable=picture.cause))
+        For a small photo, a stage takes about as long as getting its code back into the processor's caches.
+        So a few are decoded, then all of those rendered, and so on.
+        """
+        group: list[Outcome] = []
+        for file in files:
+            name = file if isinstance(file, str) else file.name
+            group.append(attempt(partial(self._begin, file), name))
+            held = sum(each.value.size for each in group if each.state == _PENDING)
+            if len(group) >= _GROUP_FILES or held >= _GROUP_BYTES:
+                yield from self._complete(group)
+                group = []
+        yield from self._complete(group)
 
-    def _write(self, image_id: str, record: Record, data: bytes, picture: _Decoding, write: Write) -> bool:
-        """Returns False if the id was free, and is no longer."""
-        scheme, quality = write.settings
-        if image := scheme != SEALED and picture():
-            parts = seal(
-                self.key, render(image, quality), record, None if write.search_only else data, scheme
-            )
-        elif write.search_only:
-            cause = picture.cause or "not an image that any decoder at hand reads"
+    def _complete(self, group: list[Outcome]) -> list[Outcome]:
+        for stage in (self._render, self._seal, self._finish):
+            for at, each in enumerate(group):
+                if each.state == _PENDING:
+                    group[at] = attempt(partial(stage, each.value), each.name)
+        return group
+
+    def _begin(self, given: str | Photo | Outcome, name: str) -> Outcome:
+        if isinstance(found := self.source.take(given) if isinstance(given, str) else given, Outcome):
+            return found
+        file = _File(found, self.id_of(name), Record.of(found.data, name, found.mtime_ns))
+        file.write = self._judge(file.id, file.record, file.picture)
+        if file.write and not file.write.settings.is_sealed and not file.picture() and file.write.search_only:
+            cause = file.cause or "not an image that any decoder at hand reads"
             raise EvitError(f"{cause}; or drop --search-only, to back it up as it is")
-        else:
-            parts = seal_original(self.key, record, data)
+        return Outcome(name, _PENDING, "", file)
+
+    def _render(self, file: _File, name: str) -> Outcome:
+        if file.write and file.image and not file.write.settings.is_sealed:
+            file.rendition = render(file.image, file.write.settings.quality)
+        return Outcome(name, _PENDING, "", file)
+
+    def _seal(self, file: _File, name: str) -> Outcome:
+        if file.write and file.rendition:
+            original = None if file.write.search_only else file.found.data
+            file.parts = seal(self.key, file.rendition, file.record, original, file.write.settings.scheme)
+        elif file.write:
+            file.parts = seal_original(self.key, file.record, file.found.data)
+        return Outcome(name, _PENDING, "", file)
+
+    def _finish(self, file: _File, name: str) -> Outcome:
+        found, write, note = file.found, file.write, ALREADY_DONE
+        if write:
+            was_marked = write.replacing and self.unrendered.has(file.id)
+            if not self._write(file, write):
+                # Another run has just written there, perhaps another photo.
+                return next(self([found]))
+            note = MADE_SEARCHABLE if was_marked and file.rendition else ENCRYPTED
+            note = UNSEARCHABLE if file.cause else note if found.is_picture else OTHER_FILES
+        elif self.options.scheme == SEALED:
+            self.unrendered.discard(file.id)
+        elif not found.is_picture and not self.settings.is_sealed and not self.unrendered.has(file.id):
+            # A server keeps no marks, and without them a pulled folder counts as sealed.
+            self.unrendered.add(file.id)
+        # What was given up must be named, even if a view then fails.
+        outcome = attempt(partial(self._add_views, file, note), name)
+        stored = Stored(file.id, file.record.digest, found.stamp, found.is_picture, file.cause, write)
+        return outcome._replace(value=stored)
+
+    def _write(self, file: _File, write: Write) -> bool:
+        """Returns False if the id was free, and is no longer."""
         if write.loss:
-            self.trash.keep(image_id)
-        if not image and scheme != SEALED:
-            self.unrendered.add(image_id)
+            self.trash.keep(file.id)
+        if self.settings.is_sealed:
+            self.unrendered.discard(file.id)
+        elif not file.rendition and not write.settings.is_sealed:
+            self.unrendered.add(file.id)
         # Views of the photo that is being replaced would be trained on as views of the new one.
-        for view in list(self.views_of(image_id)) if write.replacing else ():
-            if not self._is_current_view(view, record, write.settings):
+        for view in list(self.views_of(file.id)) if write.replacing else ():
+            if not self._is_current_view(view, file.record, write.settings):
                 os.unlink(f"{self.out}/{view}")
         if write.earlier_form:
-            self._checksums.add_earlier_form(image_id, read_header(parts[0]).nonce, write.earlier_form)
-        written = write_cipher_file(self._checksums, image_id, parts, replacing=write.replacing)
-        if self.settings.is_sealed or (image and write.replacing):
-            self.unrendered.discard(image_id)
+            self._checksums.add_earlier_form(file.id, read_header(file.parts[0]).nonce, write.earlier_form)
+        written = write_cipher_file(self._checksums, file.id, file.parts, replacing=write.replacing)
+        if file.rendition and write.replacing:
+            self.unrendered.discard(file.id)
         return written
 
     def views_of(self, image_id: str) -> Iterator[str]:
@@ -177,11 +217,11 @@ class Encryption:
             if (folder / image_id).is_file() and _is_view(folder / image_id):
                 yield f"{VIEWS}/{folder.name}/{image_id}"
 
-    def _add_views(self, image_id: str, record: Record, picture: _Decoding, note: str, name: str) -> Outcome:
-        scheme, quality = self.settings
+    def _add_views(self, file: _File, note: str, name: str) -> Outcome:
+        record, (scheme, quality) = file.record, self.settings
         for number in range(self.options.views):
-            view = view_id(image_id, number)
-            if self._is_current_view(view, record, self.settings) or (image := picture()) is None:
+            view = view_id(file.id, number)
+            if self._is_current_view(view, record, self.settings) or (image := file.picture()) is None:
                 continue
             if (replacing := os.path.lexists(target := f"{self.out}/{view}")) and not _is_view(target):
                 raise EvitError(f"{printable_name(target)} is in the way, and is no view: move it")

@@ -92,7 +92,7 @@ def test_bad_files_are_named_and_the_rest_done(evit, tiny_siglip, photo_folder, 
 
 
 def test_mistakes_are_told_before_a_download(evit, tiny_siglip, photo_folder, cipher, tmp_path, monkeypatch):
-    monkeypatch.setattr("evit_jax.models.pretrained.encoder.fetch", pytest.fail)
+    monkeypatch.setattr("evit_jax.models.pretrained.fetch", pytest.fail)
     np.savez(features := tmp_path / "features.npz", lengths=[1])
     out, absent = tmp_path / "out.npz", tmp_path / "absent"
     for arguments, message in [

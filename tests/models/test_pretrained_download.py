@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from evit_jax.errors import EvitError
-from evit_jax.models.pretrained import checksums, load_pretrained, published
+from evit_jax.models.pretrained import load_pretrained, published
 
 COMMIT = "c0" * 20
 SCRIPT = """
@@ -101,13 +101,13 @@ def test_a_copy_of_the_published_files_has_their_name_and_needs_no_extra(model, 
 def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path, monkeypatch):
     reads, digest, path = [], hashlib.file_digest, tmp_path / "large"
     monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: reads.append(1) or digest(*arguments))
-    monkeypatch.setattr(checksums, "LARGE_BYTES", 3)
+    monkeypatch.setattr(published, "LARGE_BYTES", 3)
     path.write_bytes(b"first")
-    assert checksums.checksum(path) == checksums.checksum(path) == hashlib.sha256(b"first").hexdigest()
+    assert published.checksum(path) == published.checksum(path) == hashlib.sha256(b"first").hexdigest()
     assert len(reads) == 1
     (other := tmp_path / "other").write_bytes(b"other")
     shutil.copystat(path, other)
     other.replace(path)
-    assert checksums.checksum(path) == hashlib.sha256(b"other").hexdigest()
+    assert published.checksum(path) == hashlib.sha256(b"other").hexdigest()
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
-    assert checksums.checksum(path) == hashlib.sha256(b"other").hexdigest()
+    assert published.checksum(path) == hashlib.sha256(b"other").hexdigest()

@@ -1,20 +1,61 @@
-"""What a publisher's `config.json` and `preprocessor_config.json` say of a model."""
+"""Reads a publisher's folder: the model's sizes, its framing of pictures, its weights and its tokenizer."""
 
 import json
+import logging
+import string
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import safetensors
+from jaxtyping import UInt8
 from PIL import Image
 
-from evit_jax.errors import EvitError
-from evit_jax.models.pretrained.framing import Framing
+from evit_base.text import printable
+from evit_jax.errors import EvitError, require_extra
 
+logger = logging.getLogger(__name__)
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_MAX_CHARACTERS = 10_000
 _MAX_JSON_BYTES = 1 << 20
 _MAX_SIDE = 2048
 _FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
 FILES = {"dinov2": _FILES, "siglip": (*_FILES, "spiece.model")}
 # Whether each name of an activation means GELU's approximation by tanh.
 _TANH = {"gelu": False, "gelu_pytorch_tanh": True, "gelu_new": True}
+_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+# A picture is resized whole and then cropped, as by its publisher, unless it is this much longer than wide.
+_MAX_ASPECT = 16
+# Sides over twice this many times the result's are first shrunk by averaging, which bounds memory.
+_REDUCING_GAP = 32
+
+
+class Framing(NamedTuple):
+    """The picture is squeezed to `side`, or its shorter side is made `shortest` and its centre is cut out."""
+
+    side: int
+    shortest: int | None
+    filter: Image.Resampling
+
+    def __call__(self, picture: Image.Image) -> UInt8[np.ndarray, "side side 3"]:
+        picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+        side, short = self.side, min(picture.size)
+        width, height = (self.shortest * edge // short if self.shortest else side for edge in picture.size)
+        left, top = (width - side) // 2, (height - side) // 2
+        if max(width, height) <= _MAX_ASPECT * min(width, height):
+            whole = picture.resize((width, height), self.filter, reducing_gap=_REDUCING_GAP)
+            return np.asarray(whole.crop((left, top, left + side, top + side)))
+        # Pillow holds a box in single precision, so what is far from the centre is cut off first.
+        scale = np.tile(np.divide(picture.size, (width, height)), 2)
+        box = np.array([left, top, left + side, top + side]) * scale
+        near = np.clip(box + np.array([-4, -4, 4, 4]) * short, 0, picture.size * 2).astype(int)
+        part = picture.crop(tuple(near.tolist()))
+        return np.asarray(
+            part.resize((side, side), self.filter, tuple((box - np.tile(near[:2], 2)).tolist()))
+        )
 
 
 class Shape(NamedTuple):
@@ -130,3 +171,67 @@ def _count(config: dict[str, Any], name: str, default: int | None = None) -> int
     if not isinstance(value := config.get(name, default), int) or value < 1:
         raise ValueError(f"{name} is {value!r}")
     return value
+
+
+class Weights:
+    """A publisher's `model.safetensors`. It is mapped, so only what is used is read.
+
+    The library checks the file. It would also copy each array, where a CPU can use the mapped pages.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, path = folder, folder / "model.safetensors"
+        try:
+            safetensors.safe_open(path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise damaged(folder, "model.safetensors is cut short, or is no such file") from error
+        file = np.asarray(np.memmap(path, mode="r"))
+        start = 8 + int.from_bytes(file[:8].tobytes(), "little")
+        self._entries, self._data = json.loads(file[8:start].tobytes()), file[start:]
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        """As float32. `shape` is what the model's settings call for."""
+        return self.stored(name, *shape).astype(np.float32, copy=False)
+
+    def stored(self, name: str, *shape: int) -> np.ndarray:
+        """`array` in the file's own type. NumPy knows bfloat16 once JAX is imported."""
+        entry = self._entries.get(name)
+        if entry is None or tuple(entry["shape"]) != shape:
+            raise damaged(self._folder, f"its weights and config.json disagree about {name}")
+        if entry["dtype"] not in _TYPES:
+            raise damaged(self._folder, f"{name} is of type {entry['dtype']}")
+        return self._data[slice(*entry["data_offsets"])].view(_TYPES[entry["dtype"]]).reshape(shape)
+
+
+class Tokenizer:
+    """SigLIP's. It gives every text the same number of tokens, by repeating the one that ends it."""
+
+    def __init__(self, folder: Path, text: Text) -> None:
+        require_extra("pretrained", "sentencepiece")
+        import sentencepiece
+
+        try:
+            self._pieces = sentencepiece.SentencePieceProcessor(
+                model_proto=(folder / "spiece.model").read_bytes()
+            )
+        except RuntimeError as error:
+            raise damaged(folder, "spiece.model is no tokenizer") from error
+        if not 0 < self._pieces.get_piece_size() <= text.vocabulary or self._pieces.eos_id() < 0:
+            raise damaged(folder, "spiece.model is not this model's")
+        self._length = text.tokens
+
+    def __call__(self, text: str) -> list[int]:
+        plain = " ".join(text[:_MAX_CHARACTERS].lower().translate(_NO_PUNCTUATION).split())
+        # Arguments that are not UTF-8 arrive as lone surrogates.
+        tokens = self._pieces.encode(plain.encode(errors="ignore"))
+        if not tokens:
+            raise EvitError("the text has no words: describe what the photo shows")
+        kept = tokens[: self._length - 1]
+        if len(kept) < len(tokens) or len(text) > _MAX_CHARACTERS:
+            ending = printable(self._pieces.decode(kept)[-30:])
+            logger.warning(
+                'warning: the model reads %d tokens, so the text is cut after "%s"', self._length, ending
+            )
+        if self._pieces.unk_id() in kept:
+            logger.warning("warning: the model does not know some of these characters: write in English")
+        return kept + [self._pieces.eos_id()] * (self._length - len(kept))

@@ -8,7 +8,7 @@ import numpy as np
 
 from evit_jax.experiments.plan import READING
 from evit_jax.training.config import read_config
-from evit_jax.training.parallel import step_flops
+from evit_jax.training.log import step_flops
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
 
 # Assumed rates, each a second. docs/clusters.md gives them in words.
@@ -30,7 +30,7 @@ def row(name: str, accelerators: int) -> list[str]:
     seconds = {
         "compute": compute,
         "exchange": sent * ((1 - 1 / PER_HOST) / LINK_BYTES + (1 - 1 / hosts) / NETWORK_BYTES),
-        "reading": PER_ACCELERATOR * (2 if config.goal.neighbours else 1) / READING,
+        "reading": PER_ACCELERATOR * (2 if config.objective_config.neighbours else 1) / READING,
     }
     sizes = [f"{step_flops(config) / 1e12:.3g}", f"{sent / 1e6:.0f}", f"{batch / max(seconds.values()):,.0f}"]
     times = [f"{time * 1e3:.2f}" for time in seconds.values()]

@@ -33,7 +33,7 @@ def measure(variant: str, job: Any, args: argparse.Namespace, parent: Connection
 
     from evit_jax.baseline.contenders import image_flops, images_per_second, prepare
     from evit_jax.training.config import read_config
-    from evit_jax.training.record.speed import PEAK_TFLOPS
+    from evit_jax.training.log import PEAK_TFLOPS
 
     try:
         config = read_config("paper-moco", [*SHARED, *args.set, *changes])

@@ -1,4 +1,4 @@
-"""Compiles a config's step for eight H100s, with no GPU, and says what the program holds.
+"""Compiles a config's loop of steps for eight H100s, with no GPU, and says what the program holds.
 
     make .venv/cuda
     PYTHONPATH=.venv/cuda python -m benchmarks.h100_program paper-moco-8gpu [--set ...] [--text FILE]
@@ -29,10 +29,12 @@ from evit_jax.experiments.devices import find_device
 from evit_jax.experiments.estimate import estimated_memory
 from evit_jax.experiments.plan import check
 from evit_jax.training.config import read_config
-from evit_jax.training.state import state_shapes
+from evit_jax.training.run import state_shapes
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)", re.MULTILINE)
 _MOVES = {"parameter", "constant", "tuple", "bitcast", "copy", "transpose", "slice", "pad", "concatenate"}
+# Every way for a program to reach the host: its operations, a callback, or an array in the host's memory.
+_HOST = r" (?:infeed|outfeed|send|recv|copy-start)\(|custom_call_target=\"[^\"]*(?:callback|[Hh]ost)|S\(5\)"
 _BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2}
 
 
@@ -73,7 +75,15 @@ def contents(text: str, weights: set[tuple[int, ...]]) -> dict:
                     moved["weights" if sizes in weights else kind] += (
                         math.prod(sizes) * _BYTES.get(kind, 1) / 1e6
                     )
-    return {"calls": calls, "product_gflop": flops, "copied_mb": moved}
+    transfers = len(re.findall(_HOST, text))
+    loops = len(re.findall(r" while\(", bodies[re.search(r"^ENTRY %([\w.-]+)", text, re.MULTILINE)[1]]))
+    return {
+        "loops": loops,
+        "host_transfers": transfers,
+        "calls": calls,
+        "product_gflop": flops,
+        "copied_mb": moved,
+    }
 
 
 def main() -> None:
@@ -94,7 +104,8 @@ def main() -> None:
     sizes = {
         "temporaries_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
         "memory_mb": memory_of(compiled) / 1e6,
-        "estimate_mb": estimated_memory(one_device_step(config, args.cards, run.shape), "cuda") / 1e6,
+        "estimate_mb": estimated_memory(one_device_step(config, args.cards, run.shape, "devices"), "cuda")
+        / 1e6,
     }
     print(json.dumps(contents(compiled.as_text(), weights) | sizes))
 

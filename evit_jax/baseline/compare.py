@@ -24,10 +24,10 @@ from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig
-from evit_jax.objectives.step import Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config, read_config
-from evit_jax.training.parallel import make_parallel
-from evit_jax.training.state import initial_state, state_model
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state, state_model
 from input_pipeline.records import BLOCKS, Tags
 from input_pipeline.store import open_features
 
@@ -105,18 +105,18 @@ def differences(
         examples = batch._replace(labels=batch.labels % classes) if job == "arcface" else batch
         state = initial_state(settings, classes, init=model)
         start = state_model(settings, state, Tags())
-        twin, parallel = Twin(settings, start), make_parallel(settings, jax.local_devices()[:1])
+        twin, parallel = Twin(settings, start), Parallel(settings, jax.local_devices()[:1])
         pairs: dict[str, list[tuple[Any, Any]]] = {}
         with jax.default_matmul_precision("highest"):
             if job == "moco":
                 ours = embed(start.variables, *inputs)
                 yield _difference("embed", "embeddings", [(ours, twin.embed(*map(twin.tensor, inputs)))])
-            state, pairs["losses"] = parallel.place_state(state), []
+            state, pairs["losses"] = parallel.copies(state), []
             for _ in range(config.steps):
-                state, metrics = parallel.step(state, parallel.place_batch(examples))
+                state, metrics = parallel.step(state, parallel.shares(examples))
                 loss = twin.step(*twin.tensors(examples))
-                pairs["losses"].append((parallel.fetch_metrics(metrics)["loss"], loss))
-            end = state_model(settings, parallel.fetch_state(state), Tags())
+                pairs["losses"].append((parallel.fetch(metrics)["loss"], loss))
+            end = state_model(settings, parallel.fetch(state), Tags())
             pairs["final embeddings"] = [
                 (embed(end.variables, *inputs), twin.embed(*map(twin.tensor, inputs)))
             ]
@@ -135,8 +135,8 @@ def _batch(size: int, data: str | Path | None) -> Batch:
         return batch
     store = open_features(str(data))
     lengths, huffman = store.read(np.resize(store.catalogue.photo_rows, size))
-    return Batch(
-        np.stack([lengths, np.roll(lengths, 1, axis=1)], 1), np.stack([huffman] * 2, 1), batch.labels
+    return batch._replace(
+        lengths=np.stack([lengths, np.roll(lengths, 1, axis=1)], 1), huffman=np.stack([huffman] * 2, 1)
     )
 
 

@@ -4,16 +4,18 @@ import dataclasses
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from evit_jax.models.model import Model
-from evit_jax.objectives.step import Batch, TrainState
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config
-from evit_jax.training.parallel import make_parallel, step_flops
-from evit_jax.training.state import initial_state, state_model
+from evit_jax.training.log import step_flops
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state, state_model
+from evit_jax.training.step import TrainState
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
 
 Job = Literal["moco", "arcface", "embed"]
@@ -29,6 +31,7 @@ def random_batch(size: int) -> Batch:
         random.integers(0, 9, (size, 2, BLOCKS, LENGTHS), np.uint8),
         random.integers(0, 1000, (size, 2, HUFFMAN), np.int32),
         np.arange(size, dtype=np.int32),
+        np.arange(size, dtype=np.int32)[:, None],
     )
 
 
@@ -66,9 +69,9 @@ def images_per_second(run: Runner, batch_size: int, count: int = 1) -> float:
 
 
 def _jax_training(config: Config, state: TrainState, batch: Batch) -> Runner:
-    parallel = make_parallel(config, jax.local_devices()[:1])
-    state, batch = parallel.place_state(state), parallel.place_batch(batch)
-    step = cast(jax.stages.Wrapped, parallel.step).lower(state, batch).compile()
+    parallel = Parallel(config, jax.local_devices()[:1])
+    state, batch = parallel.copies(state), parallel.shares(batch)
+    step = parallel.step.lower(state, batch).compile()
 
     def run(count: int) -> Any:
         nonlocal state

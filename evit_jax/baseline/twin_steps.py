@@ -13,7 +13,7 @@ from evit_jax.baseline.twin import TwinEncoder
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
 from evit_jax.models.vit_recipe import ViTConfig
-from evit_jax.objectives.step import Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config
 
 

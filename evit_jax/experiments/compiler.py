@@ -15,10 +15,12 @@ from unittest import mock
 import jax
 
 from evit_jax.experiments.devices import Device, find_device
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config, config_from_fields, flat_fields
-from evit_jax.training.data.thinning import batch_shapes
-from evit_jax.training.parallel import ShardMap
-from evit_jax.training.state import state_shapes
+from evit_jax.training.data import Examples
+from evit_jax.training.feed import Storage, fed_shapes
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import state_shapes
 
 # What XLA needs to know of a card. The limits that are written out are those of an H100, and bear on speed.
 _CARD = """
@@ -36,11 +38,28 @@ gpu_device_info {{
 
 
 class Shape(NamedTuple):
-    """What the data decides about a step."""
+    """What the data decides about a step, as JSON values. `arrays` has each one's shape and type."""
 
     classes: int
+    rows: int
     sources: int
-    summarised: bool
+    summary_width: int
+    arrays: dict[str, tuple[tuple[int, ...], str]]
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Shape":
+        arrays = {name: (array.shape, array.dtype.name) for name, array in examples.table.arrays.items()}
+        return cls(
+            len(examples.classes), len(examples.rows), examples.sources, examples.summary_width, arrays
+        )
+
+    @property
+    def table(self) -> Batch:
+        """The shapes of `Examples.table`."""
+        numbers = jax.ShapeDtypeStruct((self.rows,), "int32")
+        arrays = {name: jax.ShapeDtypeStruct(*described) for name, described in self.arrays.items()}
+        summaries = jax.ShapeDtypeStruct((self.rows, self.summary_width), "float32")
+        return Batch(None, None, numbers, numbers, arrays, None, summaries if self.summary_width else None)
 
 
 def stand_in_for_cudnn() -> AbstractContextManager[Any]:
@@ -48,17 +67,28 @@ def stand_in_for_cudnn() -> AbstractContextManager[Any]:
     return mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", return_value=91200)
 
 
-def traced_step(config: Config, devices: Sequence[Any], shape: Shape) -> jax.stages.Traced:
-    """The step, to be lowered for any platform."""
-    batch = batch_shapes(config, shape.sources, shape.summarised)
+def traced_step(
+    config: Config, devices: Sequence[Any], shape: Shape, storage: Storage = "devices"
+) -> jax.stages.Traced:
+    """The loop of steps that one dispatch runs, to be lowered for any platform."""
+    parallel = Parallel(replace(config, parallel="shard_map"), devices)
+    rows = fed_shapes(config, shape.table, storage, config.batch_size // len(devices), shape.sources)
+    arguments = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(
+            (len(devices), *leaf.shape), leaf.dtype, sharding=parallel.sharding
+        ),
+        (state_shapes(config, shape.classes), rows, jax.ShapeDtypeStruct((2,), "int32")),
+    )
     with stand_in_for_cudnn():
-        return ShardMap(config, devices).trace(state_shapes(config, shape.classes), batch)
+        return parallel.steps.trace(*arguments)
 
 
-def one_device_step(config: Config, count: int, shape: Shape, device: Any = None) -> jax.stages.Traced:
+def one_device_step(
+    config: Config, count: int, shape: Shape, storage: Storage, device: Any = None
+) -> jax.stages.Traced:
     """What each of `count` devices does, without its exchanges with the others."""
     share = replace(config, batch_size=config.batch_size // count)
-    return traced_step(share, [device or jax.devices("cpu")[0]], shape)
+    return traced_step(share, [device or jax.devices("cpu")[0]], shape, storage)
 
 
 def cuda_plugin() -> Path | None:
@@ -93,13 +123,13 @@ def compiler_environment() -> dict[str, str]:
     }
 
 
-def compiled_memory(config: Config, device: Device, count: int, shape: Shape) -> int | None:
+def compiled_memory(config: Config, device: Device, count: int, shape: Shape, storage: Storage) -> int | None:
     """The bytes that XLA gives one device's step, or None if it cannot compile for that device here."""
     if device.platform == "cpu":
-        return memory_of(one_device_step(config, count, shape).lower().compile())
+        return memory_of(one_device_step(config, count, shape, storage).lower().compile())
     if device.platform != "cuda" or not cuda_plugin():
         return None
-    request = json.dumps([flat_fields(config), device.name, count, shape])
+    request = json.dumps([flat_fields(config), device.name, count, shape, storage])
     command, environment = [sys.executable, "-m", __name__], os.environ | compiler_environment()
     done = subprocess.run(command, input=request, env=environment, capture_output=True, text=True)
     return None if done.returncode else int(done.stdout.split()[-1])
@@ -113,10 +143,7 @@ def memory_of(compiled: jax.stages.Compiled) -> int:
 
 
 if __name__ == "__main__":
-    _fields, _name, _count, _shape = json.load(sys.stdin)
+    _fields, _name, _count, _shape, _storage = json.load(sys.stdin)
     _card = absent_cards(find_device(_name), 1)[0]
-    print(
-        memory_of(
-            one_device_step(config_from_fields(_fields), _count, Shape(*_shape), _card).lower().compile()
-        )
-    )
+    _step = one_device_step(config_from_fields(_fields), _count, Shape(*_shape), _storage, _card)
+    print(memory_of(_step.lower().compile()))

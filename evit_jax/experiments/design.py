@@ -34,7 +34,7 @@ from input_pipeline.store import open_features
 
 MAX_RUNS = 10_000
 # A resumed run may change these, but they are part of a folder's name.
-_NAMING = ("steps", "accumulate", "remat")
+_NAMING = ("steps", "accumulate", "remat", "epochs", "distil.teacher")
 Fields = dict[str, Any]
 
 

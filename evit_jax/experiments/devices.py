@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from evit_jax.errors import EvitError
-from evit_jax.training.record.speed import PEAK_TFLOPS
+from evit_jax.training.log import PEAK_TFLOPS
 
 GIB = 1 << 30
 # JAX takes this share of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.

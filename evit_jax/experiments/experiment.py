@@ -27,9 +27,8 @@ from evit_jax.evaluation.provenance import write_provenance
 from evit_jax.experiments.design import Dataset, Experiment, Run, distinct_runs, expand, part, read_experiment
 from evit_jax.experiments.results import Row, Scores, check_results, result_rows, summary, write_results
 from evit_jax.models.saved import load_model
-from evit_jax.training.hosts import from_leader, is_leader, together
+from evit_jax.training.cluster import from_leader, is_leader, stop_requests, together
 from evit_jax.training.loop import train
-from evit_jax.training.preemption import stop_requests
 from evit_jax.training.run import Data
 from evit_jax.training.workdir import Workdir
 from input_pipeline.shards import Shard
@@ -137,7 +136,7 @@ def _in_processes(left: dict[str, Run], workdir: str, jobs: int) -> Iterator[tup
         idle = [stack.enter_context(process_pool(1, _attempt_aloud)) for _ in range(min(jobs, len(left)))]
         process_ids = {pool: pool.submit(os.getpid) for pool in idle}
         try:
-            while (left or running) and not requested(0):
+            while (left or running) and not requested():
                 unfinished = {*left, *(run.name for run, _ in running.values())}
                 ready = [
                     name for name, run in left.items() if not run.init or run.init.name not in unfinished
@@ -148,7 +147,7 @@ def _in_processes(left: dict[str, Run], workdir: str, jobs: int) -> Iterator[tup
                 for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
                     run, pool = running.pop(future)
                     idle.append(pool)
-                    if not (requested(0) and future.exception()):
+                    if not (requested() and future.exception()):
                         yield run, future.result()
         finally:
             for future, (_, pool) in running.items():
@@ -156,7 +155,7 @@ def _in_processes(left: dict[str, Run], workdir: str, jobs: int) -> Iterator[tup
                     if (process_id := process_ids[pool].result()) and not future.done():
                         os.kill(process_id, signal.SIGTERM)
             wait(running)
-        if number := requested(0):
+        if number := requested():
             logger.info("stopped, with each run saved: run the same command to resume")
             raise Stopped(number)
 
@@ -223,8 +222,9 @@ def _train(run: Run, data: Data, workdir: epath.Path) -> None:
     if run.init and from_leader(np.array(spoiled)):
         _train(run.init, run.init.data.path, workdir)
     with stop_requests() as requested:
+        train(run.config, data, workdir / run.name, init)
         # A run that is stopped in its last step is finished, but the runs after it must not begin.
-        if number := requested(train(run.config, data, workdir / run.name, init).step):
+        if number := requested():
             raise Stopped(number)
 
 

@@ -13,14 +13,22 @@ from evit_jax.experiments.devices import GIB, Device, find_device
 from evit_jax.experiments.estimate import estimated_memory
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.saved import load_model
-from evit_jax.objectives.optimiser import peak_learning_rate
 from evit_jax.training.config import Config, flat_fields
-from evit_jax.training.data.summaries import caches_summaries, neighbour_count
-from evit_jax.training.parallel import check_batch, step_flops
-from evit_jax.training.record.speed import duration, peak_flops
-from evit_jax.training.run import Data, Init, checked_inputs, start_cautions
-from evit_jax.training.state import state_shapes, with_architecture
-from evit_jax.training.workdir import Workdir, identify
+from evit_jax.training.data import assumed_examples
+from evit_jax.training.feed import Storage, choose_storage, room_for_rows, table_bytes
+from evit_jax.training.log import duration, peak_flops, step_flops
+from evit_jax.training.parallel import check_batch
+from evit_jax.training.run import (
+    Data,
+    Init,
+    check_finished,
+    checked_inputs,
+    state_shapes,
+    warn_of_settings,
+    with_architecture,
+    with_epochs,
+)
+from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +38,7 @@ ASSUMED_PHOTOS, ASSUMED_CLASSES = 7000, 100
 ESTIMATE_ERROR = 0.3
 # The share of the peak that is assumed: of the makers' figure, and of a matrix product timed on this CPU.
 ACCELERATOR_SHARE, CPU_SHARE = 0.3, 0.4
-# Images a second that a host is assumed to feed each accelerator: the rate measured on two cores.
+# Images a second that a host is assumed to stream to each accelerator.
 READING = 12_000
 
 
@@ -46,7 +54,11 @@ class Checked:
 
 @dataclass(frozen=True)
 class Plan:
-    """What `evit plan` prints. Memory is one device's, and `memory_from` is `compiler` or `estimate`."""
+    """What `evit plan` prints.
+
+    Memory is one device's, with the `rows_bytes` of the training rows that it holds, and `memory_from` is
+    `compiler` or `estimate`. `feed` is `devices`, `packed` (two lengths a byte) or `stream`.
+    """
 
     config: dict[str, Any]
     device: str
@@ -61,40 +73,34 @@ class Plan:
     fits: bool
     hours: float
     assumptions: str
+    feed: str
+    rows_bytes: int
 
 
 def check(
     config: Config, data: Data | None = None, init: Init = None, devices: int = 1, workdir: str | None = None
 ) -> Checked:
     """Raises what `train` would raise before its first step, as far as the things given can show."""
-    photos, has_views = None, None
-    config = Workdir(workdir).as_started(config) if workdir else config
+    folder = Workdir(workdir) if workdir else None
+    config = folder.as_started(config) if folder else config
+    check_finished(init, folder)
     if data is None:
-        if init is not None:
-            config = with_architecture(config, load_model(str(init)))
-        rows = ASSUMED_PHOTOS
-        shape = Shape(
-            ASSUMED_CLASSES, 1 + bool(neighbour_count(config, rows)), caches_summaries(config, rows, rows)
-        )
+        config = with_architecture(config, load_model(str(init))) if init is not None else config
+        config = with_epochs(config, ASSUMED_PHOTOS)
+        examples, photos, has_views = assumed_examples(config, ASSUMED_PHOTOS, ASSUMED_CLASSES), None, None
     else:
-        config, store, model, examples, _ = checked_inputs(config, data, init)
-        photos, rows = len(examples.labels), len(examples.rows)
-        has_views = rows > photos
-        sources = 2 if config.goal.views > 1 and neighbour_count(config, photos) else examples.sources
-        shape = Shape(
-            len(examples.classes), sources, caches_summaries(config, len(store.catalogue.ids), rows)
-        )
-        if workdir:
-            Workdir(workdir).check(identify(config, store, model))
+        config, _, _, examples, _ = inputs = checked_inputs(config, data, init)
+        photos, has_views = examples.photos, examples.has_views
+        if folder:
+            folder.check(inputs.identity())
+    shape = Shape.of(examples)
     if not config.model.learns:
         return Checked(config, shape, photos, 0)
     check_batch(config, devices)
     # Making a state, even as shapes, runs the objective's own checks.
     state_shapes(config, shape.classes)
     weights = jax.tree.leaves(variable_shapes(config.model.saved).get("params"))
-    cautions = config.goal.cautions(config, has_views) + start_cautions(init)
-    for caution in cautions + config.goal.size_cautions(config, photos or sys.maxsize):
-        logger.warning("warning: %s", caution)
+    warn_of_settings(config, has_views, photos or sys.maxsize)
     return Checked(config, shape, photos, sum(leaf.size for leaf in weights))
 
 
@@ -123,7 +129,9 @@ def plan(
         raise EvitError(f"--accelerators is {accelerators}: give 1 or more")
     hardware, run = find_device(device), check(config, data, init, accelerators)
     config, steps = run.config, run.config.steps * run.config.model.learns
-    compiled = compiled_memory(config, hardware, accelerators, run.shape) if steps and not estimate else None
+    storage, compiled = _storage(run, hardware, accelerators), None
+    if steps and not estimate:
+        compiled = compiled_memory(config, hardware, accelerators, run.shape, storage)
     memory = compiled or _estimate(run, hardware, accelerators)
     seconds, assumptions = _step_seconds(run, hardware, accelerators)
     return Plan(
@@ -133,7 +141,7 @@ def plan(
         parameters=run.parameters,
         photos=run.photos,
         epochs=steps * config.batch_size / (run.photos or ASSUMED_PHOTOS),
-        learning_rate=peak_learning_rate(config),
+        learning_rate=config.optimiser.peak_rate(config.batch_size),
         memory_bytes=memory,
         memory_from="compiler" if compiled else "estimate",
         device_bytes=hardware.usable_memory,
@@ -141,6 +149,8 @@ def plan(
         fits=memory * (accelerators if hardware.platform == "cpu" else 1) <= hardware.usable_memory,
         hours=steps * seconds / 3600,
         assumptions=assumptions,
+        feed=storage,
+        rows_bytes=table_bytes(run.shape.table, storage),
     )
 
 
@@ -157,11 +167,14 @@ def describe(plan: Plan) -> str:
         else "an estimate, not compiled for this device"
     )
     verdict = "yes" if plan.fits else "no: raise accumulate or --accelerators, or set remat=true"
+    held = f"{plan.rows_bytes / GIB:,.2f} GiB on each device"
+    feeds = {"devices": held, "packed": f"{held}, at two lengths a byte", "stream": "streamed from the host"}
     rows = {
         "Devices": f"{plan.accelerators} x {plan.device}",
         "Parameters": f"{plan.parameters:,}",
         "Epochs": f"{plan.epochs:,.1f} of {data}",
         "Learning rate": f"{plan.learning_rate:.3g} at its peak, for a batch of {plan.config['batch_size']}",
+        "Training rows": feeds[plan.feed],
         "Memory a device": f"{plan.memory_bytes / GIB:,.2f} GiB of {plan.device_bytes / GIB:.1f}, {source}",
         "Fits": verdict,
         "Hours": f"{plan.hours:,.2f} ({duration(3600 * plan.hours)}), assuming {plan.assumptions}",
@@ -170,10 +183,16 @@ def describe(plan: Plan) -> str:
     return "\n".join([*fields, "", *(f"{name:17}{text}" for name, text in rows.items())])
 
 
+def _storage(run: Checked, device: Device, count: int) -> Storage:
+    room = room_for_rows(run.config, device.platform, device.usable_memory, count)
+    return choose_storage(run.config, run.shape.table, room) if run.config.model.learns else "stream"
+
+
 def _estimate(run: Checked, device: Device, count: int) -> int:
     if not run.config.model.learns:
         return 0
-    return estimated_memory(one_device_step(run.config, count, run.shape), device.platform)
+    step = one_device_step(run.config, count, run.shape, _storage(run, device, count))
+    return estimated_memory(step, device.platform)
 
 
 def _step_seconds(run: Checked, device: Device, count: int) -> tuple[float, str]:
@@ -187,6 +206,8 @@ def _step_seconds(run: Checked, device: Device, count: int) -> tuple[float, str]
         2 if (device.platform, config.dtype) == ("cuda", "float32") else 1
     )
     computing = step_flops(config) / (ACCELERATOR_SHARE * tflops * 1e12 * count)
+    if _storage(run, device, count) != "stream":
+        return computing, f"{ACCELERATOR_SHARE:.0%} of {tflops:.0f} TFLOP/s for each device, and {left_out}"
     reading = config.batch_size * run.shape.sources / (READING * count)
     words = f"{ACCELERATOR_SHARE:.0%} of {tflops:.0f} TFLOP/s and {READING:,} images a second for each device"
     limit = "reading" if reading > computing else "arithmetic"

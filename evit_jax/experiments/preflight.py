@@ -16,8 +16,7 @@ from evit_jax.experiments.plan import check, check_memory
 from evit_jax.experiments.results import check_results
 from evit_jax.models.saved import model_files
 from evit_jax.training.config import Config, read_config
-from evit_jax.training.run import Data
-from evit_jax.training.state import with_architecture_of
+from evit_jax.training.run import Data, with_architecture_of
 from evit_jax.training.workdir import Workdir
 from input_pipeline.records import Tags
 from input_pipeline.store import is_feature_store, open_features

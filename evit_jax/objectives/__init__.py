@@ -1,1 +1,1 @@
-"""What is learned: the objectives, and the parts that their steps share."""
+"""What is learned: the objectives, and the augmentations that any of them can use."""

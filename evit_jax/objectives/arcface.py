@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,8 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from evit_jax.models.encoder import Variables, unit
-from evit_jax.objectives.objective import ObjectiveConfig
-from evit_jax.objectives.step import Batch, Metrics, TrainState, descend, encode, source, view_keys
+from evit_jax.objectives.objective import ObjectiveConfig, RunConfig
 from evit_jax.settings import setting
-
-if TYPE_CHECKING:
-    from evit_jax.training.config import Config
 
 
 @dataclass(frozen=True)
@@ -29,36 +25,32 @@ class ArcFaceConfig(ObjectiveConfig):
     )
     label_smoothing: float = setting(0.0, "The share of the target that is spread over all classes.", below=1)
 
-    def head(self, config: "Config", key: Array, classes: int) -> Variables:
+    def head(self, config: RunConfig, key: Array, classes: int) -> Variables:
         return {"centres": unit(jax.random.normal(key, (classes, config.model.width)))}
 
-    def loss(self, config: "Config", head: Variables, encoded: Array, labels: Array) -> Array:
-        losses = []
-        for dim in config.model.dims:
-            logits = arcface_logits(
-                encoded[:, 0, :dim], head["centres"][:, :dim], labels, self.scale, self.margin
-            )
-            losses.append(smoothed_cross_entropy(logits, labels, self.label_smoothing))
-        return jnp.mean(jnp.stack(losses))
+    def example_loss(self, config: RunConfig, head: Variables, encoded: Array, labels: Array) -> Array:
+        settings = self.scale, self.margin, self.label_smoothing
+        losses = [
+            arcface_loss(encoded[:, 0, :dim], head["centres"][:, :dim], labels, *settings)
+            for dim in config.model.dims
+        ]
+        return jnp.stack(losses).mean(axis=0)
 
-    def step(self, config: "Config", state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        return arcface_step(config, state, batch)
-
-    @property
-    def encodings(self) -> tuple[tuple[int, int], ...]:
-        return ((0, 0),)
+    def streams(self, view: int) -> tuple[int, int]:
+        return 4 * view, 4 * view + 2
 
 
-def arcface_step(config: "Config", state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    """No example's loss depends on another, so devices exchange only gradients."""
-
-    def loss(params: Variables, part: tuple[Batch, tuple[Array, Array]]) -> tuple[Array, Array]:
-        examples, keys = part
-        encoded = encode(config, state, params["encoder"], source(examples, 0), keys)
-        objective = config.goal if isinstance(config.goal, ArcFaceConfig) else config.arcface
-        return objective.loss(config, params, encoded[:, None], examples.labels), encoded
-
-    return descend(config, state, loss, (batch, view_keys(config, state, batch, 0, 2)))
+def arcface_loss(
+    embeddings: Float[Array, "batch width"],
+    centres: Float[Array, "classes width"],
+    labels: Int[Array, " batch"],
+    scale: float = 32.0,
+    margin: float = 0.4,
+    label_smoothing: float = 0.0,
+) -> Float[Array, " batch"]:
+    """The cross-entropy of `arcface_logits`, with `label_smoothing` of the target spread over all classes."""
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, len(centres)), label_smoothing)
+    return optax.softmax_cross_entropy(arcface_logits(embeddings, centres, labels, scale, margin), targets)
 
 
 def arcface_logits(
@@ -78,11 +70,3 @@ def arcface_logits(
     widened = cosine * math.cos(margin) - sine * math.sin(margin)
     widened = jnp.where(cosine > math.cos(math.pi - margin), widened, cosine - margin * math.sin(margin))
     return scale * jnp.where(jax.nn.one_hot(labels, len(centres), dtype=bool), widened, cosine)
-
-
-def smoothed_cross_entropy(
-    logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], smoothing: float
-) -> Float[Array, " batch"]:
-    """Cross-entropy with `smoothing` of the target's mass spread over all classes."""
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    return optax.softmax_cross_entropy(logits, targets)

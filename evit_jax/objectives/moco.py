@@ -1,25 +1,18 @@
 """Momentum contrast: a query must pick its own key from other photos' keys."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables, unit
-from evit_jax.objectives import step
-from evit_jax.objectives.objective import ObjectiveConfig
-from evit_jax.objectives.step import Batch, Metrics, TrainState
+from evit_jax.objectives.objective import AXIS, Batch, Metrics, ObjectiveConfig, RunConfig, State
 from evit_jax.settings import setting
-
-if TYPE_CHECKING:
-    from evit_jax.training.config import Config
-
-ByView = dict[int, Array]
 
 
 @dataclass(frozen=True)
@@ -40,40 +33,77 @@ class MocoConfig(ObjectiveConfig):
     neighbours: int = setting(0, "A positive may be any of this many nearest training photos.")
     mask_own_keys: bool = setting(False, "A photo's old keys in the queue are not its negatives.", late=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if type(self).loss is not ObjectiveConfig.loss and type(self).step is MocoConfig.step:
+    def memory(self, config: RunConfig, key: Array, encoder: Variables) -> Variables:
+        """The key encoder, the queue, where its next key goes, and the photo that each key is of."""
+        if self.queue_size < (count := config.batch_size * self.trained_views):
             raise EvitError(
-                f"MoCo's step never calls {type(self).__name__}.loss: define `step` too, "
-                "or subclass ObjectiveConfig"
+                f"{self.kind}.queue_size is {self.queue_size} but one step makes {count} keys: "
+                f"raise {self.kind}.queue_size or lower batch_size"
             )
+        queue = unit(jax.random.normal(key, (self.queue_size, config.model.width)))
+        photos = {"photos": np.full(self.queue_size, -1, np.int32)} if self.mask_own_keys else {}
+        return {"key_encoder": encoder, "queue": queue, "pointer": np.int32(0)} | photos
+
+    def step(self, config: RunConfig, state: State, batch: Batch) -> tuple[State, Metrics]:
+        """Moves the key encoder, contrasts queries with keys, and only then adds those keys to the queue."""
+        memory, key_views = state.memory, [0, 1] if self.symmetric else [1]
+        key_encoder = optax.incremental_update(
+            state.params["encoder"], memory["key_encoder"], 1 - self.momentum
+        )
+        keys = jnp.stack([self._keys(config, state, key_encoder, batch, view) for view in key_views], 1)
+        photos = batch.owners if self.mask_own_keys else batch.owners[:, :1]
+        new_keys, new_photos = _from_all_devices(keys, jnp.stack([photos[:, -view] for view in key_views], 1))
+
+        queue, queued = memory["queue"], memory.get("photos", jnp.full(self.queue_size, -1))
+        count = config.batch_size if self.batch_negatives else 0
+        negatives = [
+            (jnp.concatenate([some[:count], queue]), jnp.concatenate([owners[:count], queued]))
+            for some, owners in zip(new_keys, new_photos, strict=True)
+        ]
+        batch = batch._replace(arrays=batch.arrays | {"keys": keys, "photos": photos})
+        state, metrics = state.train_step(config, batch, negatives=negatives)
+
+        places = (memory["pointer"] + jnp.arange(new_photos.size)) % self.queue_size
+        memory = memory | {
+            "key_encoder": key_encoder,
+            "queue": queue.at[places].set(jnp.concatenate(new_keys), unique_indices=True),
+            "pointer": (places[-1] + 1) % self.queue_size,
+        }
+        if self.mask_own_keys:
+            memory["photos"] = queued.at[places].set(new_photos.ravel(), unique_indices=True)
+        return state.remembering(memory), metrics
+
+    def example_loss(self, config: RunConfig, head: Variables, encoded: Array, labels: Array) -> Array:
+        """Each view's query against the other view's key. No key of the query's own photo is a negative."""
+        losses, pairs = [], zip(encoded.swapaxes(0, 1)[::-1], head["keys"].swapaxes(0, 1), strict=True)
+        for (queries, keys), (negatives, owners) in zip(pairs, head["negatives"], strict=True):
+            own = (head["photos"][:, :, None] == owners[None, None]).any(axis=1)
+            losses += [
+                info_nce(queries[:, :dim], keys[:, :dim], negatives[:, :dim], self.temperature, own)
+                for dim in config.model.dims
+            ]
+        return jnp.stack(losses).sum(axis=0) / len(config.model.dims)
+
+    def _keys(self, config: RunConfig, state: State, encoder: Variables, batch: Batch, view: int) -> Array:
+        """One view through the key encoder: augmented as its query is, and under other dropout."""
+        if self.shuffle_key_huffman:
+            order = jax.random.permutation(state.random_key(config, 6 + view), config.batch_size)
+            own = order.reshape(-1, len(batch.huffman))[jax.lax.axis_index(AXIS)]
+            batch = batch._replace(huffman=jax.lax.all_gather(batch.huffman, AXIS, tiled=True)[own])
+        return unit(state.encode(config, encoder, batch, view, (4 + view, self.streams(view)[1])))
+
+    def streams(self, view: int) -> tuple[int, int]:
+        return view, 2 + view
 
     @property
-    def labels_each_source(self) -> bool:  # type: ignore[override]
-        return self.mask_own_keys
+    def trained_views(self) -> int:
+        return 2 if self.symmetric else 1
 
     @property
     def passes(self) -> int:
-        return 8 if self.symmetric else 4
+        return 4 * self.trained_views
 
-    @property
-    def encodings(self) -> tuple[tuple[int, int], ...]:
-        return ((0, 0), (1, 5), (1, 1), (0, 4)) if self.symmetric else ((0, 0), (1, 5))
-
-    def memory(self, config: "Config", key: Array, encoder: Variables) -> Variables:
-        if self.queue_size < keys_per_step(config):
-            raise EvitError(
-                f"moco.queue_size is {self.queue_size} but one step makes {keys_per_step(config)} keys: "
-                "raise moco.queue_size or lower batch_size"
-            )
-        queue = unit(jax.random.normal(key, (self.queue_size, config.model.width)))
-        owners = {"photos": np.full(self.queue_size, -1, np.int32)} if self.mask_own_keys else {}
-        return {"key_encoder": encoder, "queue": queue, "pointer": np.int32(0)} | owners
-
-    def step(self, config: "Config", state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        return moco_step(config, state, batch)
-
-    def cautions(self, config: "Config", has_views: bool | None) -> list[str]:
+    def cautions(self, config: RunConfig, has_views: bool | None) -> list[str]:
         if not config.model.matches_on_counts or self.shuffle_key_huffman or self.neighbours or has_views:
             return []
         return [
@@ -82,8 +112,8 @@ class MocoConfig(ObjectiveConfig):
             "config, or --set moco.shuffle_key_huffman=true as the authors' code does"
         ]
 
-    def size_cautions(self, config: "Config", photos: int) -> list[str]:
-        if self.mask_own_keys or self.queue_size * config.batch_size <= photos * keys_per_step(config):
+    def size_cautions(self, config: RunConfig, photos: int) -> list[str]:
+        if self.mask_own_keys or self.queue_size <= photos * self.trained_views:
             return []
         return [
             f"the queue of {self.queue_size:,} keys outlasts the {photos:,} training photos, so a photo's "
@@ -91,83 +121,11 @@ class MocoConfig(ObjectiveConfig):
         ]
 
 
-def keys_per_step(config: "Config") -> int:
-    """How many keys one step adds to the queue."""
-    return config.batch_size * (2 if _settings(config).symmetric else 1)
-
-
-def moco_step(config: "Config", state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    """Moves the key encoder, contrasts queries with keys, and only then adds those keys to the queue."""
-    settings, memory, queue = _settings(config), state.memory, state.memory["queue"]
-    key_encoder = optax.incremental_update(
-        state.params["encoder"], memory["key_encoder"], 1 - settings.momentum
-    )
-    key_views = (0, 1) if settings.symmetric else (1,)
-    keys = {view: _keys(config, state, key_encoder, batch, view) for view in key_views}
-    photos = batch.labels.reshape(len(batch.labels), -1)
-    all_keys, all_photos = _gather_keys(keys, {view: photos[:, -view] for view in key_views})
-    queued = memory.get("photos", jnp.full(len(queue), -1))
-
-    def loss(params: Variables, part: tuple[Batch, ByView, dict]) -> tuple[Array, Array]:
-        examples, positives, random_keys = part
-        total = jnp.zeros(())
-        for view in key_views:
-            files = step.source(examples, 1 - view, 1 - view)
-            queries = step.encode(config, state, params["encoder"], files, random_keys[view])
-            negatives, owners = queue, queued
-            if settings.batch_negatives:
-                negatives = jnp.concatenate([all_keys[view], queue])
-                owners = jnp.concatenate([all_photos[view], queued])
-            excluded = (examples.labels.reshape(len(queries), -1, 1) == owners[None, None]).any(axis=1)
-            for dim in config.model.dims:
-                prefixes = queries[:, :dim], positives[view][:, :dim], negatives[:, :dim]
-                total += info_nce(*prefixes, settings.temperature, excluded).mean()
-        return total / len(config.model.dims), queries
-
-    random_keys = {view: step.view_keys(config, state, batch, 1 - view, 3 - view) for view in key_views}
-    stepped, metrics = step.descend(config, state, loss, (batch, keys, random_keys))
-    arrivals = jnp.concatenate([*all_keys.values()])
-    slots = (memory["pointer"] + jnp.arange(len(arrivals))) % len(queue)
-    memory = {
-        "key_encoder": key_encoder,
-        "queue": queue.at[slots].set(arrivals, unique_indices=True),
-        "pointer": (memory["pointer"] + len(arrivals)) % len(queue),
-    }
-    if settings.mask_own_keys:
-        memory["photos"] = queued.at[slots].set(jnp.concatenate([*all_photos.values()]), unique_indices=True)
-    return stepped.remembering(memory), metrics
-
-
-def _settings(config: "Config") -> MocoConfig:
-    """A plug-in that builds on MoCo has a section of its own."""
-    return config.goal if isinstance(config.goal, MocoConfig) else config.moco
-
-
-def _keys(config: "Config", state: TrainState, key_encoder: Variables, batch: Batch, view: int) -> Array:
-    """One view through the key encoder: the view that the query encoder sees, under other dropout."""
-    files = step.source(batch, view, 4 + view)
-    if _settings(config).shuffle_key_huffman:
-        shuffled = jax.random.permutation(step.step_key(config, state, 6 + view), step.gather(files.huffman))
-        files = files._replace(huffman=shuffled[step.places(batch)])
-    inputs = step.parts(config, (files, step.view_keys(config, state, batch, 4 + view, 2 + view)))
-    encoded = jax.lax.map(lambda part: step.encode(config, state, key_encoder, *part), inputs)
-    return unit(encoded.reshape(len(batch.labels), -1))
-
-
-def _gather_keys(keys: ByView, photos: ByView) -> tuple[ByView, ByView]:
-    """Each view's keys and their photos from every device, in one collective: keys travel as bits."""
-    bits = jax.lax.bitcast_convert_type
-    rows = [jnp.column_stack([bits(keys[view], jnp.int32), photos[view]]) for view in keys]
-    gathered = dict(zip(keys, jnp.unstack(step.gather(jnp.stack(rows, axis=1)), axis=1), strict=True))
-    all_keys = {view: bits(gathered[view][:, :-1], jnp.float32) for view in keys}
-    return all_keys, {view: gathered[view][:, -1] for view in keys}
-
-
 def info_nce(
     queries: Float[Array, "batch width"],
     positives: Float[Array, "batch width"],
     negatives: Float[Array, "count width"],
-    temperature: float,
+    temperature: float = 0.1,
     excluded: Bool[Array, "batch count"] | None = None,
 ) -> Float[Array, " batch"]:
     """MoCo's loss: -log(exp(q.k+ / t) / (exp(q.k+ / t) + sum of exp(q.k- / t))), on cosines.
@@ -180,3 +138,13 @@ def info_nce(
     if excluded is not None:
         negative = jnp.where(excluded, -1e9, negative)
     return jnp.logaddexp(positive, jax.nn.logsumexp(negative, axis=-1)) - positive
+
+
+def _from_all_devices(
+    keys: Float[Array, "share views width"], photos: Int[Array, "share views"]
+) -> tuple[Float[Array, "views batch width"], Int[Array, "views batch"]]:
+    """The whole batch's keys and photos, in one collective: the keys travel as bits."""
+    bits = jax.lax.bitcast_convert_type
+    both = jnp.concatenate([bits(keys, jnp.int32), photos[..., None]], axis=2)
+    both = jax.lax.all_gather(both, AXIS, tiled=True).swapaxes(0, 1)
+    return bits(both[..., :-1], jnp.float32), both[..., -1]

@@ -1,35 +1,85 @@
-"""The interface between an objective and the trainer."""
+"""The interface between an objective and the trainer. docs/library.md shows how to write one."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import EncoderConfig, Variables
-from evit_jax.objectives import step
-from evit_jax.objectives.step import Batch, Metrics, TrainState
-from evit_jax.plugins import Kinds, outdated
+from evit_jax.plugins import Kinds
 from evit_jax.settings import Section
 
-if TYPE_CHECKING:
-    from evit_jax.training.config import Config
+OBJECTIVES = Kinds("objective", "evit_jax.objectives", "moco", "arcface", "distil")
+# A step runs on each device, and its collectives name this axis.
+AXIS = "devices"
 
-OBJECTIVES = Kinds("objective", "evit_jax.objectives", "moco", "arcface")
+# The trainer's config, of which an objective reads what it needs, such as `model` and `batch_size`.
+RunConfig = Any
+Metrics = dict[str, Array]
+Loss = Array | tuple[Array, Metrics]
+
+
+class Batch(NamedTuple):
+    """One device's share of a step's examples. With two sources, the second file makes the later views.
+
+    Attributes:
+        lengths: uint8 [batch, sources, 384, 128].
+        huffman: int32 [batch, sources, 522].
+        labels: int32 [batch]: the class under a supervised objective, or else the photo's row in the store.
+        owners: int32 [batch, sources]: each file's class, or else its photo's number in the training set.
+        arrays: What the loss finds in `head` for each example.
+        ranks: int16 [batch, sources, 384], the blocks from flattest to busiest, if that is worked out.
+        summaries: float32 [batch, sources, components], the encoder's summaries, if they are worked out.
+    """
+
+    lengths: Any
+    huffman: Any
+    labels: Any
+    owners: Any = None
+    arrays: dict[str, Any] = {}  # noqa: RUF012
+    ranks: Any = None
+    summaries: Any = None
+
+
+class Files(NamedTuple):
+    """The files that a run trains on: their `rows` in the store, their `ids`, and their photos' ids."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    photo_ids: np.ndarray
+
+
+class State(Protocol):
+    """What an objective's `step` can ask of the trainer's state. `training/step.py` describes each."""
+
+    @property
+    def step(self) -> Array: ...
+    @property
+    def params(self) -> Variables: ...
+    @property
+    def memory(self) -> Variables: ...
+    def train_step(self, config: RunConfig, batch: Batch, **shared: Any) -> tuple[Self, Metrics]: ...
+    def encode(
+        self, config: RunConfig, encoder: Variables, batch: Batch, view: int, streams: tuple[int, int]
+    ) -> Array: ...
+    def random_key(self, config: RunConfig, stream: int) -> Array: ...
+    def remembering(self, memory: Variables) -> Self: ...
 
 
 class ObjectiveConfig(Section):
     """The base of the frozen dataclasses that describe an objective. A subclass with a `kind` is registered.
 
-    It needs only `loss`. Its fields are set in the config's section of that kind.
+    It needs only `loss`, or `example_loss`. Its fields are set in the config's section of that kind.
 
     Attributes:
-        supervised: A batch's labels are classes. Otherwise they are the photos' numbers.
+        supervised: A batch's labels are classes. Otherwise they are the photos' rows in the store.
         views: How many times each example is encoded, with other randomness, and from other files of the
             photo or of its neighbours if there are any.
         neighbours: Views after the first may come from any of this many nearest training photos.
-        labels_each_source: A batch's labels are [batch, sources] if an example has several source files.
         encoder_copies: The entries of `memory` that hold encoder parameters.
         unsaved: The entries of `memory` that mean nothing to another run.
     """
@@ -38,86 +88,100 @@ class ObjectiveConfig(Section):
     supervised: ClassVar[bool] = True
     views: ClassVar[int] = 1
     neighbours: int = 0
-    labels_each_source: ClassVar[bool] = False
     encoder_copies: ClassVar[tuple[str, ...]] = ()
     unsaved: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.section = getattr(cls, "kind", "")
-        if outdated(cls, "encodings", "step", "alter"):
-            cls.encodings = ()  # type: ignore[method-assign, assignment]
         OBJECTIVES.add(cls)
 
-    def head(self, config: "Config", key: Array, classes: int) -> Variables:
+    # Before the first step.
+
+    def head(self, config: RunConfig, key: Array, classes: int) -> Variables:
         """Fresh parameters that are trained beside the encoder's."""
         return {}
 
-    def memory(self, config: "Config", key: Array, encoder: Variables) -> Variables:
+    def memory(self, config: RunConfig, key: Array, encoder: Variables) -> Variables:
         """What else a step carries to the next, at step 0. `encoder` is the encoder's parameters."""
         return {}
 
+    def arrays(self, config: RunConfig, files: Files) -> Mapping[str, np.ndarray]:
+        """Arrays with an entry for each of `files`. A resumed run must get the same ones.
+
+        The loss finds the batch's entries in `head`, as [batch, views, ...]. For a plan that has no data,
+        `files` is empty.
+        """
+        return {}
+
+    def fit_arrays(self, config: RunConfig, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Work on `arrays` that may round otherwise on another machine, and so is not compared."""
+        return arrays
+
+    # In each step.
+
     def alter(self, lengths: Array, huffman: Array, keys: Array) -> tuple[Array, Array]:
-        """The place for an augmentation of your own. Lengths that it changes never meet a cached summary."""
+        """An augmentation that belongs to this objective. It comes before the config's own."""
         return lengths, huffman
 
     def loss(
         self,
-        config: "Config",
+        config: RunConfig,
         head: Variables,
         encoded: Float[Array, "batch views width"],
         labels: Int[Array, " batch"],
-    ) -> Float[Array, ""]:
-        """The loss of the whole batch, from all devices. `encoded` is not normalised."""
-        raise NotImplementedError
+    ) -> Loss:
+        """The loss of the whole batch, from all devices, alone or with a dict of scalars to log.
 
-    def step(self, config: "Config", state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        """One device's step. This one descends `loss`, with the same result on any devices, in any parts."""
-        views = range(self.views)
-        inputs = batch, [step.view_keys(config, state, batch, 2 * view, 2 * view + 1) for view in views]
+        `encoded` is not normalised. `head` holds the objective's parameters and its `arrays`.
+        """
+        return jax.tree.map(jnp.mean, self.example_loss(config, head, encoded, labels))
 
-        def whole_loss(params: Variables) -> tuple[Array, Array]:
-            def encode(part: Any) -> Array:
-                examples, keys = part
-                sources = ((step.source(examples, view, 2 * view), keys[view]) for view in views)
-                return jnp.stack(
-                    [step.encode(config, state, params["encoder"], *each) for each in sources], 1
-                )
+    def example_loss(self, config: RunConfig, head: Variables, encoded: Array, labels: Array) -> Loss:
+        """In place of `loss`: [batch] losses, none of which depends on another example's embedding.
 
-            if config.accumulate == 1:
-                encoded = encode(inputs)
-            else:
-                encoded = jax.lax.collapse(
-                    jax.lax.map(jax.checkpoint(encode), step.parts(config, inputs)), 0, 2
-                )
-            head = {name: params[name] for name in params if name != "encoder"}
-            return self.loss(config, head, step.gather(encoded), step.gather(batch.labels)), encoded
+        Devices then exchange only gradients, and a step that is taken in parts encodes nothing twice.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines neither loss nor example_loss")
 
-        (loss, encoded), gradients = jax.value_and_grad(whole_loss, has_aux=True)(state.params)
-        return step.apply(config, state, gradients, loss, encoded)
+    def step(self, config: RunConfig, state: State, batch: Batch) -> tuple[State, Metrics]:
+        """One device's step. Wrap it to keep `memory` up to date."""
+        return state.train_step(config, batch)
+
+    # What the trainer asks.
 
     @property
-    def encodings(self) -> tuple[tuple[int, int], ...]:
-        """The view and the `use` of the encoder's keys, for each time that `step` encodes an example.
+    def separable(self) -> bool:
+        """Whether the loss is a mean over examples, and so may be taken over any part of the batch."""
+        return type(self).loss is ObjectiveConfig.loss
 
-        With them, a host sends only the blocks that are read. A subclass with its own `step` or `alter`
-        gets whole images, unless it lists these again.
-        """
-        return tuple((view, 2 * view) for view in range(self.views))
+    @property
+    def reads_lengths(self) -> bool:
+        """Whether `step` may read or change a batch's lengths, as any but ours may."""
+        return not type(self).step.__module__.startswith(f"{__package__}.")
+
+    @property
+    def trained_views(self) -> int:
+        """The views that `encoded` holds."""
+        return self.views
+
+    def streams(self, view: int) -> tuple[int, int]:
+        """Which of a step's random streams the encoder and the augmentation use for a view."""
+        return 2 * view, 2 * view + 1
 
     @property
     def passes(self) -> int:
         """An example's forward passes through the encoder, counting a backward pass as two."""
-        return 3 * self.views
+        return 3 * self.trained_views
 
     def guide(self, encoder: EncoderConfig) -> EncoderConfig:
         """The encoder whose summary finds `neighbours`."""
         return encoder if encoder.summary_width else CompactConfig()
 
-    def cautions(self, config: "Config", has_views: bool | None) -> list[str]:
+    def cautions(self, config: RunConfig, has_views: bool | None) -> list[str]:
         """Why this run may learn little. `has_views` is None where the data cannot be seen."""
         return []
 
-    def size_cautions(self, config: "Config", photos: int) -> list[str]:
+    def size_cautions(self, config: RunConfig, photos: int) -> list[str]:
         """The same, for so many training photos."""
         return []

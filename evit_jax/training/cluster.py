@@ -1,21 +1,30 @@
-"""Joins the other hosts of a run, through `jax.distributed`.
+"""The hosts of a run: how they join, what they tell each other outside a step, and how they stop together.
 
-Whether there are any is read from options and environment variables alone. JAX's own search may ask a
-cloud's metadata server, so it is started only on a TPU host.
+With one host, none of it costs anything. Whether there are others is read from options and environment
+variables alone. JAX's own search may ask a cloud's metadata server, so it is started only on a TPU host.
 """
 
+import itertools
 import logging
 import os
+import signal
 import threading
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-from evit_base.errors import Unreachable
+from evit_base.errors import Unreachable, explained, may_pass
 from evit_jax.errors import EvitError
 
 logger = logging.getLogger(__name__)
+
+Tree = TypeVar("Tree")
+StopSignal = Callable[[], int]
 
 JOIN_SECONDS = 120
 _CURES = {
@@ -23,6 +32,9 @@ _CURES = {
     "tpu": "install 'evit-jax[tpu]' on the hosts, and check the TPU's --runtime",
 }
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_enclosing: ContextVar[StopSignal | None] = ContextVar("stop_requests", default=None)
+# JAX stops at the number after the last that it was given, so the numbers go on from one run to the next.
+_calls = itertools.count(1)
 
 
 def cluster_arguments(
@@ -156,3 +168,86 @@ def _whole(environment: Mapping[str, str], name: str) -> int:
     if not environment[name].isdecimal():
         raise EvitError(f"{name} must be a whole number, not {environment[name]!r}")
     return int(environment[name])
+
+
+def is_leader() -> bool:
+    """Whether this is the one host that reads and writes the workdir."""
+    return jax.process_index() == 0
+
+
+def gather(array: np.ndarray) -> np.ndarray:
+    """Every host's array, stacked."""
+    return np.asarray(multihost_utils.process_allgather(array)) if jax.process_count() > 1 else array[None]
+
+
+def gather_text(text: str) -> list[str]:
+    """Every host's text."""
+    encoded = np.frombuffer(text.encode(errors="replace"), np.uint8)
+    sizes = gather(np.array(len(encoded), np.int32))
+    if not sizes.any():
+        return [""] * len(sizes)
+    rows = gather(np.pad(encoded, (0, sizes.max() - len(encoded))))
+    return [row[:size].tobytes().decode() for row, size in zip(rows, sizes, strict=True)]
+
+
+def shared_out(work: Callable[[np.ndarray], np.ndarray], items: np.ndarray) -> np.ndarray:
+    """`work(items)`, of which each host does a share. It must give one row for each item."""
+    hosts = jax.process_count()
+    # Shares must be of one size, so the last is filled with repeats, which are cut off below.
+    with together():
+        own = work(np.resize(items, (hosts, -(-len(items) // hosts)))[jax.process_index()])
+    return gather(own).reshape(-1, *own.shape[1:])[: len(items)]
+
+
+def from_leader(tree: Tree) -> Tree:
+    """The leader's arrays. The other hosts pass any arrays of the same shapes."""
+    return multihost_utils.broadcast_one_to_all(tree) if jax.process_count() > 1 else tree
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Waits for all hosts to finish the block. A mistake on one ends them all, with its message."""
+    try:
+        yield
+    except (EvitError, OSError) as error:
+        gather_text(f"{may_pass(error):d}{explained(error)}")
+        raise
+    for host, message in enumerate(gather_text("")):
+        if message:
+            raise (Unreachable if int(message[0]) else EvitError)(f"on host {host}: {message[1:]}")
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopSignal]:
+    """Yields a function to call once a dispatch. It returns the signal to stop for, from then on, or 0.
+
+    A lone process takes SIGTERM and Ctrl-C, and a second Ctrl-C interrupts at once. In a cluster, JAX
+    takes SIGTERM on any host and has all of them agree on one call.
+    A block within another shares its requests.
+    """
+    if enclosing := _enclosing.get():
+        yield enclosing
+        return
+    received, cluster = 0, jax.distributed.is_initialized()
+
+    def note(number: int, frame: object) -> None:
+        nonlocal received
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received = number
+
+    def requested() -> int:
+        if cluster and multihost_utils.reached_preemption_sync_point(next(_calls)):
+            note(signal.SIGTERM, None)
+        return received
+
+    # Python lets only the main thread set handlers.
+    handles = not cluster and threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT) if handles}
+    token = _enclosing.set(requested)
+    try:
+        yield requested
+    finally:
+        _enclosing.reset(token)
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -12,22 +12,23 @@ from evit_jax.errors import EvitError
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import EncoderConfig, config_class
 from evit_jax.objectives.arcface import ArcFaceConfig
-from evit_jax.objectives.augment import AugmentConfig
+from evit_jax.objectives.augment import AUGMENTATIONS, AugmentConfig
+from evit_jax.objectives.distil import DistilConfig
 from evit_jax.objectives.moco import MocoConfig
 from evit_jax.objectives.objective import OBJECTIVES, ObjectiveConfig
-from evit_jax.objectives.optimiser import OptimiserConfig
 from evit_jax.plugins import load_plugins
 from evit_jax.settings import Section, Typed, checked_value, setting
 from evit_jax.shipped import shipped_folder
+from evit_jax.training.optimiser import OptimiserConfig
 from input_pipeline.records import INPUT_MEMORY
 
 Fields = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
-# What a resumed run may change.
+# What a resumed run may change. A teacher may move, since the digest of its vectors is compared.
 FREE_FIELDS = (
     *("steps", "log_every", "peak_tflops", "checkpoint_every", "keep_checkpoints"),
-    *("accumulate", "remat", "input_memory"),
+    *("accumulate", "remat", "input_memory", "feed", "epochs", "distil.teacher"),
 )
 
 
@@ -52,7 +53,7 @@ class Config(Section):
     come from a recipe's `[corrected]` table, which a run that began without them goes on without.
     """
 
-    objective: str = setting("arcface", "`moco`, `arcface`, or the kind of a plug-in.")
+    objective: str = setting("arcface", "`moco`, `arcface`, `distil`, or the kind of a plug-in.")
     steps: int = setting(1000, "The warm-up, the decay and the validations are spread over them.", above=0)
     batch_size: int = setting(
         128, "Over all devices: a multiple of their number times `accumulate`.", above=0
@@ -74,21 +75,32 @@ class Config(Section):
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     plugin: ObjectiveConfig | None = None
     input_memory: int = setting(
-        INPUT_MEMORY, "What a process may spend on batches read ahead.", unit="MiB", late=True
+        INPUT_MEMORY,
+        "What a process may spend on rows: held for a CPU, or read ahead.",
+        unit="MiB",
+        late=True,
     )
+    feed: Literal["auto", "devices", "stream"] = setting(
+        "auto", "Where the training rows are kept. `auto` puts them on the devices if they fit.", late=True
+    )
+    epochs: float = setting(0.0, "If set, passes over the training photos, in place of `steps`.", late=True)
+    distil: DistilConfig = field(default_factory=DistilConfig)
     corrected: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.plugin is None and self.objective not in OBJECTIVES.built_in:
-            object.__setattr__(self, "plugin", OBJECTIVES[self.objective]())
+            base = _built_in_base(self.objective)
+            given = vars(getattr(self, base)) if base else {}
+            changed = {name: given[name] for name in given if given[name] != getattr(OBJECTIVES[base], name)}
+            object.__setattr__(self, "plugin", OBJECTIVES[self.objective](**changed))
         if self.plugin is not None and self.plugin.kind != self.objective:
             raise EvitError(
                 f"plugin is a {self.plugin.kind} and objective is {self.objective}: change either"
             )
 
     @property
-    def goal(self) -> ObjectiveConfig:
+    def objective_config(self) -> ObjectiveConfig:
         """The section of the chosen objective."""
         return self.plugin or getattr(self, self.objective)
 
@@ -100,7 +112,7 @@ class Config(Section):
     @property
     def supervised(self) -> bool:
         """Whether the run learns from labels."""
-        return self.goal.supervised and self.model.learns
+        return self.objective_config.supervised and self.model.learns
 
     @property
     def uncorrected(self) -> "Config":
@@ -109,12 +121,20 @@ class Config(Section):
         return config_from_fields({name: flat[name] for name in flat if name not in self.corrected})
 
 
+def _built_in_base(objective: str) -> str:
+    """The built-in objective that this one is or builds on, if any. What its section sets holds for both."""
+    bases = (kind for kind in OBJECTIVES.built_in if issubclass(OBJECTIVES[objective], OBJECTIVES[kind]))
+    return next(bases, "")
+
+
 def flat_fields(section: Any, prefix: str = "", *, late_defaults: bool = True) -> Fields:
     """Every field of a config under the dotted name that `--set` takes, as plain JSON values.
 
     Without `late_defaults`, a field marked `late` is left out while it has its default.
     """
     flat: Fields = {f"{prefix}kind": section.kind} if isinstance(section, EncoderConfig) else {}
+    if isinstance(section, AugmentConfig) and (late_defaults or section.kind != AugmentConfig.kind):
+        flat[f"{prefix}kind"] = section.kind
     for each in fields(section):
         value = getattr(section, each.name)
         if isinstance(value, Section):
@@ -156,23 +176,26 @@ def config_from_fields(flat: Fields) -> Config:
     """The inverse of `flat_fields`. A field that is left out takes its default."""
     load_plugins()
     encoder = config_class(str(flat.get("model.kind", Config().model.kind)))
-    default = Config(str(flat.get("objective", Config.objective)), model=encoder())
-    known = flat_fields(default)
+    augmentation = AUGMENTATIONS[str(flat.get("augment.kind", AugmentConfig.kind))]
+    default = Config(str(flat.get("objective", Config.objective)), model=encoder(), augment=augmentation())
+    known, base = flat_fields(default), _built_in_base(default.objective)
     for name in flat:
         if name.removeprefix("corrected.") not in known:
             raise EvitError(_unknown_field(name, list(known)))
     corrections = {
         name: value
         for name, value in _table(flat, "corrected").items()
-        if name.startswith(f"{default.objective}.") and name not in flat
+        if name.startswith(f"{base}.") and name not in flat
     }
-    return replace(_build(default, flat | corrections), corrected=tuple(corrections))
+    flat = flat | corrections
+    inherited = {f"{default.objective}.{name}": value for name, value in _table(flat, base).items()}
+    return replace(_build(default, inherited | flat), corrected=tuple(corrections))
 
 
 def overlay(under: Fields, over: Fields) -> Fields:
     """`over` wins, also over what `under` sets for some hardware.
 
-    If it names another kind of model, or leaves a plug-in objective, the old fields of that section go.
+    If it names another kind of model, or leaves a plug-in, the old fields of that one go.
     """
     kind, objective = under.get("model.kind", Config().model.kind), under.get("objective")
     gone = {*over}
@@ -180,6 +203,8 @@ def overlay(under: Fields, over: Fields) -> Fields:
         gone.add("model")
     if over.get("objective", objective) != objective and str(objective) not in OBJECTIVES.built_in:
         gone.add(str(objective))
+    if over.get("augment.kind", augmentation := under.get("augment.kind")) != augmentation:
+        gone |= {name for name in under if name.startswith("augment.")} - set(flat_fields(Config()))
     if "steps" in over:
         gone.add("epochs")
     targets = {name: re.sub(r"^hardware\.\w+\.", "", name) for name in under}
@@ -260,8 +285,10 @@ def _on_hardware(recipe: Fields, hardware: str) -> Fields:
         "steps": -(-config.steps * config.batch_size // line["batch_size"]),
         "optimiser.reference_batch": config.optimiser.reference_batch or config.batch_size,
     }
-    if hasattr(config.goal, "queue_size"):
-        scaled[f"{config.objective}.queue_size"] = max(config.goal.queue_size, 4 * line["batch_size"])
+    if hasattr(config.objective_config, "queue_size"):
+        scaled[f"{config.objective}.queue_size"] = max(
+            config.objective_config.queue_size, 4 * line["batch_size"]
+        )
     return plain | line | scaled | _table(recipe, "hardware.any") | _table(recipe, f"hardware.{hardware}")
 
 

@@ -1,9 +1,9 @@
-"""Runs the per-device step on every device: under `jit` and `shard_map`, or under `pmap`."""
+"""Runs the per-device step on every device, many times a dispatch: under `shard_map`, or under `pmap`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,143 +11,112 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evit_jax.errors import EvitError
-from evit_jax.objectives.step import AXIS, Batch, Metrics, Step, TrainState
+from evit_jax.objectives.objective import AXIS, Batch, Metrics
 from evit_jax.training.config import Config
+from evit_jax.training.step import TrainState
+
+Tree = TypeVar("Tree")
 
 
-def make_step(config: Config) -> Step:
-    """The objective's step. Its metrics are scalars, the same on every device."""
+class Progress(NamedTuple):
+    """The `step` that a dispatch reached, that step's `metrics`, and the `count` that all hosts agree on."""
+
+    step: Any
+    metrics: Any
+    count: Any
+
+
+def device_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    """The objective's step, under the encoder's config for this phase of the run."""
     share, closing = config.model.closing
     if not share:
-        return _fitted_step(config)
-    steps = _fitted_step(config), _fitted_step(replace(config, model=closing))
-    return lambda state, batch: jax.lax.cond(state.step < config.closing_step, *steps, state, batch)
+        return _step_in_parts(config, state, batch)
+    phases = partial(_step_in_parts, config), partial(_step_in_parts, replace(config, model=closing))
+    return jax.lax.cond(state.step < config.closing_step, *phases, state, batch)
 
 
-def _fitted_step(config: Config) -> Step:
+def _step_in_parts(config: Config, state: TrainState, batch: Batch) -> Any:
     """A CPU takes the step in parts that suit its cache."""
-    whole = partial(config.goal.step, config)
-
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        count = len(batch.labels)
-        most = config.model.cpu_batch or count
-        parts = next(n for n in range(config.accumulate, count + 1) if count % n == 0 and count <= n * most)
-        if parts == config.accumulate:
-            return whole(state, batch)
-        in_turn = partial(config.goal.step, replace(config, accumulate=parts))
-        return jax.lax.platform_dependent(state, batch, cpu=in_turn, default=whole)
-
-    return step
+    step, count = config.objective_config.step, len(batch.labels)
+    most = config.model.cpu_batch or count
+    parts = next(n for n in range(config.accumulate, count + 1) if count % n == 0 and count <= n * most)
+    if parts == config.accumulate:
+        return step(config, state, batch)
+    in_turn = partial(step, replace(config, accumulate=parts))
+    return jax.lax.platform_dependent(state, batch, cpu=in_turn, default=partial(step, config))
 
 
-def step_flops(config: Config, start: int = 0, stop: int | None = None) -> float:
-    """Floating-point operations in the encoders, in the average step of a run or of a part of it."""
-    stop = config.steps if stop is None else stop
-    share = max(stop - max(start, config.closing_step), 0) / max(stop - start, 1)
-    closing = config.model.closing[1]
-    image = (1 - share) * config.model.training_flops() + share * closing.training_flops()
-    return config.goal.passes * config.batch_size * image
+def _many_steps(config: Config, state: TrainState, rows: Any, limits: Any) -> tuple[TrainState, Progress]:
+    """Takes steps on `rows.batch(config, step)` up to a last one, or to one whose numbers are not finite.
+
+    `limits` holds that last step, and how many steps this host would like a later dispatch to take. Hosts
+    differ in their clocks, and agreeing here costs them no wait.
+    """
+    last, count = limits
+    # Jitted, it is traced once for the shapes and the loop.
+    step = jax.jit(lambda state, rows: device_step(config, state, rows.batch(config, state.step)))
+
+    def unfinished(carried: tuple[TrainState, Metrics]) -> jax.Array:
+        state, metrics = carried
+        return (state.step < last) & jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["gradient_norm"])
+
+    zeros = jax.tree.map(jnp.zeros_like, step.eval_shape(state, rows)[1])
+    state, metrics = jax.lax.while_loop(unfinished, lambda carried: step(carried[0], rows), (state, zeros))
+    return state, Progress(state.step, metrics, jax.lax.pmin(count, AXIS))
 
 
 class Parallel:
-    """One step over `devices`, with the moves of state and batches to and from them.
+    """The devices of a run. An array that is placed on them has a first axis, with an entry for each.
+
+    Both functions consume the state that they are given, and return before the devices finish.
 
     Attributes:
-        step: `(state, batch) -> (state, metrics)`, which consumes the state and returns before the devices
-            finish. The metrics come as one array, so that they cost one transfer.
+        step: `(state, batch) -> (state, metrics)`.
+        steps: `(state, rows, limits) -> (state, Progress)`.
     """
 
-    step: Callable[[TrainState, Batch], tuple[TrainState, jax.Array]]
+    def __init__(self, config: Config, devices: Sequence[Any] | None = None) -> None:
+        # Each host's devices stand together, so that its share of the batch is one run of examples.
+        self.devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        self.local_devices = [each for each in self.devices if each.process_index == jax.process_index()]
+        check_batch(config, len(self.devices))
+        self._pmap = config.parallel == "pmap"
+        self._mesh = Mesh(np.array(self.local_devices if self._pmap else self.devices), (AXIS,))
+        self.sharding = NamedSharding(self._mesh, PartitionSpec(AXIS))
+        self.step = self.on_each_device(partial(device_step, config))
+        self.steps = self.on_each_device(partial(_many_steps, config))
 
-    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
-        self.devices = devices
-        self._device_step = make_step(config)
-        self._metric_names: list[str] = []
+    def on_each_device(self, function: Callable[..., Any]) -> Any:
+        """Compiles a per-device function of placed arrays, which may write over its first argument."""
+        if self._pmap:
+            return jax.pmap(function, AXIS, devices=self.devices, donate_argnums=0)
 
-    def place_state(self, state: TrainState) -> TrainState:
-        """Copies a state of NumPy arrays, which every host holds, to each device."""
-        raise NotImplementedError
+        def on_one(*arguments: Any) -> Any:
+            results = function(*jax.tree.map(lambda array: array.squeeze(0), arguments))
+            return jax.tree.map(lambda array: array.reshape(1, *array.shape), results)
 
-    def place_batch(self, batch: Batch) -> Batch:
-        """Splits this host's part of a batch over its devices."""
-        raise NotImplementedError
-
-    def fetch_state(self, state: TrainState) -> TrainState:
-        """Waits for a state, and copies it into NumPy arrays."""
-        raise NotImplementedError
-
-    def fetch_metrics(self, metrics: jax.Array) -> dict[str, float]:
-        """Waits for one step's metrics."""
-        return dict(zip(self._metric_names, np.ravel(metrics.addressable_data(0)).tolist(), strict=True))
-
-    def _packed_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
-        state, metrics = self._device_step(state, batch)
-        self._metric_names = list(metrics)
-        return state, jnp.array(list(metrics.values()), jnp.float32)
-
-
-class ShardMap(Parallel):
-    """The state and the batch are global arrays on a mesh of one axis."""
-
-    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
-        super().__init__(config, devices)
-        mesh, whole, split = Mesh(np.array(devices), (AXIS,)), PartitionSpec(), PartitionSpec(AXIS)
-        self._whole, self._split = NamedSharding(mesh, whole), NamedSharding(mesh, split)
-        mapped = jax.shard_map(
-            self._packed_step, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
-        )
+        # The step averages its gradients itself, which `check_vma` would do a second time.
+        split = PartitionSpec(AXIS)
+        mapped = jax.shard_map(on_one, mesh=self._mesh, in_specs=split, out_specs=split, check_vma=False)
         # Merging the products for queries, keys and values would cost a copy of each, to part them again.
-        self.step = jax.jit(mapped, donate_argnums=0, compiler_options={"xla_gpu_dot_merger_threshold_mb": 0})
+        return jax.jit(mapped, donate_argnums=0, compiler_options={"xla_gpu_dot_merger_threshold_mb": 0})
 
-    def trace(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
-        """The step for arrays of these shapes, to be lowered for any hardware, present or not."""
-
-        def placed(tree: Any, sharding: NamedSharding) -> Any:
-            return jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree
-            )
-
-        return cast(jax.stages.Wrapped, self.step).trace(
-            placed(state, self._whole), placed(batch, self._split)
+    def copies(self, tree: Tree) -> Tree:
+        """Puts a copy of NumPy arrays on each of this host's devices."""
+        return self._placed(
+            tree, lambda array: np.repeat(np.asarray(array)[None], len(self.local_devices), 0)
         )
 
-    def place_state(self, state: TrainState) -> TrainState:
-        return jax.make_array_from_process_local_data(self._whole, jax.tree.map(np.array, state))
+    def shares(self, tree: Tree) -> Tree:
+        """Splits NumPy arrays over this host's devices, along their first axis."""
+        return self._placed(tree, lambda array: array.reshape(len(self.local_devices), -1, *array.shape[1:]))
 
-    def place_batch(self, batch: Batch) -> Batch:
-        return jax.make_array_from_process_local_data(self._split, batch)
+    def fetch(self, tree: Tree) -> Tree:
+        """Waits for arrays that are the same on every device, and copies them into NumPy's."""
+        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)).reshape(leaf.shape[1:]), tree)
 
-    def fetch_state(self, state: TrainState) -> TrainState:
-        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), state)
-
-
-class Pmap(Parallel):
-    """Every array has a leading axis, with one entry for each of this host's devices."""
-
-    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
-        super().__init__(config, devices)
-        local = [device for device in devices if device.process_index == jax.process_index()]
-        self._copies = len(local)
-        self._split = NamedSharding(Mesh(np.array(local), (AXIS,)), PartitionSpec(AXIS))
-        self.step = jax.pmap(self._packed_step, AXIS, devices=devices, donate_argnums=0)
-
-    def place_state(self, state: TrainState) -> TrainState:
-        return jax.device_put(jax.tree.map(lambda leaf: np.stack([leaf] * self._copies), state), self._split)
-
-    def place_batch(self, batch: Batch) -> Batch:
-        parts = jax.tree.map(lambda leaf: leaf.reshape(self._copies, -1, *leaf.shape[1:]), batch)
-        return jax.device_put(parts, self._split)
-
-    def fetch_state(self, state: TrainState) -> TrainState:
-        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)).reshape(leaf.shape[1:]), state)
-
-
-def make_parallel(config: Config, devices: Sequence[Any] | None = None) -> Parallel:
-    """The configured wrapper, on `devices` or on all those of all hosts."""
-    # Each host's devices stand together, so that its slice of the batch is one run of examples.
-    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    check_batch(config, len(ordered))
-    return (ShardMap if config.parallel == "shard_map" else Pmap)(config, ordered)
+    def _placed(self, tree: Tree, stacked: Callable[[Any], np.ndarray]) -> Tree:
+        return jax.make_array_from_process_local_data(self.sharding, jax.tree.map(stacked, tree))
 
 
 def check_batch(config: Config, devices: int) -> None:

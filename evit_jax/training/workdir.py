@@ -25,8 +25,8 @@ from evit_jax.models.checkpoint import saved_steps
 from evit_jax.models.encoder import config_class
 from evit_jax.models.model import Model
 from evit_jax.models.saved import save_model
+from evit_jax.training.cluster import from_leader, is_leader, together
 from evit_jax.training.config import FREE_FIELDS, Config, flat_fields
-from evit_jax.training.hosts import from_leader, is_leader, together
 from input_pipeline.records import FeatureStore
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from evit_jax.baseline.checkpoints import state_model
-from evit_jax.objectives.step import Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import read_config
 from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
@@ -42,6 +42,7 @@ def parity_run(objective, their_state, expected):
         np.stack([expected["lengths"], expected["lengths_view2"]], axis=1),
         np.stack([expected["huffman"]] * 2, axis=1),
         expected["labels"].astype(np.int32),
+        expected["labels"].astype(np.int32)[:, None],
     )
     return dataclasses.replace(config, model=model.config), model, batch
 

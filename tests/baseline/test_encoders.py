@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 from evit_jax.models.resnet import ResNetConfig
 from evit_jax.models.sampling import Dropout, LayerDropout, dropouts
 from evit_jax.models.vit_recipe import ViTConfig
-from evit_jax.objectives.augment import AugmentConfig, augment
-from evit_jax.objectives.optimiser import schedule
+from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.training.config import read_config
 
 VIT = ViTConfig(width=8, depth=2, heads=2, mlp=16, huffman_width=8, dropout_layout="baseline")
@@ -78,7 +77,7 @@ def test_dropout_masks_are_fair_and_independent(inputs):
 def test_swap_and_splice():
     order = np.tile(np.arange(200, dtype=np.uint8)[None, :, None], (1000, 1, 128))
     keys = jax.random.split(jax.random.key(0), 1000)
-    reorder = jax.jit(augment, static_argnums=0)
+    reorder = jax.jit(AugmentConfig.reorder, static_argnums=0)
     swapped = np.asarray(reorder(AugmentConfig(swap=0.3), order, keys))[..., 0]
     spliced = np.asarray(reorder(AugmentConfig(splice=0.3), order, keys))[..., 0].astype(int)
     assert set((swapped != order[..., 0]).sum(axis=1)) == {0, 2}
@@ -89,7 +88,8 @@ def test_swap_and_splice():
 
 
 def test_the_baselines_rate_is_stepped_by_epoch_along_a_cosine_over_500():
-    rate, epoch = schedule(read_config("baseline-moco")), 7000 // 32
+    config = read_config("baseline-moco")
+    rate, epoch = config.optimiser.schedule(config.steps, config.batch_size), 7000 // 32
     assert rate(0) == rate(epoch - 1) < rate(epoch)
     assert rate(19 * epoch) == pytest.approx(1e-3, rel=1e-3)
     assert rate(199 * epoch - 1) == pytest.approx(5e-4 * (1 + np.cos(np.pi * 178 / 480)), rel=1e-3)

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 from evit_jax.baseline.checkpoints import model_state, state_model
 from evit_jax.objectives.arcface import arcface_logits
-from evit_jax.training.parallel import make_parallel
-from evit_jax.training.state import initial_state
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state
 
 
 def encode(config, params, expected):
@@ -29,12 +29,12 @@ def test_embeddings_and_logits(their_state, expected):
 def test_three_steps(objective, batching, parity_run, expected):
     config, model, batch = parity_run
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, batching=batching))
-    parallel = make_parallel(config, jax.devices()[:2])
-    state, losses = parallel.place_state(initial_state(config, 5, init=model)), []
+    parallel = Parallel(config, jax.devices()[:2])
+    state, losses = parallel.copies(initial_state(config, 5, init=model)), []
     for _ in range(3):
-        state, metrics = parallel.step(state, parallel.place_batch(batch))
-        losses.append(parallel.fetch_metrics(metrics)["loss"])
-    state = parallel.fetch_state(state)
+        state, metrics = parallel.step(state, parallel.shares(batch))
+        losses.append(parallel.fetch(metrics)["loss"])
+    state = parallel.fetch(state)
     assert_allclose(losses, expected[f"{objective}_losses"], atol=1e-3, rtol=0)
     after = encode(config.model, state.params["encoder"], expected)
     assert_allclose(after, expected[f"{objective}_embeddings_after"], atol=1e-3, rtol=0)

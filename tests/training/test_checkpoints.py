@@ -18,10 +18,10 @@ from etils import epath
 from evit_jax.errors import EvitError
 from evit_jax.models.checkpoint import CHECKSUMS, UNFINISHED, write_checksums
 from evit_jax.models.saved import load_model
-from evit_jax.objectives.step import TrainState
 from evit_jax.training.checkpoints import Checkpoints
+from evit_jax.training.log import Logbook
 from evit_jax.training.loop import Outcome, train
-from evit_jax.training.record.logbook import Logbook
+from evit_jax.training.step import TrainState
 from evit_jax.training.workdir import Workdir
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"

@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 
 from evit_jax.errors import EvitError
-from evit_jax.objectives.moco import keys_per_step
 from evit_jax.training.config import config_from_fields, flat_fields, read_config, shipped_configs
 
 
@@ -11,7 +10,9 @@ from evit_jax.training.config import config_from_fields, flat_fields, read_confi
 def test_a_shipped_config_is_valid_and_survives_flattening(name):
     config = read_config(name)
     assert config_from_fields(flat_fields(config)) == config
-    assert config.objective != "moco" or config.moco.queue_size >= keys_per_step(config)
+    assert (
+        config.objective != "moco" or config.moco.queue_size >= config.batch_size * config.moco.trained_views
+    )
 
 
 def test_a_file_builds_on_its_base_and_set_wins(tmp_path):

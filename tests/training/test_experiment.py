@@ -24,8 +24,8 @@ from evit_jax.experiments.design import (
 )
 from evit_jax.experiments.experiment import Stopped
 from evit_jax.experiments.results import result_rows
+from evit_jax.training.cluster import stop_requests
 from evit_jax.training.loop import Outcome
-from evit_jax.training.preemption import stop_requests
 from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Tags
 from input_pipeline.shards import Shard

@@ -15,12 +15,12 @@ from evit_jax.experiments.plan import check
 from evit_jax.models import kernels
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.vit_recipe import ViTConfig
-from evit_jax.objectives.step import Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import read_config
-from evit_jax.training.parallel import make_parallel
-from evit_jax.training.state import initial_state
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state
 
-RECIPES = "paper-arcface", "paper-moco", "vit-arcface", "vit-arcface-open", "vit-moco"
+RECIPES = "paper-arcface", "paper-moco", "vit-arcface", "vit-distil", "vit-moco"
 
 TINY = [f"model.{size}" for size in ("width=16", "depth=2", "heads=2", "mlp=16", "huffman_width=8")]
 FORWARD, BACKWARD = "@__cudnn$fmhaSoftmax(", "@__cudnn$fmhaSoftmaxBackward("
@@ -107,7 +107,8 @@ def test_the_padding_that_cudnn_needs_changes_nothing(blocks, monkeypatch):
 def batch(count):
     random = np.random.default_rng(0)
     lengths = random.integers(0, 9, (count, 1, 384, 128), np.uint8)
-    return Batch(lengths, random.integers(0, 99, (count, 1, 522), np.int32), np.arange(count, dtype=np.int32))
+    labels = np.arange(count, dtype=np.int32)
+    return Batch(lengths, random.integers(0, 99, (count, 1, 522), np.int32), labels, labels[:, None])
 
 
 @pytest.mark.parametrize("objective", ["moco", "arcface"])
@@ -116,12 +117,10 @@ def test_parts_remat_and_bfloat16_take_the_plain_step(objective):
     start = initial_state(read_config(f"paper-{objective}", shared), 4)
 
     def step(*changes):
-        parallel = make_parallel(read_config(f"paper-{objective}", [*shared, *changes]), jax.devices()[:1])
-        state, metrics = parallel.step(parallel.place_state(start), parallel.place_batch(batch(4)))
-        moves = jax.tree.map(np.subtract, parallel.fetch_state(state).params, start.params)
-        return parallel.fetch_metrics(metrics)["loss"], np.concatenate(
-            [*map(np.ravel, jax.tree.leaves(moves))]
-        )
+        parallel = Parallel(read_config(f"paper-{objective}", [*shared, *changes]), jax.devices()[:1])
+        state, metrics = parallel.step(parallel.copies(start), parallel.shares(batch(4)))
+        moves = jax.tree.map(np.subtract, parallel.fetch(state).params, start.params)
+        return parallel.fetch(metrics)["loss"], np.concatenate([*map(np.ravel, jax.tree.leaves(moves))])
 
     loss, move = step()
     for changes, tolerance in ((("accumulate=2", "remat=true"), 2e-3), (("dtype=bfloat16",), 0.1)):

@@ -93,8 +93,9 @@ def test_a_host_that_never_arrives_ends_the_run_with_one_line(start):
 
 
 @pytest.mark.slow
-def test_two_hosts_train_and_validate_like_one_under_pmap(start, assert_like_one_process, tmp_path):
-    late = ["--set=parallel=pmap", "--set=steps=8"]
+@pytest.mark.parametrize("feed", ["devices", "stream"])
+def test_two_hosts_train_and_validate_like_one_under_pmap(start, assert_like_one_process, tmp_path, feed):
+    late = ["--set=parallel=pmap", "--set=steps=8", f"--set=feed={feed}"]
     assert [ending(host)[0] for host in start(own=(late, late))] == [0, 0]
     assert_like_one_process(tmp_path, 8, ("loss", "validation_map_at_100"))
 
@@ -117,3 +118,19 @@ def test_a_host_that_dies_ends_the_other_with_a_message(start, log_of, wait_for,
     status, message = ending(hosts[0])
     assert status == 1
     assert "lost another host" in message.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_two_hosts_stop_together_between_long_dispatches_and_share_what_was_prepared(
+    start, tiny, store, log_of, wait_for, tmp_path, tmp_path_factory
+):
+    settings = ["log_every=150", "checkpoint_every=9000", "moco.neighbours=2"]
+    for signalled in (0, 1):
+        hosts, logged = start(*(f"--set={setting}" for setting in settings)), len(log_of(tmp_path))
+        wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > logged)  # noqa: B023
+        hosts[signalled].terminate()
+        assert [ending(host)[0] for host in hosts] == [143, 143]
+    stopped, alone = log_of(tmp_path)[-1]["step"], tmp_path_factory.mktemp("alone")
+    train(tiny(*SETTINGS, *settings, f"steps={stopped}"), store, alone)
+    ours, theirs = ([line["loss"] for line in log_of(path)] for path in (tmp_path, alone))
+    assert ours == pytest.approx(theirs, rel=5e-3)

@@ -2,21 +2,22 @@ import json
 import logging
 import shutil
 import signal
-from contextlib import ExitStack
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from evit_jax import read_config
 from evit_jax.errors import EvitError
+from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.saved import load_model
+from evit_jax.objectives.objective import ObjectiveConfig
 from evit_jax.training.loop import Outcome, train
-from evit_jax.training.record.monitor import Monitor
-from evit_jax.training.run import open_run, start_cautions
-from evit_jax.training.validation import Validator
-from evit_jax.training.workdir import Workdir
-from input_pipeline.npz_store import ArrayStore
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 
@@ -53,18 +54,13 @@ def test_tensorflow_reads_the_same_numbers_from_the_event_file(unbroken, log_of)
         assert {"step": event.step, **values} == pytest.approx(line)
 
 
-def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(
-    tiny, store, unbroken, log_of, tmp_path, monkeypatch
-):
-    check = Monitor.check
-
-    def signal_at_step_four(monitor, step, metrics):
-        check(monitor, step, metrics)
+def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(tiny, store, unbroken, log_of, tmp_path):
+    def signal_at_step_four(step, metrics):
         if step == 4:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(Monitor, "check", signal_at_step_four)
-    assert train(tiny("keep_checkpoints=1"), store, tmp_path) == Outcome(5, signal.SIGTERM)
+    outcome = train(tiny("keep_checkpoints=1"), store, tmp_path, callback=signal_at_step_four)
+    assert outcome == Outcome(5, signal.SIGTERM)
     assert checkpoints(tmp_path) == ["5"]
 
     # What a later kill would leave: lines past the checkpoint, half a line, and half a checkpoint.
@@ -80,7 +76,7 @@ def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(
 
 def test_the_best_model_outlives_worse_ones_and_a_resume(tiny, store, finished, monkeypatch):
     best, model = (finished / "best.json").read_text(), load_model(finished)
-    monkeypatch.setattr(Validator, "__call__", lambda *_: {"validation_map_at_100_hits": 0.0})
+    monkeypatch.setattr("evit_jax.training.loop.retrieval_scores", lambda *_: defaultdict(float))
     assert train(tiny("steps=9", "log_every=4"), store, finished) == Outcome(9)
     assert ((finished / "best.json").read_text(), load_model(finished).fingerprint) == (
         best,
@@ -140,18 +136,6 @@ def test_init_fine_tunes_on_fewer_photos_than_a_batch(tiny, make_store, unbroken
         train(config, few, tmp_path, init=tmp_path)
 
 
-def test_training_reads_no_test_row_and_no_view_of_a_held_out_photo(tiny, make_store, tmp_path, monkeypatch):
-    store = make_store((40, 40), views=1, splits=["train", "test"] * 40)
-    read, rows, held = ArrayStore.read, set(), []
-    monkeypatch.setattr(ArrayStore, "read", lambda self, some: rows.update(some) or read(self, some))
-    monkeypatch.setattr(Validator, "__init__", lambda self, store, some: held.extend(some))
-    monkeypatch.setattr(Validator, "__call__", lambda *_: {})
-    train(tiny("validation.fraction=0.2"), store, tmp_path)
-    allowed = set(range(0, 80, 2)) - set(held)
-    assert len(held) == 8
-    assert rows == allowed | {row + 80 for row in allowed}
-
-
 def test_a_model_with_positions_is_refused_on_shuffled_features(tiny, make_store, tmp_path):
     with pytest.raises(EvitError, match="block positions"):
         train(tiny("model.kind=vit"), make_store((2, 2), scheme="shuffled"), tmp_path / "run")
@@ -182,18 +166,37 @@ def test_a_newer_workdir_is_refused(tiny, store, finished):
         train(tiny(), store, finished)
 
 
-def test_a_low_spread_after_the_warm_up_is_warned_of_once(tiny, caplog):
-    class Sink:
-        def write(self, step, values): ...
-        def read(self, step):
-            return {"images_per_second": 1.0}
+@dataclass(frozen=True)
+class Failing(ObjectiveConfig):
+    """Its loss is NaN at one step."""
 
-    monitor = Monitor(tiny("steps=20"), 0, Sink(), Sink())
+    kind: ClassVar[str] = "failing"
+    at: int = 13
+
+    def step(self, config, state, batch):
+        return state.train_step(config, batch, poison=jnp.where(state.step + 1 == self.at, jnp.nan, 0))
+
+    def loss(self, config, head, encoded, labels):
+        return jnp.mean(encoded**2) + head["poison"]
+
+
+def test_a_non_finite_loss_inside_a_dispatch_is_named_by_its_own_step(tiny, store, tmp_path, monkeypatch):
+    monkeypatch.setattr("evit_jax.training.loop.DISPATCH_SECONDS", 1e4)
+    settings = "steps=30", "log_every=10", "checkpoint_every=10", "validation.fraction=0"
+    with pytest.raises(EvitError, match=r"non-finite loss .* at step 13,"):
+        train(tiny("objective=failing", *settings), store, tmp_path, devices=jax.devices()[:1])
+    assert checkpoints(tmp_path) == ["10"]
+
+
+def test_embeddings_that_are_one_point_after_the_warm_up_are_warned_of_once(make_store, tmp_path, caplog):
+    store = make_store((2, 2))
+    for array in store.features:
+        array[:] = array[0]
+    config = read_config(GOLDEN / "vit.toml", ["model.dropout=0", "optimiser.warmup=0.5"])
     with caplog.at_level(logging.WARNING):
-        for step, spread in enumerate([0.0, 0.0, 0.9, 0.01, 0.0], 1):
-            monitor.record(step, {"loss": 1.0, "spread": spread}, {})
-    [warning] = caplog.messages
-    assert "collapsed to one point (spread 0.010 at step 4)" in warning
+        train(config, store, tmp_path, devices=jax.devices()[:1])
+    [warning] = [message for message in caplog.messages if "collapsed" in message]
+    assert "at step 3" in warning
 
 
 def test_only_training_rows_vote_and_a_resumed_run_has_the_same_voters(tiny, make_store, tmp_path):
@@ -209,25 +212,33 @@ def test_only_training_rows_vote_and_a_resumed_run_has_the_same_voters(tiny, mak
 
     # After four steps the network knows little, and the vote already sorts the photos that it was fitted to.
     rows = np.flatnonzero(store.catalogue.splits[:64] == "train")
-    assert Validator(store, rows)(first)["validation_map_at_100"] > 0.99
+
+    def score():
+        vectors = np.asarray(jax.jit(first.embed)(first.variables, *store.read(rows)))
+        return retrieval_scores(vectors, store.catalogue.labels[rows])["map_at_100"]
+
+    assert score() > 0.99
     first.variables["classes"].pop("vote")
-    assert Validator(store, rows)(first)["validation_map_at_100"] < 0.9
+    assert score() < 0.9
 
 
-def test_an_unfinished_start_and_a_long_queue_are_warned_of(tiny, store, finished, tmp_path, caplog):
-    def warnings(name, *overrides):
-        caplog.clear()
-        with ExitStack() as stack:
-            open_run(tiny(*overrides), store, Workdir(tmp_path / name), finished, None, stack)
-        return [words in caplog.text for words in ("4 steps left", "moco.mask_own_keys")]
-
-    assert warnings("first") == [False, False]
+def test_an_unfinished_start_is_refused_unless_a_checkpoint_is_named(
+    evit, tiny_file, features_file, finished, tmp_path
+):
     shutil.rmtree(finished / "checkpoints" / "8")
-    assert warnings("second", "moco.queue_size=100") == [True, True]
+    run = tiny_file, "--data", features_file, "--init"
+    for command in (["train", "--workdir", tmp_path / "run"], ["plan"]):
+        for start in (finished, finished / "model"):
+            refused = evit(*command, *run, start)
+            assert (refused.status, "4 steps left" in refused.err) == (1, True)
+            assert f"{finished}/checkpoints/4" in refused.err
+    assert not (tmp_path / "run").exists()
+    assert evit("train", "--workdir", tmp_path / "run", *run, finished / "checkpoints" / "4").status == 0
 
 
-def test_without_checkpoints_the_log_tells_whether_a_start_is_finished(finished):
+def test_without_checkpoints_the_log_tells_whether_a_start_is_finished(evit, tiny_file, finished):
     shutil.rmtree(finished / "checkpoints")
-    assert start_cautions(finished / "model") == []
+    command = "plan", tiny_file, "--estimate", "--init", finished / "model"
+    assert evit(*command).status == 0
     (finished / "metrics.jsonl").write_text('{"step": 3}\n')
-    assert "5 steps left" in start_cautions(finished / "model")[0]
+    assert "5 steps left" in evit(*command).err

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from evit_jax.objectives.arcface import arcface_logits, smoothed_cross_entropy
+from evit_jax.objectives.arcface import arcface_loss
+from evit_jax.objectives.distil import cosine_loss
 from evit_jax.objectives.moco import info_nce
 
 
@@ -26,6 +27,14 @@ def test_info_nce_matches_a_plain_loop():
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_the_cosine_loss_matches_a_plain_loop():
+    embeddings, targets = np.random.default_rng(2).normal(size=(2, 5, 8))
+    expected = [1 - cosine(*pair) for pair in zip(embeddings, targets, strict=True)]
+    np.testing.assert_allclose(
+        cosine_loss(jnp.asarray(embeddings), jnp.asarray(targets)), expected, atol=1e-6
+    )
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_arcface_matches_a_plain_loop(smoothing):
     random = np.random.default_rng(1)
@@ -41,8 +50,8 @@ def test_arcface_matches_a_plain_loop(smoothing):
         total = math.log(sum(math.exp(32 * logit) for logit in logits))
         surprises = [total - 32 * logit for logit in logits]
         expected.append((1 - smoothing) * surprises[label] + smoothing * np.mean(surprises))
-    logits = arcface_logits(jnp.asarray(embeddings), jnp.asarray(centres), jnp.asarray(labels), 32.0, 0.4)
-    np.testing.assert_allclose(smoothed_cross_entropy(logits, labels, smoothing), expected, rtol=1e-4)
+    found = arcface_loss(*map(jnp.asarray, (embeddings, centres, labels)), 32.0, 0.4, smoothing)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("length", [1.0, -1.0, 0.0], ids=["cosine 1", "cosine -1", "zero vector"])
@@ -50,9 +59,7 @@ def test_arcface_gradients_are_finite_at_the_extremes(length):
     centres, labels = jnp.eye(3), jnp.arange(3)
 
     def loss(embeddings, centres):
-        return smoothed_cross_entropy(
-            arcface_logits(embeddings, centres, labels, 32.0, 0.4), labels, 0.1
-        ).sum()
+        return arcface_loss(embeddings, centres, labels, label_smoothing=0.1).sum()
 
     for gradient in jax.grad(loss, argnums=(0, 1))(length * centres, centres):
         assert np.isfinite(gradient).all()

@@ -6,8 +6,8 @@ from evit_jax.errors import EvitError
 from evit_jax.experiments.devices import tpu_slice
 from evit_jax.experiments.plan import plan
 from evit_jax.training.config import read_config
+from evit_jax.training.log import seconds_left
 from evit_jax.training.loop import train
-from evit_jax.training.record.speed import seconds_left
 from input_pipeline.npz_store import write_npz
 
 SHALLOW = "model.depth=2"
@@ -70,6 +70,17 @@ def test_launch_refuses_another_runs_workdir_and_a_step_that_cannot_fit(
     )
     refused = evit(*tpu, f"--set={SHALLOW}", "--set=batch_size=8192", "--dry-run")
     assert (refused.status, "on each v5e: raise accumulate" in refused.err) == (1, True)
+
+
+def test_a_plan_counts_the_rows_and_says_where_they_go(tiny):
+    whole, packed, streamed = (
+        plan(tiny(f"input_memory={mebibytes}"), estimate=True) for mebibytes in (400, 200, 100)
+    )
+    assert (whole.feed, packed.feed, streamed.feed) == ("devices", "packed", "stream")
+    assert [each.rows_bytes / 7000 for each in (whole, packed, streamed)] == pytest.approx(
+        [52e3, 27.5e3, 0], 0.01
+    )
+    assert whole.memory_bytes - streamed.memory_bytes == pytest.approx(whole.rows_bytes, 0.02)
 
 
 def test_an_unknown_device_is_named(tiny):

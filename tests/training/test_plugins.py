@@ -20,15 +20,11 @@ from evit_jax.errors import EvitError
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import ENCODERS, EncoderConfig
 from evit_jax.models.vit_recipe import ViTConfig
-from evit_jax.objectives import step
-from evit_jax.objectives.arcface import ArcFaceConfig
-from evit_jax.objectives.augment import AugmentConfig
-from evit_jax.objectives.moco import MocoConfig
 from evit_jax.settings import setting
 from evit_jax.training.config import Config, config_from_fields, flat_fields
-from evit_jax.training.state import initial_state, state_shapes
+from evit_jax.training.run import initial_state
 
-EXAMPLES = ",".join(str(path) for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py")))
+EXAMPLES = ",".join(str(Path(__file__).parents[2] / "examples" / name) for name in ("pooled.py", "supcon.py"))
 OWN = ["objective=supcon", "supcon.temperature=0.2", "model.kind=pooled", "model.width=8", "batch_size=16"]
 
 
@@ -124,54 +120,6 @@ def test_mistakes_in_an_encoder_are_refused_before_the_first_step(store, tmp_pat
         initial_state(Config(model=CompactConfig(width=8, summary=4)), 2, {"other": np.zeros(3)})
 
 
-@dataclass(frozen=True)
-class Blurred(ArcFaceConfig):
-    kind: ClassVar[str] = "blurred"
-
-    def alter(self, lengths, huffman, keys):
-        return lengths // 2, huffman
-
-
-@dataclass(frozen=True)
-class Erasing(AugmentConfig):
-    erase: float = setting(0.5)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cached"),
-    [
-        ({}, True),
-        ({"augment": AugmentConfig(swap=0.5)}, True),
-        ({"augment": Erasing()}, False),
-        ({"objective": "blurred"}, False),
-    ],
-)
-def test_a_changed_image_never_meets_its_cached_summary(changes, cached):
-    config = Config(model=CompactConfig(width=8, summary=4), **changes)
-    files = step.Batch(
-        np.zeros((2, 384, 128), np.uint8), np.zeros((2, 522), np.int32), None, np.zeros((2, 4))
-    )
-
-    def encode(files, state):
-        keys = jax.random.split(jax.random.key(0), 2)
-        return step.encode(config, state, state.params["encoder"], files, (keys, keys))
-
-    program = jax.make_jaxpr(encode)(files, state_shapes(config, 2)).jaxpr
-    assert any(used is program.invars[2] for each in program.eqns for used in each.invars) == cached
-
-
-class Halving:
-    def alter(self, lengths, huffman, keys):
-        return lengths // 2, huffman
-
-
-def test_an_augmentation_from_a_mixin_is_sent_whole_images():
-    class Mixed(Halving, ArcFaceConfig):
-        pass
-
-    assert (bool(ArcFaceConfig().encodings), Mixed().encodings) == (True, ())
-
-
 def test_a_variant_with_no_kind_may_change_only_defaults():
     @dataclass(frozen=True)
     class Narrow(ViTConfig):
@@ -205,18 +153,12 @@ def test_a_variants_own_fields_and_statistics_count(base):
     assert Variant(noise=0).signature == Variant().signature != Variant(gain=0).signature
 
 
-def test_what_the_trainer_could_not_use_is_refused():
-    class Unused(MocoConfig):
-        def loss(self, config, head, encoded, labels):
-            return 0.0
-
+def test_a_field_without_a_default_is_refused():
     @dataclass(frozen=True)
     class Required(EncoderConfig):
         kind: ClassVar[str] = "required"
         width: int
 
-    with pytest.raises(EvitError, match=r"never calls Unused\.loss"):
-        Unused()
     with pytest.raises(EvitError, match="no default for width"):
         ENCODERS.check(Required(8))
 

@@ -11,13 +11,12 @@ from evit_jax.models.encoder import unit, variable_shapes
 from evit_jax.models.sampling import ranked_blocks, varied_places
 from evit_jax.models.saved import load_model
 from evit_jax.models.vit_recipe import ViTConfig
-from evit_jax.objectives.step import AXIS, Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import read_config, shipped_recipes
-from evit_jax.training.data.examples import fit_statistics, training_examples
-from evit_jax.training.data.summaries import with_summaries
+from evit_jax.training.data import fit_statistics, training_examples
 from evit_jax.training.loop import train
-from evit_jax.training.parallel import make_step
-from evit_jax.training.state import initial_state, state_model
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state, state_model
 
 SIZES = {"width": 8, "depth": 2, "heads": 2, "mlp": 8, "huffman_width": 8}
 SHORT = [f"model.{name}={size}" for name, size in SIZES.items()]
@@ -47,7 +46,7 @@ def test_it_learns_and_saves_the_authors_architecture_alone(run, log_of):
 
 def test_the_preconditioner_folds_away_and_unfolds_on_other_data(run, make_store):
     model, config, other = load_model(run), read_config("vit-arcface", SHORT), make_store(seed=1)
-    statistics = fit_statistics(training_examples(config, other, np.arange(64)), other)
+    statistics = fit_statistics(training_examples(config, other.catalogue, np.arange(64)), other)
     state, images = initial_state(config, 4, statistics, model), other.read(np.arange(4))
     saved = jax.jit(model.embed)(model.variables, *images)
     unfolded = {"params": state.params["encoder"], "statistics": state.statistics}
@@ -83,12 +82,13 @@ def test_the_closing_steps_show_more_blocks(shuffled):
         "vit-arcface", [*SHORT, "model.depth=1", "optimiser.name=sgd", "model.closing_share=0.25"]
     )
     start, images = initial_state(config, 4), shuffled.read(np.arange(4))
-    batch = Batch(images.lengths[None, :, None], images.huffman[None, :, None], np.arange(4)[None])
+    batch = Batch(images.lengths[:, None], images.huffman[:, None], np.arange(4))
 
     def losses(**changes):
-        step = make_step(dataclasses.replace(config, model=dataclasses.replace(config.model, **changes)))
-        step = jax.jit(jax.vmap(step, in_axes=(None, 0), axis_name=AXIS))
-        return [step(start.replace(step=np.int32(at)), batch)[1]["loss"].item() for at in (8, 9)]
+        changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **changes))
+        parallel = Parallel(changed, jax.devices()[:1])
+        states = (parallel.copies(start.replace(step=np.int32(at))) for at in (8, 9))
+        return [parallel.step(state, parallel.shares(batch))[1]["loss"].item() for state in states]
 
     # A layer that starts as the identity would not look at the blocks.
     random = np.random.default_rng(0)
@@ -108,19 +108,10 @@ def test_the_blocks_shown_range_from_flat_to_busy():
     assert (places[0] != places[1]).any()
 
 
-def test_a_vit_gets_neighbours_of_its_own_kind_and_knows_whose_key_it_holds(shuffled):
-    config = read_config("vit-small-moco", ["batch_size=64"])
-    examples = with_summaries(training_examples(config, shuffled, np.arange(64)), shuffled, {})
-    rows, labels = examples.draw(0)
-    assert (labels == rows).all()
-    assert (rows[:, 0] != rows[:, 1]).mean() > 0.5
-    assert (rows[:, 0] // 16 == rows[:, 1] // 16).mean() > 0.5
-
-
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_no_recipe_takes_the_shortcut(name):
     config = read_config(name)
-    assert not config.goal.cautions(config, False)
+    assert not config.objective_config.cautions(config, False)
 
 
 def test_the_warning_comes_before_the_first_step(evit, features_file, tmp_path, monkeypatch):
@@ -131,4 +122,6 @@ def test_the_warning_comes_before_the_first_step(evit, features_file, tmp_path, 
     run = ["paper-moco-8gpu", "--data", features_file, "--workdir", tmp_path]
     run += ["--set", "moco.shuffle_key_huffman=false"]
     for command in (["train", *run], ["launch", "slurm", *run, "--dry-run"]):
-        assert "share their Huffman counts" in evit(*command).err
+        warnings = evit(*command, "--set", "moco.mask_own_keys=false").err
+        assert "share their Huffman counts" in warnings
+        assert "outlasts the" in warnings

@@ -7,11 +7,11 @@ import pytest
 from evit_jax.errors import EvitError
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.moco import MocoConfig
-from evit_jax.objectives.optimiser import OptimiserConfig, peak_learning_rate, schedule
-from evit_jax.objectives.step import AXIS, Batch
+from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config
-from evit_jax.training.parallel import make_step
-from evit_jax.training.state import initial_state, state_model
+from evit_jax.training.optimiser import OptimiserConfig
+from evit_jax.training.parallel import Parallel
+from evit_jax.training.run import initial_state, state_model
 from input_pipeline.records import Tags
 
 MODEL = ViTConfig(width=8, depth=1, heads=2, mlp=8, dropout=0.0)
@@ -25,17 +25,13 @@ def moco(**settings):
 def batch(seed, photos=(0, 1, 2)):
     random = np.random.default_rng(seed)
     lengths = random.integers(0, 9, (3, 2, 384, 128), dtype=np.uint8)
-    return Batch(lengths, random.integers(0, 99, (3, 2, 522), dtype=np.int32), np.array(photos, np.int32))
+    photos = np.array(photos, np.int32)
+    return Batch(lengths, random.integers(0, 99, (3, 2, 522), dtype=np.int32), photos, photos[:, None])
 
 
 def on_one_device(config):
-    step = jax.vmap(make_step(config), in_axes=(None, 0), axis_name=AXIS)
-
-    @jax.jit
-    def run(state, batch):
-        return jax.tree.map(lambda array: array[0], step(state, jax.tree.map(lambda a: a[None], batch)))
-
-    return run
+    parallel = Parallel(config, jax.devices()[:1])
+    return lambda state, batch: parallel.fetch(parallel.step(parallel.copies(state), parallel.shares(batch)))
 
 
 @jax.jit
@@ -51,16 +47,16 @@ def embed_view(params, examples, view):
 def test_the_queue_wraps_when_its_size_is_no_multiple_of_the_batch():
     config = moco(queue_size=7, momentum=0.9)
     step, state = on_one_device(config), initial_state(config, 0)
-    expected, pointer = np.array(state.moco["queue"]), 0
+    expected, pointer = np.array(state.memory["queue"]), 0
     for seed in range(5):
         moved = jax.tree.map(
-            lambda k, q: 0.9 * k + 0.1 * q, state.moco["key_encoder"], state.params["encoder"]
+            lambda k, q: 0.9 * k + 0.1 * q, state.memory["key_encoder"], state.params["encoder"]
         )
         for key in embed_view(moved, batch(seed), 1):
             expected[pointer], pointer = key, (pointer + 1) % 7
         state, _ = step(state, batch(seed))
-        np.testing.assert_allclose(state.moco["queue"], expected, atol=1e-5)
-        assert state.moco["pointer"] == pointer
+        np.testing.assert_allclose(state.memory["queue"], expected, atol=1e-5)
+        assert state.memory["pointer"] == pointer
 
 
 @pytest.mark.parametrize(("symmetric", "batch_negatives"), [(False, False), (True, False), (True, True)])
@@ -73,7 +69,7 @@ def test_a_steps_own_keys_are_never_among_its_negatives(symmetric, batch_negativ
     for queries, keys in [views, views[::-1]][: 1 + symmetric]:
         for query, key, photo in zip(queries, keys, examples.labels, strict=True):
             others = keys[(examples.labels != photo) & batch_negatives]
-            odds = np.exp(np.vstack([key, others, state.moco["queue"]]) @ query / 0.1)
+            odds = np.exp(np.vstack([key, others, state.memory["queue"]]) @ query / 0.1)
             expected -= np.log(odds[0] / odds.sum()) / 3
     _, metrics = on_one_device(config)(state, examples)
     assert metrics["loss"] == pytest.approx(expected, abs=1e-4)
@@ -83,14 +79,14 @@ def test_a_photos_old_keys_are_masked_in_the_queue():
     config = moco(queue_size=7, batch_negatives=False, mask_own_keys=True, momentum=1.0)
     step, start = on_one_device(config), initial_state(config, 0)
     state, examples = step(start, batch(0, photos=(4, 9, 5)))[0], batch(1, photos=(9, 2, 4))
-    assert state.moco["photos"].tolist() == [4, 9, 5, -1, -1, -1, -1]
+    assert state.memory["photos"].tolist() == [4, 9, 5, -1, -1, -1, -1]
     queries, keys = (
         embed_view(state.params["encoder"], examples, 0),
         embed_view(start.params["encoder"], examples, 1),
     )
     expected = 0.0
     for query, key, own in zip(queries, keys, ([1], [], [0]), strict=True):
-        odds = np.exp(np.vstack([key, np.delete(state.moco["queue"], own, axis=0)]) @ query / 0.1)
+        odds = np.exp(np.vstack([key, np.delete(state.memory["queue"], own, axis=0)]) @ query / 0.1)
         expected -= np.log(odds[0] / odds.sum()) / 3
     assert step(state, examples)[1]["loss"] == pytest.approx(expected, abs=1e-4)
 
@@ -111,14 +107,11 @@ def test_init_keeps_the_weights_and_names_a_difference():
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():
-    rates = schedule(Config(steps=100, optimiser=OptimiserConfig(learning_rate=2.0, warmup=0.2)))(
-        np.arange(100)
-    )
+    rates = OptimiserConfig(learning_rate=2.0, warmup=0.2).schedule(100, 128)(np.arange(100))
     np.testing.assert_allclose(rates[:20], np.arange(1, 21) / 10, rtol=1e-5)
     np.testing.assert_allclose(rates[20:], 1 + np.cos(np.pi * np.arange(80) / 80), atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("sgd", 4.0), ("adamw", 2.0)])
 def test_the_rate_grows_with_the_batch(name, expected):
-    config = Config(batch_size=256, optimiser=OptimiserConfig(name, 1.0, reference_batch=64))
-    assert peak_learning_rate(config) == expected
+    assert OptimiserConfig(name, 1.0, reference_batch=64).peak_rate(256) == expected

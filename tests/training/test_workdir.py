@@ -7,7 +7,7 @@ import pytest
 from evit_jax import read_config, train
 from evit_jax.errors import EvitError
 from evit_jax.models.compilation import cached_compilation
-from evit_jax.training.record.logbook import Logbook
+from evit_jax.training.log import Logbook
 from evit_jax.training.workdir import Workdir, differences, identify
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
@@ -62,7 +62,7 @@ def test_a_field_added_since_the_run_began_counts_as_its_default(tiny, store):
 
 def test_a_log_in_a_bucket_is_uploaded_whole(log_of, tmp_path, monkeypatch):
     # A folder stands for the bucket: any real use of a gs:// path would go to the network.
-    monkeypatch.setattr("evit_jax.training.record.logbook.is_remote", lambda path: True)
+    monkeypatch.setattr("evit_jax.training.log.is_remote", lambda path: True)
     for start, steps in ((0, (1, 2, 3)), (2, (3, 4))):
         logbook = Logbook(Workdir(tmp_path), start)
         for step in steps:

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
     from evit_jax.experiments.experiment import Stopped, run_experiment
     from evit_jax.experiments.results import as_text
-    from evit_jax.training.hosts import is_leader
+    from evit_jax.training.cluster import is_leader
 
     try:
         results = run_experiment(

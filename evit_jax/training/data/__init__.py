@@ -1,1 +1,0 @@
-"""Which photos a run uses, and how they reach the devices."""

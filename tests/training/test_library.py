@@ -1,0 +1,250 @@
+"""The trainer as a library: what a caller passes to `train`, and what a plug-in's hooks are given."""
+
+import json
+import runpy
+import signal
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from evit_jax import EvitError, load_model, plan, read_config, train
+from evit_jax.objectives.arcface import ArcFaceConfig
+from evit_jax.objectives.augment import AugmentConfig
+from evit_jax.objectives.moco import MocoConfig
+from evit_jax.objectives.objective import ObjectiveConfig
+from evit_jax.settings import setting
+from evit_jax.training.config import config_from_fields, flat_fields
+
+PLAIN = "model.kind=vit model.width=8 model.depth=1 model.heads=1 model.mlp=8 model.huffman_width=8"
+PLAIN = [*PLAIN.split(), "model.blocks=4", "model.positions=false", "validation.fraction=0", "steps=2"]
+
+
+@pytest.fixture
+def lines(tmp_path_factory):
+    """Trains, and returns what the callback was given."""
+
+    def lines(config, store, devices=1):
+        seen, workdir = [], tmp_path_factory.mktemp("run")
+        train(
+            config,
+            store,
+            workdir,
+            devices=jax.devices()[:devices],
+            callback=lambda _, line: seen.append(line),
+        )
+        return seen
+
+    return lines
+
+
+def test_any_optimiser_trains_and_only_one_of_its_shapes_resumes(tiny, store, log_of, tmp_path):
+    # The first holds a random key, and the last is given the loss.
+    noisy = optax.chain(
+        optax.add_noise(0.01, 0.5, key=0), optax.adam(0.01), optax.contrib.reduce_on_plateau()
+    )
+    config, seen = tiny(*PLAIN, "steps=4"), {}
+    train(config, store, tmp_path / "whole", optimiser=noisy, callback=seen.__setitem__)
+    whole = log_of(tmp_path / "whole")
+    assert [{"step": step, **line} for step, line in seen.items()] == whole
+    assert "learning_rate" not in whole[0]
+
+    def stop(step, metrics):
+        signal.raise_signal(signal.SIGTERM)
+
+    assert train(config, store, tmp_path / "cut", optimiser=noisy, callback=stop).step < 4
+    for other in (None, optax.sgd(0.01, 0.9)):
+        with pytest.raises(EvitError, match="optimiser"):
+            train(config, store, tmp_path / "cut", optimiser=other)
+    train(config, store, tmp_path / "cut", optimiser=noisy)
+    assert [line["loss"] for line in log_of(tmp_path / "cut")] == [line["loss"] for line in whole]
+
+
+def test_a_given_optimiser_is_the_one_that_moves_the_weights(tiny, store, tmp_path):
+    for steps in (1, 2):
+        train(tiny(*PLAIN, f"steps={steps}"), store, tmp_path, optimiser=optax.set_to_zero())
+    first, second = (load_model(tmp_path / "checkpoints" / step) for step in "12")
+    assert first.fingerprint == second.fingerprint
+
+
+def test_epochs_win_over_a_recipes_steps_and_can_be_raised(tiny, store, tmp_path):
+    assert train(tiny(*PLAIN, "epochs=0.3"), store, tmp_path).step == 3
+    assert train(tiny(*PLAIN, "epochs=0.5"), store, tmp_path).step == 4
+    assert plan(tiny(*PLAIN, "epochs=5"), store, estimate=True).epochs == 5
+
+
+class Spreading:
+    """Adds a term that depends on every pair of the batch."""
+
+    def loss(self, config, head, encoded, labels):
+        term = encoded[:, 0].var(axis=0).sum()
+        return super().loss(config, head, encoded, labels) - term, {"term": term, "seen": len(labels)}
+
+
+@dataclass(frozen=True)
+class SpreadArcFace(Spreading, ArcFaceConfig):
+    kind: ClassVar[str] = "spread_arcface"
+
+
+@dataclass(frozen=True)
+class SpreadMoco(Spreading, MocoConfig):
+    kind: ClassVar[str] = "spread_moco"
+
+
+@pytest.mark.parametrize("base", ["arcface", "moco"])
+def test_the_loss_of_a_subclass_sees_the_whole_batch_and_its_bases_settings(base, lines, tiny, store):
+    settings = *PLAIN, "arcface.scale=5", "moco.temperature=0.7"
+    plain = lines(tiny(*settings, f"objective={base}"), store)
+    whole = lines(tiny(*settings, f"objective=spread_{base}"), store)
+    parts = lines(tiny(*settings, f"objective=spread_{base}", "accumulate=2"), store, 2)
+    assert whole[0]["loss"] + whole[0]["term"] == pytest.approx(plain[0]["loss"], 1e-4)
+    for name in ("loss", "term", "gradient_norm"):
+        assert [line[name] for line in parts] == pytest.approx([line[name] for line in whole], 1e-3)
+    assert parts[0]["seen"] == 8
+
+
+def test_a_subclass_takes_its_bases_section_unless_its_own_says_otherwise():
+    recipe = read_config("vit-arcface")
+    own = read_config("vit-arcface", ["objective=spread_arcface", "spread_arcface.margin=0.1"])
+    assert (own.plugin.scale, own.plugin.margin) == (recipe.arcface.scale, 0.1)
+    assert replace(recipe, objective="spread_arcface").plugin.scale == recipe.arcface.scale != 32
+    assert read_config("paper-moco", ["objective=spread_moco"]).plugin.shuffle_key_huffman
+
+
+@dataclass(frozen=True)
+class Reporting(ObjectiveConfig):
+    """Logs what its batches hold. The tests' ids begin with their rows."""
+
+    kind: ClassVar[str] = "reporting"
+    supervised: ClassVar[bool] = False
+    views: ClassVar[int] = 2
+    neighbours: int = 0
+
+    def arrays(self, config, files):
+        numbers = [[int(name[:4]) for name in names] for names in (files.ids, files.photo_ids)]
+        return {"rows": files.rows, "ids": numbers[0], "photos": numbers[1]}
+
+    def loss(self, config, head, encoded, labels):
+        rows, photos = head["rows"], head["photos"]
+        return jnp.mean(encoded**2), {
+            "by_id": (head["ids"] == rows).all(),
+            "labels_are_rows": (labels == photos[:, 0]).all(),
+            "test_photos": (photos % 2).sum(),
+            "one_photo": (photos[:, 0] == photos[:, 1]).mean(),
+            "one_class": (photos[:, 0] // 16 == photos[:, 1] // 16).mean(),
+            "one_file": (rows[:, 0] == rows[:, 1]).mean(),
+        }
+
+
+@pytest.mark.parametrize("feed", ["devices", "stream"])
+def test_a_loss_gets_its_rows_and_its_arrays_and_a_view_is_its_photos_positive(feed, lines, tiny, make_store):
+    store = make_store(views=1, splits=["train", "test"] * 32)
+    for line in lines(tiny(*PLAIN, "objective=reporting", "batch_size=32", f"feed={feed}"), store, 2):
+        assert [line[name] for name in ("by_id", "labels_are_rows", "test_photos", "one_photo")] == [
+            1,
+            1,
+            0,
+            1,
+        ]
+        assert 0 < line["one_file"] < 1
+
+
+def test_neighbours_are_of_a_photos_kind_and_a_restart_does_not_search_again(
+    tiny, store, log_of, tmp_path, monkeypatch
+):
+    settings = "objective=reporting", "reporting.neighbours=3", "batch_size=64", "validation.fraction=0"
+    train(tiny(*settings, "steps=2"), store, tmp_path)
+    with monkeypatch.context() as patch:
+        for name in ("nearest", "in_chunks"):
+            patch.setattr(f"evit_jax.training.data.{name}", None)
+        train(tiny(*settings, "steps=3"), store, tmp_path)
+    kept = (tmp_path / "prepared.npz").read_bytes()
+    (tmp_path / "prepared.npz").write_bytes(kept[:900] + bytes(200) + kept[1100:])
+    train(tiny(*settings, "steps=4"), store, tmp_path)
+    assert np.load(tmp_path / "prepared.npz")["summaries"].all()
+    assert [line["one_photo"] < 0.5 < line["one_class"] for line in log_of(tmp_path)] == [True] * 4
+
+
+class Halving:
+    def alter(self, lengths, huffman, keys):
+        return lengths // 2, huffman
+
+
+@dataclass(frozen=True)
+class Dividing(AugmentConfig):
+    kind: ClassVar[str] = "dividing"
+    by: int = setting(1, above=0)
+
+    def alter(self, lengths, huffman, keys):
+        return lengths // self.by, huffman
+
+
+@dataclass(frozen=True)
+class Altering(Halving, ArcFaceConfig):
+    kind: ClassVar[str] = "altering"
+
+
+@dataclass(frozen=True)
+class Stepping(ArcFaceConfig):
+    """Changes the batch, and counts its steps in its memory."""
+
+    kind: ClassVar[str] = "stepping"
+
+    def memory(self, config, key, encoder):
+        return {"count": 0}
+
+    def step(self, config, state, batch):
+        state, metrics = super().step(config, state, batch._replace(lengths=batch.lengths // 2))
+        memory = {"count": state.memory["count"] + 1}
+        return state.remembering(memory), metrics | memory
+
+
+def test_every_way_to_change_an_image_is_seen_by_its_summary_and_its_blocks(lines, tiny, make_store):
+    """A run of one step caches no summary, and a streamed one ranks no blocks."""
+    store, shared = make_store((4, 4)), ("objective=arcface", "steps=2")
+    dividing = *shared, "augment.kind=dividing", "augment.by=2"
+    expected = lines(tiny(*dividing, "steps=1", "feed=stream"), store)[0]["loss"]
+    assert lines(tiny(*shared), store)[0]["loss"] != pytest.approx(expected, 1e-3)
+    for settings in (dividing, (*shared, "objective=altering"), (*shared, "objective=stepping")):
+        assert (log := lines(tiny(*settings), store))[0]["loss"] == pytest.approx(expected, 1e-4)
+    assert [line["count"] for line in log] == [1, 2]
+
+
+def test_an_augmentation_is_part_of_the_config_and_of_the_run(tiny, store, finished, tmp_path):
+    config = tiny("augment.kind=dividing", "augment.by=3", "augment.swap=0.5")
+    assert config_from_fields(json.loads(json.dumps(flat_fields(config)))) == config
+    with pytest.raises(EvitError, match=r"augment\.kind is dividing and was paper"):
+        train(tiny("augment.kind=dividing"), store, finished)
+
+    class Nameless(Halving, AugmentConfig):
+        pass
+
+    with pytest.raises(EvitError, match="a kind of its own"):
+        train(replace(config, augment=Nameless()), store, tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("hooks", "cause"),
+    [
+        ({"loss": lambda *given: given[3].sum(axis=(1, 2))}, "loss has shape"),
+        ({"loss": lambda *given: (given[3].sum(), {"spread": 0})}, "'spread', which the log has"),
+        ({"arrays": lambda *_: {"few": np.zeros(3)}}, "'few'.*each of the 64 files"),
+    ],
+)
+def test_what_a_hook_returns_wrongly_is_named(hooks, cause, tiny, store, tmp_path):
+    config = replace(tiny(*PLAIN, "objective=arcface"), arcface=type("Wrong", (ArcFaceConfig,), hooks)())
+    with pytest.raises(EvitError, match=cause):
+        train(config, store, tmp_path)
+
+
+def test_the_example_loop_learns_and_saves_a_model(features_file, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_loop.py"))
+    small = [f"--set=model.{size}" for size in ("width=8", "depth=1", "heads=1", "mlp=8", "huffman_width=8")]
+    losses = example["main"]([str(features_file), str(tmp_path), "--epochs=5", "--set=batch_size=16", *small])
+    assert np.mean(losses[-4:]) < 0.9 * np.mean(losses[:4])
+    assert load_model(tmp_path).dims == (8,)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from evit_base.locations import Location, locate, names_in
 from input_pipeline import records
 from input_pipeline.archives import array_names, drop_pages, open_member, read_arrays, write_arrays
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
-from input_pipeline.shards import Chunk, PartSet, Shard, find_parts, part_name
+from input_pipeline.shards import Chunk, Finished, PartSet, Shard, find_parts, part_name
 
 SMALL_MEMBERS = (
     "format_version",
@@ -132,7 +133,22 @@ def write(out: Location, chunks: Iterable[Chunk], capacity: int, run: str, shard
     path = locate(out)
     target = path if shard.count == 1 else path.parent / part_name(path.stem, run, shard)
     _write_chunks(target, chunks, capacity, run)
-    parts = PartSet(run, shard.count)
+    return complete(out, run, shard)
+
+
+def finished(out: Location, run: str, shard: Shard) -> Finished | None:
+    """The file that holds this shard of `run` already, if every byte of it is sound."""
+    path = locate(out)
+    for file, held in ((path.parent / part_name(path.stem, run, shard), shard), (path, Shard())):
+        with suppress(DataError, FileNotFoundError):
+            if run_of(file) == run:
+                return Finished(file, held, read_npz(file).catalogue.ids)
+    return None
+
+
+def complete(out: Location, run: str, shard: Shard) -> list[int]:
+    """Joins the parts of `run` once all are there, and deletes them. Returns the shards that are present."""
+    path, parts = locate(out), PartSet(run, shard.count)
     found = find_parts(names_in(path.parent), path.stem)
     if shard.count > 1:
         if parts in found and len(found[parts]) < shard.count:

@@ -6,13 +6,17 @@ never replace one another, and are never taken for one set.
 
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from evit_base.errors import DataError
-from evit_base.locations import Location
+from evit_base.locations import Location, is_remote
 from input_pipeline.records import Catalogue, Features, Tags
 
 MAX_SHARDS = 99_999
@@ -74,12 +78,35 @@ def missing_shards(present: Collection[int], count: int) -> str:
 RUN_PATTERN = "[0-9a-f]{12}"
 
 
+def changed_since(output: Location, inputs: Iterable[Location]) -> bool:
+    """Whether any of `inputs` is newer than `output`. That shows an edit which kept a file's size.
+
+    A bucket's clock is not this machine's, so there a run's name must tell alone.
+    """
+    if is_remote(output):
+        return False
+    written = os.stat(output).st_mtime_ns
+    for path in inputs:
+        with suppress(OSError):
+            if os.stat(path).st_mtime_ns >= written:
+                return True
+    return False
+
+
 class Chunk(NamedTuple):
     """Some rows to be written. Each view is in the chunk of its photo, and `photos` counts from its start."""
 
     catalogue: Catalogue
     features: Features
     tags: Tags
+
+
+class Finished(NamedTuple):
+    """A sound `file` that holds a shard's work, and the `ids` in it. `shard` is all of them, once joined."""
+
+    file: Location
+    shard: Shard
+    ids: np.ndarray
 
 
 class PartSet(NamedTuple):

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +38,16 @@ from input_pipeline.records import (
     FeatureStore,
     Tags,
 )
-from input_pipeline.shards import RUN_PATTERN, Chunk, PartSet, Shard, find_parts, part_name, refuse_incomplete
+from input_pipeline.shards import (
+    RUN_PATTERN,
+    Chunk,
+    Finished,
+    PartSet,
+    Shard,
+    find_parts,
+    part_name,
+    refuse_incomplete,
+)
 from input_pipeline.tables import is_unpadded
 
 INFO = "dataset_info.json"
@@ -327,7 +336,38 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> l
     target = folder / part_name(CATALOGUE, run, shard)
     with published(target) as local, zipfile.ZipFile(local, "w") as archive:
         _write_catalogue(out, archive, files)
-    parts = PartSet(run, shard.count)
+    return complete(out, run, shard)
+
+
+def finished(out: Location, run: str, shard: Shard) -> Finished | None:
+    """The catalogue of this shard of `run`, if it is there and every record that it counts is sound.
+
+    It loads ArrayRecord only if there is a catalogue. A bucket has checked its objects itself.
+    """
+    folder = locate(out)
+    with suppress(DataError, FileNotFoundError, RuntimeError):
+        arrays = read_part(folder, run, shard, ["ids"])
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        counts = arrays["file_rows"].tolist()
+        for file, rows in zip(shard.divide(len(counts)), counts, strict=True):
+            if not (path := folder / records_name(run, file)).exists():
+                return None
+            if not is_remote(out):
+                with closing(ArrayRecordReader(str(path), _OPTIONS)) as reader:
+                    if not reader.ok() or reader.num_records() != rows:
+                        return None
+                    for row in range(rows):
+                        reader.read([row])
+        return Finished(
+            folder / part_name(CATALOGUE, run, shard), shard, arrays.get("ids", np.array([], str))
+        )
+    return None
+
+
+def complete(out: Location, run: str, shard: Shard) -> list[int]:
+    """Switches the dataset over to `run` if all of its shards are there. Returns those that are."""
+    folder, parts = locate(out), PartSet(run, shard.count)
     present = find_parts(names_in(folder), CATALOGUE).get(parts, set())
     if len(present) == shard.count:
         _commit(folder, parts)

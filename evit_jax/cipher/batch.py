@@ -267,6 +267,56 @@ def _log_summary(job: Encryption, dataset: Dataset | None, report: Report, losse
         )
 
 
+def _opened(
+    src: str | Path,
+    out: Path,
+    key: OwnerKey,
+    options: Options,
+    shard: Shard,
+    exclude: Iterable[str],
+    all_files: bool,
+    prune: bool,
+    yes: bool,
+) -> tuple[Source, Dataset | None, Encryption, bool]:
+    """A run's source, dataset and fixed parts, and whether its origin is recorded. It writes nothing."""
+    source = Source.open(src, out, globs=exclude, all_files=all_files)
+    _check_source(source, src, out, options, shard)
+    dataset = find_dataset(source)
+    job = Encryption(replace(source, all_files=not options.search_only), str(out), key, options)
+    # The others see a part of a source, or cannot tell one from another.
+    is_recorded = source.only is None and shard.count == 1 and dataset is None
+    if prune:
+        check_prunable(job, is_recorded)
+    elif yes:
+        raise EvitError("--yes confirms --prune: give both, or neither")
+    return source, dataset, job, is_recorded
+
+
+def check_tree(
+    src: str | Path,
+    out: str | Path,
+    key: OwnerKey,
+    options: Options,
+    *,
+    shards: int,
+    labels: str | Path | None,
+    own_labels: bool,
+    meanings: Meanings,
+    exclude: Iterable[str],
+    all_files: bool,
+    prune: bool,
+    yes: bool,
+) -> tuple[int, bool]:
+    """Raises what every shard of `encrypt_tree` would. Returns the files' count, and if they are sealed."""
+    _, dataset, job, _ = _opened(
+        src, Path(out), key, options, Shard(0, shards), exclude, all_files, prune, yes
+    )
+    _label_rows(job, dataset, labels, own_labels, meanings, Shard())
+    if not (files := sum(1 for _ in job.source.files())):
+        raise EvitError(f"{src} holds no files: give a photo, or a folder with photos in it")
+    return files, job.settings.is_sealed
+
+
 def encrypt_tree(
     src: str | Path,
     out: str | Path,
@@ -301,17 +351,8 @@ def encrypt_tree(
         yes: With `prune`, move them to the folder's trash.
     """
     out, shard, report, workers = Path(out), shard or Shard(), Report(), workers or Workers()
-    source = Source.open(src, out, globs=exclude, all_files=all_files)
     options = options or Options()
-    _check_source(source, src, out, options, shard)
-    dataset = find_dataset(source)
-    job = Encryption(replace(source, all_files=not options.search_only), str(out), key, options)
-    # The others see a part of a source, or cannot tell one from another.
-    is_recorded = source.only is None and shard.count == 1 and dataset is None
-    if prune:
-        check_prunable(job, is_recorded)
-    elif yes:
-        raise EvitError("--yes confirms --prune: give both, or neither")
+    source, dataset, job, is_recorded = _opened(src, out, key, options, shard, exclude, all_files, prune, yes)
     if (out / folder.SEALED_LABELS).exists():
         try_sync_labels(out, key, report)
     rows = _label_rows(job, dataset, labels, own_labels, meanings, shard)

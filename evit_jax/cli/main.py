@@ -41,7 +41,15 @@ def build_parser() -> argparse.ArgumentParser:
             subparser = subparsers.add_parser(name, description=module.__doc__)
             lines.append(f"  {name:12}{str(module.__doc__).splitlines()[0]}")
             module.add_arguments(subparser)
-            subparser.set_defaults(run=module.run)
+            if name in commands.LAUNCHED:
+                subparser.add_argument(
+                    "--mistake-status",
+                    type=int,
+                    choices=range(1, 126),
+                    metavar="N",
+                    help="the exit status for a failure that starting again cannot cure (default: 1)",
+                )
+            subparser.set_defaults(run=module.run, mistake_status=1)
     parser.epilog = "\n".join(lines[1:])
     return parser
 
@@ -55,14 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
     try:
-        return args.run(args) or 0
+        # A command that ends with 1 by itself has named its bad files, which would only fail again.
+        return args.mistake_status if (status := args.run(args) or 0) == 1 else status
     except BrokenPipeError:
         # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (EvitError, OSError) as error:
         print("evit:", *explained(error).splitlines(), file=sys.stderr)
-        return 1 if may_pass(error) else getattr(args, "mistake_status", 1)
+        return 1 if may_pass(error) else args.mistake_status
     except KeyboardInterrupt:
         print("evit: interrupted", file=sys.stderr)
         return 130

@@ -7,8 +7,8 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import cache
+from contextlib import closing, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +28,13 @@ from evit_jax.evaluation.files import (
     Embeddings,
     check_embeddings_output,
     describe_embeddings,
+    read_embeddings,
     write_batches,
 )
 from evit_jax.evaluation.provenance import Provenance, read_provenance, workdir_of
-from evit_jax.features.source import list_files, open_source, stream_features
+from evit_jax.features.source import Failures, list_files, open_source, read_many, stream_features
 from evit_jax.jpeg import rendition
-from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER
+from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER, photo_of
 from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 from evit_jax.models.model import Model
@@ -41,7 +42,15 @@ from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretraine
 from evit_jax.models.saved import load_model
 from input_pipeline.archives import drop_pages, read_arrays
 from input_pipeline.records import FeatureStore
-from input_pipeline.shards import PartSet, Shard, find_parts, missing_shards, part_name
+from input_pipeline.shards import (
+    Finished,
+    PartSet,
+    Shard,
+    changed_since,
+    find_parts,
+    missing_shards,
+    part_name,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +74,14 @@ class ShardReport(NamedTuple):
     failed: int
     dim: int
     missing: str
+    skipped: bool = False
 
 
 class _Job(NamedTuple):
-    """`inputs` are this shard's ids, with what `embed` takes. `images` identifies those of all shards."""
+    """`inputs` are this shard's ids, with what `embed` takes. `images` identifies those of all shards.
+
+    `is_current` says whether a file that was written for those same `images` is still what they would give.
+    """
 
     inputs: Iterator[tuple[Sequence[str], Any]]
     embed: Callable[[Any], np.ndarray]
@@ -78,6 +91,7 @@ class _Job(NamedTuple):
     total: int | None = None
     record: Provenance = Provenance()
     columns: Mapping[str, np.ndarray] = {}
+    is_current: Callable[[Finished], bool] = lambda _: False
 
 
 def embed(
@@ -101,25 +115,27 @@ def embed(
         batch_size: Images in one call of the model, over all devices.
         dtype: What the model computes in, `float32` or `bfloat16`.
     """
-    return EmbedReport(*embed_shard(src, out, Shard(), model, dim, batch_size, dtype)[:3])
+    return EmbedReport(*embed_shard(src, out, None, model, dim, batch_size, dtype)[:3])
 
 
 def embed_shard(
     src: str | Path,
     out: str | Path,
-    shard: Shard,
+    part: Shard | None,
     model: Model | Pretrained | str | Path | None = None,
     dim: int | None = None,
     batch_size: int | None = None,
     dtype: str = "float32",
 ) -> ShardReport:
-    """One part of `embed`. All are given the same other arguments, and the last to end completes `out`."""
+    """One part of `embed`. All are given the same other arguments, and the last to end completes `out`.
+
+    A part that is written already is checked and skipped, unless the model or the images have changed.
+    """
     check_embeddings_output(out, [src])
-    failed = 0
+    shard, failed = part or Shard(), set[str]()
 
     def on_error(image: str, error: Exception) -> None:
-        nonlocal failed
-        failed += 1
+        failed.add(image)
         logger.error("%s: %s", image, getattr(error, "strerror", None) or error)
 
     make = _photos_job if isinstance(model, Pretrained) or is_pretrained(model) else _cipher_job
@@ -143,13 +159,27 @@ def embed_shard(
     if (workdir := workdir_of(model)) and not is_remote(workdir) and not is_remote(out):
         # So that a report finds the run's log, and a query its model, even if both are moved.
         metadata["workdir"] = os.path.relpath(Path(workdir).resolve(), Path(out).resolve().parent)
-    if shard.count == 1:
-        return ShardReport(write_batches(out, batches(), metadata, job.columns), failed, job.dim, "")
+    if part is None:
+        return ShardReport(write_batches(out, batches(), metadata, job.columns), len(failed), job.dim, "")
     decisive = json.dumps([job.fingerprint, job.dim, dtype, job.images()])
-    run = hashlib.sha256(decisive.encode()).hexdigest()[:12]
-    embedded = _write_part(out, run, shard, batches())
-    missing = _join_parts(out, PartSet(run, shard.count), metadata, job.columns)
-    return ShardReport(embedded, failed, job.dim, missing)
+    metadata["run"] = run = hashlib.sha256(decisive.encode()).hexdigest()[:12]
+    earlier = _finished(out, run, shard)
+    if earlier and job.is_current(earlier):
+        embedded, skipped = len(earlier.ids), True
+    elif shard.count == 1:
+        embedded, skipped = write_batches(out, batches(), metadata, job.columns), False
+    else:
+        embedded, skipped = _write_part(out, run, shard, batches()), False
+    # The shard that was to join the parts may have been killed just before.
+    is_joined = shard.count == 1 or (skipped and not _part(out, run, shard).exists())
+    missing = "" if is_joined else _join_parts(out, PartSet(run, shard.count), metadata, job.columns)
+    return ShardReport(embedded, len(failed), job.dim, missing, skipped)
+
+
+def check_embedding(src: str | Path, model: str | Path | None, dim: int | None) -> None:
+    """Refuses a source and a model of ours that do not suit each other, by their first image."""
+    if not is_pretrained(model):
+        next(_cipher_job(src, Shard(), lambda *_: None, model, dim, None, "float32").inputs, None)
 
 
 def _cipher_job(
@@ -172,8 +202,18 @@ def _cipher_job(
             check(batch.tags)
             yield batch.ids, batch.features
 
+    listing = cache(partial(list_files, src))
+
     def images() -> object:
-        return list_files(source)[1] if isinstance(source, str | os.PathLike) else source.fingerprint
+        return store.fingerprint if store else _with_sizes(listing()[1], listing()[0].path)
+
+    def is_current(earlier: Finished) -> bool:
+        if store:
+            return True
+        files, ids = listing()
+        photos = [image for image in ids if not photo_of(image)]
+        (failures := Failures(on_error)).release()
+        return _is_current(earlier, photos, files.path, lambda some: read_many(files, some, 1, failures))
 
     columns = {}
     if store:
@@ -182,7 +222,9 @@ def _cipher_job(
             name: cells[store.catalogue.photo_rows] for name, cells in known.items() if cells is not None
         }
     record = read_provenance(named, store)
-    return _Job(suitable(), embedder, embedder.dim, model.fingerprint, images, record=record, columns=columns)
+    return _Job(
+        suitable(), embedder, embedder.dim, model.fingerprint, images, None, record, columns, is_current
+    )
 
 
 def _photos_job(
@@ -203,7 +245,30 @@ def _photos_job(
         raise EvitError(f"{model.name} was trained for {model.dim} dimensions only: leave out --dim")
     own = shard.take(ids)
     inputs = _stream_pixels(folder, own, model, 2 * model.batch_size, on_error)
-    return _Job(inputs, model.embed_pixels, model.dim, model.revision, lambda: ids, len(own))
+    read = partial(_stream_pixels, folder, model=model, batch_size=1, on_error=on_error)
+    job = _Job(
+        inputs,
+        model.embed_pixels,
+        model.dim,
+        model.revision,
+        partial(_with_sizes, ids, folder.joinpath),
+        len(own),
+    )
+    return job._replace(is_current=lambda earlier: _is_current(earlier, ids, folder.joinpath, read))
+
+
+def _with_sizes(ids: Sequence[str], path: Callable[[str], Path]) -> list[tuple[str, int]]:
+    """Sizes stand in for contents, which only the shard that holds a file reads."""
+    return [(image, os.path.getsize(path(image)) if os.path.exists(path(image)) else -1) for image in ids]
+
+
+def _is_current(
+    earlier: Finished, ids: Sequence[str], path: Callable[[str], Path], read: Callable[[list[str]], Iterator]
+) -> bool:
+    """Whether no file is newer than `earlier`, and those that it left out still cannot be `read`."""
+    own, stored = earlier.shard.take(ids), set(earlier.ids.tolist())
+    absent = [image for image in own if image not in stored]
+    return not changed_since(earlier.file, map(path, own)) and next(read(absent), None) is None
 
 
 def list_photos(src: str | Path, on_error: OnError) -> tuple[Path, list[str]]:
@@ -282,6 +347,18 @@ def _files_in(folder: Path, on_error: OnError) -> Iterator[str]:
                 yield name
     if cached:
         logger.info("files skipped %s: %s", CACHES, f"{cached:,}")
+
+
+def _finished(out: str | Path, run: str, shard: Shard) -> Finished | None:
+    """The file that holds this shard of `run` already, if every byte of it is sound."""
+    with suppress(EvitError, FileNotFoundError):
+        if (part := _part(out, run, shard)).exists():
+            return Finished(
+                part, shard, read_embeddings(str(part)).ids if part.stat().length else np.array([])
+            )
+        if locate(out).exists() and describe_embeddings(out)[0].get("run") == run:
+            return Finished(out, Shard(), read_embeddings(out).ids)
+    return None
 
 
 def _write_part(out: str | Path, run: str, shard: Shard, batches: Iterator[Batch]) -> int:

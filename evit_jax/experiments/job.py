@@ -2,20 +2,28 @@
 
 import dataclasses
 import hashlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
 
-_RUN_FIELDS = "target config data workdir init overrides profile datasets device trained_on"
+#: The exit status of a failure that starting again cannot cure. Any other failure is tried again.
+MISTAKE = 2
+#: What a stage knows of its output before it runs, such as how many `photos` that will hold.
+Facts = dict[str, Any]
+
+_RUN_FIELDS = "config data workdir init overrides profile datasets device trained_on"
+_QUEUED = "name nodes accelerators cpus memory restarts after at_once"
 OPTIONS = {
-    "local": "nodes accelerators port",
-    "slurm": "name nodes accelerators tasks_per_node cpus memory partition account time restarts",
+    "local": "nodes accelerators port at_once restarts",
+    "slurm": f"{_QUEUED} tasks_per_node partition account time",
     "tpu": "name zone project image accelerator_type runtime restarts",
-    "k8s": "name nodes accelerators cpus memory image namespace service_account volumes port restarts",
+    "k8s": f"{_QUEUED} image namespace service_account volumes secrets port",
 }
 # These stand where nothing can be quoted, such as an #SBATCH line, and no valid value needs quoting.
 _PLAIN_FIELDS = ("partition", "account", "time", "accelerator_type", "runtime")
@@ -23,16 +31,33 @@ _NAME = r"[a-z]([a-z0-9-]{0,50}[a-z0-9])?"
 
 
 @dataclass(frozen=True)
+class Stage:
+    """An `evit` command that is no training, such as `extract`.
+
+    Attributes:
+        words: The command and its arguments, as typed.
+        inputs: The paths that it reads.
+        output: The path that it writes, if any. Only such a command is run in shards.
+        check: Refuses what the command must fail on. It is given the inputs that are still to be written.
+    """
+
+    words: Sequence[str]
+    inputs: Sequence[str]
+    output: str | None
+    check: Callable[[Mapping[str, Facts]], Facts]
+
+
+@dataclass(frozen=True)
 class Job:
-    """One `evit train` or `evit experiment`, for the scheduler `target`.
+    """One `evit train`, one `evit experiment` or one `stage`, for the scheduler `target`.
 
     `evit launch --help` describes each field. `datasets` holds every `--data` of an experiment.
     """
 
     target: str
-    config: str
-    data: str
-    workdir: str
+    config: str = ""
+    data: str = ""
+    workdir: str = ""
     init: str | None = None
     overrides: Sequence[str] = ()
     profile: bool = False
@@ -42,7 +67,7 @@ class Job:
     tasks_per_node: int | None = None
     cpus: int | None = None
     memory: int | None = None
-    restarts: int = 20
+    restarts: int | None = None
     port: int | None = None
     partition: str | None = None
     account: str | None = None
@@ -58,6 +83,11 @@ class Job:
     datasets: Sequence[str] = ()
     device: str | None = None
     trained_on: bool = False
+    stage: Stage | None = None
+    shards: int = 1
+    at_once: int | None = None
+    after: Sequence[str] = ()
+    secrets: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.target not in OPTIONS:
@@ -76,9 +106,44 @@ class Job:
             )
         if self.image and self.image.startswith("-"):
             raise EvitError(f"--image {self.image!r} is not valid: give a name such as REGISTRY/evit-jax:TAG")
-        for volume in self.volumes:
-            if not re.fullmatch(r"[a-z0-9.-]+:/.*", volume):
-                raise EvitError(f"--volume {volume!r} is not valid: write CLAIM:/PATH, as in photos:/data")
+        for option, mounts, form in (("volume", self.volumes, "CLAIM"), ("secret", self.secrets, "NAME")):
+            for mount in mounts:
+                if not re.fullmatch(r"[a-z0-9.-]+:/.*", mount):
+                    raise EvitError(
+                        f"--{option} {mount!r} is not valid: write {form}:/PATH, as in photos:/data"
+                    )
+        for earlier in self.after:
+            if not re.fullmatch(r"\d+" if self.target == "slurm" else r"[a-z0-9][a-z0-9.-]*", earlier):
+                raise EvitError(
+                    f"--after {earlier!r} is not valid: give a Slurm job's number, or a Job's name"
+                )
+        if (
+            self.target == "slurm"
+            and self.accelerators
+            and self.tasks_per_node not in (None, 1, self.accelerators)
+        ):
+            raise EvitError(
+                "--tasks-per-node must be 1 or equal to --accelerators: leave it out for one a GPU"
+            )
+        self._check_stage(self.stage) if self.stage else self._check_run()
+
+    def _check_run(self) -> None:
+        if not (self.data and self.workdir):
+            raise EvitError("a run needs --data and --workdir; any other command goes after --")
+        if self.shards > 1 or self.at_once:
+            raise EvitError("--shards and --at-once are for encrypt, extract and embed: a run takes --nodes")
+
+    def _check_stage(self, stage: Stage) -> None:
+        if self.target == "tpu":
+            raise EvitError(f"{stage.words[0]} is not launched on a TPU: choose local, slurm or k8s")
+        if any(getattr(self, name) for name in _RUN_FIELDS.split()):
+            raise EvitError(
+                f"--data, --workdir and the like are for a run: put {stage.words[0]}'s own after --"
+            )
+        if self.nodes > 1 or self.tasks_per_node:
+            raise EvitError("a shard is one process on one node: give --shards, and --at-once for a limit")
+        if self.shards > 1 and not stage.output:
+            raise EvitError(f"{stage.words[0]} has no shards: leave out --shards")
 
     @property
     def shares_files(self) -> bool:
@@ -87,26 +152,50 @@ class Job:
 
     def outlasts_host(self, path: str) -> bool:
         """Whether `path` is on storage that the job's hosts share and do not own."""
-        mounts = [volume.partition(":")[2] for volume in self.volumes if self.target == "k8s"]
-        return self.shares_files or is_remote(path) or any(map(PurePath(path).is_relative_to, mounts))
+        mounts = [mount.partition(":")[2] for mount in [*self.volumes, *self.secrets] if self.target == "k8s"]
+        return (
+            self.shares_files
+            or is_remote(path)
+            or any(map(PurePath(os.path.normpath(path)).is_relative_to, mounts))
+        )
 
     @property
     def unused_options(self) -> list[str]:
         """The options that were given but have no meaning for `target`."""
-        used = f"{_RUN_FIELDS} {OPTIONS[self.target]}".split()
+        used = f"target stage shards {_RUN_FIELDS} {OPTIONS[self.target]}".split()
         return [
-            "--volume" if field.name == "volumes" else "--" + field.name.replace("_", "-")
+            "--" + {"volumes": "volume", "secrets": "secret"}.get(field.name, field.name).replace("_", "-")
             for field in dataclasses.fields(self)
             if field.name not in used and (value := getattr(self, field.name)) and value != field.default
         ]
 
     @property
+    def tasks(self) -> int:
+        """Slurm's tasks on each node."""
+        return 1 if self.stage else self.tasks_per_node or self.accelerators or 1
+
+    @property
+    def output(self) -> str:
+        """What the job writes, as `place` names it. A command that only prints is known by its words."""
+        if self.stage and not self.stage.output:
+            return f"{os.getcwd()}: {' '.join(self.stage.words)}"
+        return self.place(self.stage.output or "" if self.stage else self.workdir)
+
+    def place(self, path: str) -> str:
+        """One name for every spelling of a path."""
+        if is_remote(path):
+            return path.rstrip("/")
+        return os.path.abspath(path) if self.shares_files else os.path.normpath(path)
+
+    @property
     def digest(self) -> int:
-        """A number that differs from one workdir to the next, to keep runs' names and ports apart."""
-        return int.from_bytes(hashlib.sha256(self.workdir.encode(errors="replace")).digest()[:2])
+        """A number that differs from one output to the next, to keep jobs' names and ports apart."""
+        return int.from_bytes(hashlib.sha256(self.output.encode(errors="replace")).digest()[:2])
 
     @property
     def job_name(self) -> str:
-        """`name`, or one made from the workdir that every scheduler accepts."""
-        stem = re.sub(r"[^a-z0-9]+", "-", PurePath(self.workdir).name.lower())[:30]
-        return self.name or re.sub("-+", "-", f"evit-{stem}-{self.digest:04x}")
+        """`name`, or one made from the command or the workdir that every scheduler accepts."""
+        stem = self.stage.words[0] if self.stage else PurePath(self.workdir).name.lower()
+        return self.name or re.sub(
+            "-+", "-", f"evit-{re.sub('[^a-z0-9]+', '-', stem)[:30]}-{self.digest:04x}"
+        )

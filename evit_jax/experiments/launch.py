@@ -1,8 +1,8 @@
 """Fills in a scheduler's template from `launch/`, and hands the result to that scheduler."""
 
 import dataclasses
+import fcntl
 import hashlib
-import itertools
 import json
 import logging
 import os
@@ -12,165 +12,259 @@ import shutil
 import signal
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import jinja2
 
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
-from evit_jax.experiments.design import datasets_from, is_experiment, read_experiment, shipped_experiments
 from evit_jax.experiments.devices import tpu_slice
-from evit_jax.experiments.job import Job
-from evit_jax.experiments.preflight import PACKAGED, check_experiment, check_run
+from evit_jax.experiments.job import MISTAKE, Facts, Job, Stage
+from evit_jax.experiments.status import DONE, Launched, ask, kubectl, launched, ranges, records_of, writer_of
 from evit_jax.plugins import named_plugins
 from evit_jax.shipped import shipped_folder
-from evit_jax.training.config import config_fields, flat_fields, read_config, shipped_configs
 
 logger = logging.getLogger(__name__)
 
 _CLIENTS = {"local": "bash", "slurm": "sbatch", "tpu": "gcloud", "k8s": "kubectl"}
+# A container's image may take minutes longer to reach one host than another.
+_JOIN_SECONDS = 900
+
+
+class _Checked(NamedTuple):
+    """A `job` with all that it waits for, and `evit`'s arguments. Only an experiment has `waves`."""
+
+    job: Job
+    command: list[str]
+    waves: Sequence[Any]
+    facts: Facts
 
 
 def render(job: Job) -> str:
-    """The script or manifest that `submit` hands over. A job that must fail is refused here."""
-    if job.target == "slurm" and job.accelerators and job.tasks_per_node not in (None, 1, job.accelerators):
-        raise EvitError("--tasks-per-node must be 1 or equal to --accelerators: leave it out for one a GPU")
-    waves = check_experiment(job) if is_experiment(job.config) else check_run(job)  # type: ignore[func-returns-value]
+    """The script or manifest that `submit` hands over. A job that must fail is refused here.
+
+    What an edit of that text could put right, such as a path that no volume holds, only gets a warning.
+    """
+    checked = _checked(job, submitting=False)
+    return _filled(checked._replace(job=_with_resources(checked.job)) if job.target == "slurm" else checked)
+
+
+def submit(job: Job) -> int:
+    """Submits `job` and returns the client's exit status. `local` and `tpu` return when the job ends.
+
+    On Slurm and Kubernetes, the job waits for those that are still to write its inputs.
+    """
+    checked = _checked(job, submitting=True)
+    job, command, waves, facts = checked
+    if not shutil.which(_CLIENTS[job.target]):
+        raise EvitError(
+            f"{_CLIENTS[job.target]} is not on PATH: run this where it is, or save what --dry-run prints"
+        )
+    shards = job.nodes if job.target == "k8s" and not job.stage else job.shards
+    place = job.output, job.target, job.job_name, job.job_name, job.namespace
+    record = Launched(*place, command, os.getcwd(), shards, facts)
+    if (earlier := launched(job.output)) and not _make_way(earlier, record):
+        return 0
+    if job.target == "slurm":
+        checked = checked._replace(job=_with_resources(job, _largest_node(job)))
+    text = _filled(checked)
+    if job.target == "tpu" or (job.target == "local" and not job.stage):
+        return _follow(text)
+    if job.target == "local":
+        record.record()
+        with open(records_of(job.output) / "lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return _follow(text, lock.fileno())
+    if job.target == "slurm" and waves:
+        return _follow(text)
+    client = ["sbatch"] if job.target == "slurm" else ["kubectl", "apply", "-f", "-"]
+    done = subprocess.run(client, input=os.fsencode(text), stdout=subprocess.PIPE)
+    print(answer := os.fsdecode(done.stdout), end="")
+    if not done.returncode and not waves:
+        numbers = re.findall(r"\d+", answer) if job.target == "slurm" else []
+        dataclasses.replace(record, id=numbers[0] if numbers else record.id).record()
+    return done.returncode
+
+
+def _checked(job: Job, *, submitting: bool) -> _Checked:
+    def doubt(message: str) -> None:
+        if submitting:
+            raise EvitError(message)
+        logger.warning("warning: %s", message)
+
+    if job.stage:
+        job, awaited = _chained(job, job.stage.inputs)
+        facts = _check_stage(job, job.stage, awaited, submitting)
+        checked = _Checked(job, list(job.stage.words), (), facts)
+    else:
+        # Only a run needs JAX.
+        from evit_jax.experiments import preflight
+
+        job, awaited = _chained(job, inputs := preflight.inputs_of(job))
+        command, waves = preflight.check_run(job, awaited, inputs if submitting else ())
+        checked = _Checked(job, command, waves, {})
     for option in job.unused_options:
         logger.warning("warning: %s has no meaning for %s, so it is left out", option, job.target)
     if job.target == "tpu" and job.accelerator_type and not job.image:
-        logger.warning("warning: a new TPU has no evit, so the run will fail there: give --image")
-    if not job.outlasts_host(job.workdir):
+        doubt("a new TPU has no evit, so the run would fail there: give --image")
+    output = job.stage.output if job.stage else job.workdir
+    if output and not job.outlasts_host(output) and (job.target == "k8s" or job.accelerator_type):
         cure = "give a gs:// path" + " or one on a --volume" * (job.target == "k8s")
-        logger.warning("warning: %s will be lost with its host: %s", job.workdir, cure)
-    job = dataclasses.replace(job, workdir=_for_hosts(job, job.workdir))
+        doubt(f"{output} will be lost with its host: {cure}")
+    return checked
+
+
+def _chained(job: Job, inputs: Sequence[str]) -> tuple[Job, dict[str, Facts]]:
+    """`job`, after the jobs that are still to write its inputs, and what is known of each such input."""
+    after, awaited = list(job.after), {}
+    for path in inputs:
+        if (writer := writer_of(job.place(path))) and writer.output != job.output:
+            if job.target == "local" or (writer.target, writer.namespace) != (job.target, job.namespace):
+                raise EvitError(
+                    f"{path} is still being written by the {writer.target} job {writer.id}: wait for it"
+                )
+            logger.info("it starts once job %s has written %s", writer.id, writer.output)
+            after.append(writer.id)
+            awaited[path] = writer.facts
+        elif job.after and job.target == "slurm" and not is_remote(path) and not os.path.exists(path):
+            awaited[path] = {}
+    return dataclasses.replace(job, after=list(dict.fromkeys(after))), awaited
+
+
+def _check_stage(job: Job, stage: Stage, awaited: Mapping[str, Facts], submitting: bool) -> Facts:
+    for path in stage.inputs:
+        if not job.outlasts_host(path):
+            raise EvitError(
+                f"{path} is not sent to the pods: give a path on a --volume, or a key in a --secret"
+            )
+    for name in [secret.partition(":")[0] for secret in job.secrets if job.target == "k8s" and submitting]:
+        if not ask(*kubectl(job.namespace, "get", "secret", name, "--ignore-not-found", "--output=name")):
+            raise EvitError(f"there is no secret {name}: make it with kubectl create secret")
+    # A pod's paths can be checked only if this machine has them too.
+    visible = job.shares_files or all(path in awaited or os.path.exists(path) for path in stage.inputs)
+    return stage.check(awaited) if visible else {}
+
+
+def _make_way(earlier: Launched, job: Launched) -> bool:
+    """Clears away the last job for the same output, unless it is this very job and still under way."""
+    states, count = earlier.states(), earlier.shards
+    # Elsewhere the stage's own check has seen the files.
+    is_stage = job.target == "k8s" and job.command[0] != "train"
+    if is_stage and count != job.shards and DONE in states and set(states) != {DONE}:
+        raise EvitError(f"{job.output} is partly written, in {count} shards: give --shards {count} again")
+    if earlier.is_active:
+        same = ("target", "command", "folder", "shards")
+        if job.target == "local" or any(getattr(earlier, name) != getattr(job, name) for name in same):
+            raise EvitError(
+                f"the {earlier.target} job {earlier.id} is still writing {job.output}, in {earlier.shards} "
+                f"shard{'s' * (earlier.shards > 1)}: wait for it, or cancel it"
+            )
+        logger.info("job %s is under way with the same command, so nothing is submitted", earlier.id)
+        return False
+    if earlier.target == "k8s":
+        # A Job that has ended cannot be started again.
+        ask(
+            *kubectl(
+                earlier.namespace, "delete", "job", earlier.id, f"{earlier.id}-gate", "--ignore-not-found"
+            )
+        )
+    shutil.rmtree(records_of(job.output))
+    return True
+
+
+def _largest_node(job: Job) -> tuple[int, int] | None:
+    """The cores and MiB of the largest node that the job could get, if Slurm says."""
+    with suppress(EvitError):
+        lines = ask("sinfo", "--noheader", "--exact", "--format=%P %c %m")
+        wanted = job.partition.split(",") if job.partition else None
+        return max(
+            (
+                (int(cores), int(memory))
+                for partition, cores, memory in re.findall(r"^(\S+) (\d+)\S* (\d+)", lines, re.MULTILINE)
+                if (partition.rstrip("*") in wanted if wanted else partition.endswith("*"))
+            ),
+            default=None,
+        )
+    return None
+
+
+def _with_resources(job: Job, node: tuple[int, int] | None = None) -> Job:
+    """Left to itself, Slurm gives a task one core. These defaults ask for no more than a `node` has."""
+    is_shard = bool(job.stage and job.stage.output)
+    cpus = 4 * job.accelerators // job.tasks or (4 if is_shard else 8)
+    cpus = job.cpus or (max(1, min(cpus, node[0] // job.tasks)) if node else cpus)
+    memory = max(4, cpus * job.tasks * (2 if is_shard else 4))
+    # A cluster that does not account for memory reports 1 MiB, and is then asked for none.
+    memory = job.memory or (min(memory, node[1] >> 10) if node else memory)
+    return dataclasses.replace(job, cpus=cpus, memory=memory or None)
+
+
+def _filled(checked: _Checked) -> str:
+    job, command, waves, _ = checked
     program = [sys.executable, "-m", "evit_jax"] if job.shares_files else ["evit"]
-    command = [*program, *(_experiment_command(job) if waves else _train_command(job))]
+    command = [*program, *command, "--mistake-status", str(MISTAKE)]
+    command += [] if job.shares_files or job.stage else ["--join-timeout", str(_JOIN_SECONDS)]
     tpu, registry = tpu_slice(job.accelerator_type), (job.image or "").partition("/")[0]
+    processes = min(job.at_once or 1, job.shards) if job.stage else job.nodes
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped_folder("launch")),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"words": shlex.join, "yaml": _yaml_text, "unexpanded": _unexpanded}
-    templates.filters["ranges"] = _ranges
+    templates.filters |= {
+        "words": shlex.join,
+        "yaml": _yaml_text,
+        "unexpanded": _unexpanded,
+        "ranges": ranges,
+    }
     return templates.get_template("k8s.yaml.j2" if job.target == "k8s" else f"{job.target}.sh.j2").render(
         job=job,
         name=job.job_name,
         port=job.port or 20000 + job.digest % 10000,
-        train=command,
+        command=command,
+        sharded=bool(job.stage and job.stage.output),
         waves=waves,
+        mistake=MISTAKE,
+        restarts=(2 if job.target == "local" else 20) if job.restarts is None else job.restarts,
+        folder=os.getcwd(),
+        notes=str(records_of(job.output)),
         # It ends a script within a script, so no argument may hold it.
         fence="END_" + hashlib.sha256(repr([command, _variables(job)]).encode()).hexdigest()[:16],
         variables=_variables(job),
-        environments=[_local_environment(job, process) for process in range(job.nodes)],
+        environments=[_local_environment(job, process) for process in range(processes)],
         volumes=[volume.split(":", 1) for volume in job.volumes],
+        secrets=[secret.split(":", 1) for secret in job.secrets],
         runtime=job.runtime or (tpu.runtime if tpu else "tpu-ubuntu2204-base"),
         registry=registry if registry.endswith((".pkg.dev", "gcr.io")) else None,
-        in_bucket=is_remote(job.workdir),
+        in_bucket=is_remote(job.output),
     )
 
 
-def submit(job: Job) -> int:
-    """Submits `job` and returns the client's exit status. `local` and `tpu` return when the run ends."""
-    experiment = is_experiment(job.config)
-    if not experiment:
-        read_config(job.config, job.overrides)
-    paths = datasets_from(job.datasets or [job.data]).values() if experiment else (job.data, job.init)
-    for path in paths if job.shares_files else ():
-        if path and path not in PACKAGED and not is_remote(path) and not os.path.exists(path):
-            raise EvitError(f"{path} does not exist: correct the path before the job waits its turn")
-    text = render(job)
-    if not shutil.which(_CLIENTS[job.target]):
-        raise EvitError(
-            f"{_CLIENTS[job.target]} is not on PATH: run this where it is, or save what --dry-run prints"
-        )
-    if job.target == "k8s" or (job.target == "slurm" and not experiment):
-        client = ["sbatch"] if job.target == "slurm" else ["kubectl", "apply", "-f", "-"]
-        return subprocess.run(client, input=os.fsencode(text)).returncode
-    with subprocess.Popen(["bash", "-c", text]) as script:
-        # Ctrl-C reaches the script by itself. Either way, this process waits for the save.
+def _follow(script: str, *descriptors: int) -> int:
+    """Runs a script to its end. Ctrl-C reaches it by itself, and either signal lets it save first."""
+    with subprocess.Popen(["bash", "-c", script], pass_fds=descriptors) as shell:
         previous = {
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: script.terminate()),
+            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: shell.terminate()),
             signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
         }
-        status = script.wait()
+        status = shell.wait()
         for number, handler in previous.items():
             signal.signal(number, handler)
     return status if status >= 0 else 128 - status
 
 
-def _train_command(job: Job) -> list[str]:
-    config, overrides = _for_hosts(job, job.config), job.overrides
-    if not job.shares_files and config not in shipped_configs():
-        config, overrides = _from_shipped(job)
-    options = [("--data", _for_hosts(job, job.data)), ("--workdir", job.workdir)]
-    options += [("--init", _for_hosts(job, job.init))] if job.init else []
-    options += [("--set", override) for override in overrides]
-    return ["train", config, *itertools.chain(*options), *["--profile"] * job.profile]
-
-
-def _experiment_command(job: Job) -> list[str]:
-    """Hosts that cannot read the file, or the configs that it names, get their content."""
-    source = job.config if job.config in shipped_experiments() else _for_hosts(job, job.config)
-    if not job.shares_files and source not in shipped_experiments():
-        experiment = read_experiment(source)
-        stages = [
-            dataclasses.replace(stage, config=_spelled_out(stage.config)) for stage in experiment.stages
-        ]
-        source = dataclasses.replace(experiment, stages=stages).inline
-    data = datasets_from(job.datasets or [job.data])
-    options = [f"--data={name}={_for_hosts(job, path)}" for name, path in data.items()]
-    return [
-        "experiment",
-        source,
-        *options,
-        f"--workdir={job.workdir}",
-        *(f"--set={s}" for s in job.overrides),
-        *["--trained-on"] * job.trained_on,
-    ]
-
-
-def _spelled_out(config: str | dict[str, str]) -> Any:
-    if isinstance(config, dict):
-        return {dataset: _spelled_out(each) for dataset, each in config.items()}
-    return config if config in shipped_configs() else json.dumps(config_fields(config))
-
-
-def _for_hosts(job: Job, path: str) -> str:
-    """A path that holds from any folder, if the hosts share this machine's files."""
-    named = path in (shipped_configs() if path == job.config else PACKAGED if path == job.init else ())
-    return os.path.abspath(path) if job.shares_files and not named and not is_remote(path) else path
-
-
 def _variables(job: Job) -> dict[str, str]:
     """The environment of the job's hosts. `local` promises no GPUs, since it rehearses on a CPU too."""
-    plugins = (_for_hosts(job, name) if name.endswith(".py") else name for name in named_plugins())
+    plugins = (job.place(name) if name.endswith(".py") else name for name in named_plugins())
     gpus = f"gpu:{job.nodes * job.accelerators}" if job.accelerators and job.target != "local" else ""
     variables = {
         "EVIT_PLUGINS": ",".join(plugins),
         "EVIT_ACCELERATORS": "tpu" if job.target == "tpu" else gpus,
     }
     return {name: value for name, value in variables.items() if value}
-
-
-def _from_shipped(job: Job) -> tuple[str, list[str]]:
-    """For hosts that cannot read the config file: a shipped config, and `--set` for the rest."""
-    config = read_config(job.config, job.overrides)
-    base = next(
-        name for name in (f"compact-{config.objective}", "compact-arcface") if name in shipped_configs()
-    )
-    kinds = [f"model.kind={config.model.kind}", f"objective={config.objective}"]
-    shipped = flat_fields(read_config(base, kinds))
-    changes = [f"{name}={value}" for name, value in flat_fields(config).items() if shipped[name] != value]
-    return base, [*kinds, *changes]
-
-
-def _ranges(numbers: list[int]) -> str:
-    """Ascending numbers as `--array` takes them: 0-2,5."""
-    runs = ([*run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)
 
 
 def _local_environment(job: Job, process: int) -> list[str]:

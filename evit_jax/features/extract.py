@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from evit_base.locations import Location, is_remote
+from evit_base.locations import Location, is_remote, locate
 from evit_base.text import printable_name
 from evit_base.workers import process_pool, run_task, usable_cores
 from evit_jax.errors import EvitError
@@ -32,7 +32,7 @@ from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
 from input_pipeline.labels import LabelFile, Labels, read_labels
 from input_pipeline.records import Catalogue, Features
-from input_pipeline.shards import Chunk, Shard, missing_shards
+from input_pipeline.shards import Chunk, Finished, Shard, changed_since, missing_shards, part_name
 from input_pipeline.tables import id_column
 
 logger = logging.getLogger(__name__)
@@ -72,12 +72,12 @@ class Plan:
         """How many rows `photos` and their views make."""
         return len(photos) + sum(len(self.views.get(photo, ())) for photo in photos)
 
-    def run_name(self, shards: int) -> str:
+    def run_name(self, shards: int, compress: bool = False) -> str:
         """A digest that differs with the files, the labels and the number of shards.
 
         Sizes stand in for contents, which only the shard that holds a file reads.
         """
-        digest = hashlib.blake2b(f"{shards}/".encode(), digest_size=6)
+        digest = hashlib.blake2b(f"{shards}{'z' * compress}/".encode(), digest_size=6)
         files = self.files
         for group in self.groups(self.photos):
             text = "".join(f"{image}\0{_size(files.path(image))}\0" for image in group)
@@ -182,13 +182,17 @@ def _fork_map(
 
 @dataclass
 class Extracted:
-    """What one call wrote. `missing` names the shards still to come, and is empty once the store is whole."""
+    """What one call wrote. `missing` names the shards still to come, and is empty once the store is whole.
+
+    A shard that was `skipped` had been written before.
+    """
 
     photos: int = 0
     views: int = 0
     failed: list[Failure] = field(default_factory=list)
     missing: str = ""
     sealed: int = 0
+    skipped: bool = False
 
     def leave_out(self, image: str, error: EvitError) -> None:
         if isinstance(error, SealedError):
@@ -217,23 +221,29 @@ def extract(
         out: A folder for a TFDS dataset, or a file that ends in `.npz`. May be under `gs://`.
         labels: A label file whose `file` column holds ids. By default, the one in `cipher`.
         split_column: Which of its split columns to keep, if it has several.
-        shard: The part of the job to do. All parts are given the same other arguments.
+        shard: The part of the job to do. All parts are given the same other arguments. One that is
+            written already is checked and skipped, unless the cipher files or the labels have changed.
         fork: Whether a large TFDS dataset may be written by forked processes, on every core. Only
             for a process that has started no threads, as JAX, TensorFlow and ArrayRecord do.
         compress: Whether a TFDS dataset's records are compressed. An `.npz` never is.
     """
-    shard = shard or Shard()
-    to_npz = str(out).lower().endswith(".npz")
-    if to_npz:
-        npz_store.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
+    check_output(cipher, out, labels)
+    plan, store = make_plan(cipher, labels, split_column), npz_store if _is_npz(out) else tfds_store
+    part = shard or Shard()
+    run = plan.run_name(part.count, compress and store is tfds_store)
+    if shard and (earlier := store.finished(out, run, shard)) and (done := _unchanged(plan, earlier)):
+        # The shard that was to complete the set may have been killed just before.
+        present = range(part.count) if earlier.shard != part else store.complete(out, run, part)
+        done.missing = missing_shards(set(present), part.count)
     else:
-        _check_folder(cipher, out)
-    plan = make_plan(cipher, labels, split_column)
-    with tqdm(total=plan.count(shard.take(plan.photos)), unit="file", disable=None, leave=False) as bar:
-        if to_npz:
-            done = _to_npz(plan, out, shard, bar.update)
-        else:
-            done = _to_tfds(plan, out, shard, bar.update, fork, compress)
+        with tqdm(total=plan.count(part.take(plan.photos)), unit="file", disable=None, leave=False) as bar:
+            if store is npz_store:
+                done = _to_npz(plan, out, run, part, bar.update)
+            else:
+                # ArrayRecord has started threads if it has checked this shard.
+                catalogue = locate(out) / part_name(tfds_store.CATALOGUE, run, part)
+                may_fork = fork and not (shard and catalogue.exists())
+                done = _to_tfds(plan, out, run, part, bar.update, may_fork, compress)
     done.failed += plan.files.failures()
     for image, error in done.failed:
         logger.error("%s: %s", printable_name(image), error)
@@ -241,28 +251,49 @@ def extract(
     return done
 
 
-def _check_folder(cipher: Location, out: Location) -> None:
-    if not is_remote(out) and Path(out).resolve() == Path(cipher).resolve():
+def check_output(cipher: Location, out: Location, labels: LabelFile | None = None) -> None:
+    """Refuses an `out` that cannot be written, or holds anything but features."""
+    if _is_npz(out):
+        npz_store.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
+    elif not is_remote(out) and Path(out).resolve() == Path(cipher).resolve():
         raise EvitError(f"{out} is the cipher folder itself: give another place for the features")
-    tfds_store.check_target(out)
+    else:
+        tfds_store.check_target(out)
 
 
-def _to_npz(plan: Plan, out: Location, shard: Shard, advance: Advance) -> Extracted:
+def _is_npz(out: Location) -> bool:
+    return str(out).lower().endswith(".npz")
+
+
+def _unchanged(plan: Plan, earlier: Finished) -> Extracted | None:
+    """What an earlier call did, unless a file is newer, or one that it left out can now be read."""
+    planned = [image for group in plan.groups(earlier.shard.take(plan.photos)) for image in group]
+    if changed_since(earlier.file, map(plan.files.path, planned)):
+        return None
+    stored = set(earlier.ids.tolist())
+    views = sum(bool(photo_of(image)) for image in stored)
+    done = Extracted(len(stored) - views, views, skipped=True)
+    # The views of a photo that cannot be read are left out with it.
+    absent = [image for image in planned if image not in stored]
+    groups = [[image] for image in absent if not photo_of(image) or photo_of(image) in stored]
+    return None if any(batch.ids for batch in read_groups(plan.files, groups, done.leave_out, 1)) else done
+
+
+def _to_npz(plan: Plan, out: Location, run: str, shard: Shard, advance: Advance) -> Extracted:
     done, photos = Extracted(), shard.take(plan.photos)
 
     def chunks() -> Iterator[Chunk]:
         yield from _chunks(plan, photos, done, advance, usable_cores())
         _require_photos(done, shard)
 
-    present = npz_store.write(out, chunks(), plan.count(photos), plan.run_name(shard.count), shard)
+    present = npz_store.write(out, chunks(), plan.count(photos), run, shard)
     done.missing = missing_shards(set(present), shard.count)
     return done
 
 
 def _to_tfds(
-    plan: Plan, out: Location, shard: Shard, advance: Advance, fork: bool, compress: bool
+    plan: Plan, out: Location, run: str, shard: Shard, advance: Advance, fork: bool, compress: bool
 ) -> Extracted:
-    run = plan.run_name(shard.count)
     files = shard.divide(tfds_store.files_per_shard(plan.count(plan.photos), shard.count))
     # A bucket's client has threads of its own.
     processes = min(usable_cores(), len(files)) if fork and not is_remote(out) else 1

@@ -125,3 +125,31 @@ def host_environment():
         name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "TPU_", "JOB_"))
     }
     return own | {"JAX_NUM_CPU_DEVICES": "1"}
+
+
+@pytest.fixture
+def dry_run(evit):
+    def run(target, *arguments):
+        result = evit("launch", target, "--dry-run", *arguments)
+        assert result.status == 0, result.err
+        return result.out
+
+    return run
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script on PATH, and returns a function that lists the arguments of each of its calls."""
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+    def make(name, body=""):
+        path, calls = tmp_path / name, tmp_path / f"{name}.calls"
+        path.write_text(f"#!/bin/bash\nprintf '%s\\0' \"$@\" END >> {calls}\n{body}\n")
+        path.chmod(0o755)
+        calls.touch()
+        return lambda: [call.split("\0")[:-1] for call in calls.read_text().split("END\0")[:-1]]
+
+    # A real client would look for its cluster.
+    make("sinfo")
+    return make

@@ -24,6 +24,8 @@ RUN = [
     f"{AWKWARD}/init",
 ]
 RUN += ["--set", "steps= 5", "--set", 'parallel="pmap"', "--profile"]
+MISTAKE = ["--mistake-status", "2"]
+NEW_TPU = ["compact-moco", "--data=/f", "--workdir=/run", "--accelerator-type=v5litepod-8", "--restarts=2"]
 RESOURCES = {
     "local": ["--nodes", 2, "--accelerators", 2],
     "slurm": ["--nodes", 2, "--accelerators", 4, "--partition", "gpu", "--time", "1:00:00", "--cpus", 4],
@@ -41,32 +43,6 @@ RESOURCES = {
         "no",
     ],
 }
-
-
-@pytest.fixture
-def dry_run(evit):
-    def run(target, *arguments):
-        result = evit("launch", target, *arguments, "--dry-run")
-        assert result.status == 0, result.err
-        return result.out
-
-    return run
-
-
-@pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    """Puts a shell script on PATH, and returns a function that lists the arguments of each of its calls."""
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.chdir(tmp_path)
-
-    def make(name, body=""):
-        path, calls = tmp_path / name, tmp_path / f"{name}.calls"
-        path.write_text(f"#!/bin/bash\nprintf '%s\\0' \"$@\" END >> {calls}\n{body}\n")
-        path.chmod(0o755)
-        calls.touch()
-        return lambda: [call.split("\0")[:-1] for call in calls.read_text().split("END\0")[:-1]]
-
-    return make
 
 
 def bash(script):
@@ -89,7 +65,7 @@ def test_local_starts_each_process_and_returns_the_worst_status(dry_run, stand_i
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert bash(dry_run("local", *RUN)) == 0
-    assert calls() == [["-m", "evit_jax", "train", *RUN]]
+    assert calls() == [["-m", "evit_jax", "train", *RUN, *MISTAKE]]
     assert bash(dry_run("local", *RUN, *RESOURCES["local"])) == 3
 
 
@@ -97,20 +73,22 @@ def test_local_starts_each_process_and_returns_the_worst_status(dry_run, stand_i
     ("srun", "status", "requeued"),
     [
         ("exit 0", 0, False),
-        ("exit 1", 1, False),
+        ("exit 2", 2, False),
+        ("exit 1", 1, True),
+        ("exit 137", 137, True),
         ("exit 143", 143, True),
         ("kill $PPID; exit 143", 143, False),
     ],
-    ids=["finished", "failed", "out of time", "cancelled"],
+    ids=["finished", "mistake", "outage", "killed", "out of time", "cancelled"],
 )
-def test_slurm_requeues_only_a_run_that_saved(dry_run, stand_in, monkeypatch, srun, status, requeued):
+def test_slurm_requeues_only_what_may_pass(dry_run, stand_in, monkeypatch, srun, status, requeued):
     tasks, requeues = stand_in("srun", srun), stand_in("scontrol")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     script = dry_run("slurm", *RUN, *RESOURCES["slurm"])
     for option in ("nodes=2", "ntasks-per-node=4", "gpus-per-node=4", "partition=gpu", "requeue"):
         assert f"\n#SBATCH --{option}\n" in script
     assert bash(script) == status
-    assert tasks()[0][-len(RUN) :] == RUN
+    assert tasks()[0][-len(RUN) - 2 :] == RUN + MISTAKE
     assert requeues() == [["requeue", "7"]] * requeued
 
 
@@ -124,34 +102,33 @@ def gcloud(stand_in, tmp_path, monkeypatch):
         calls = stand_in(
             "gcloud",
             f"""last=${{*: -1}}; send() {{ bash -c "${{last#--command=}}"; }}
-            case $4 in describe) cat state ;; create) {create} ;; delete) rm state ;; ssh) {ssh} ;; esac""",
+            case $4 in
+              describe) if [[ $last == *labels* ]]; then cat label; else cat state; fi ;;
+              create) {create} ;; delete) rm state ;; start) exit 1 ;; ssh) {ssh} ;;
+            esac""",
         )
         return lambda: [call for call in calls() if call[3] != "describe"]
 
     return make
 
 
-def test_a_preempted_tpu_is_replaced_and_the_command_survives_two_shells(dry_run, stand_in, gcloud):
-    calls = gcloud("if [[ -e lost ]]; then send; else touch lost; echo PREEMPTED > state; exit 255; fi")
+@pytest.mark.parametrize("state", ["PREEMPTED", "TERMINATED", "STOPPED"])
+def test_a_dead_tpu_is_replaced_and_the_command_survives_two_shells(dry_run, stand_in, gcloud, state):
+    calls = gcloud(f"if [[ -e lost ]]; then send; else touch lost; echo {state} > state; exit 1; fi")
     docker = stand_in("sudo")
     assert bash(dry_run("tpu", *RUN, *RESOURCES["tpu"])) == 0
-    assert [call[3] for call in calls()] == ["create", "ssh", "delete", "create", "ssh"]
+    assert [call[3] for call in calls() if call[3] != "start"] == ["create", "ssh", "delete", "create", "ssh"]
     assert all("--zone=us-central2-b" in call for call in calls())
     assert f"{AWKWARD}/run:{AWKWARD}/run" in docker()[0]
-    assert docker()[0][-len(RUN) - 4 :] == [
-        "EVIT_ACCELERATORS=tpu",
-        "registry.invalid/evit:1",
-        "evit",
-        "train",
-        *RUN,
-    ]
+    image = ["EVIT_ACCELERATORS=tpu", "registry.invalid/evit:1"]
+    assert docker()[0][-len(RUN) - 8 :] == [*image, "evit", "train", *RUN, *MISTAKE, "--join-timeout", "900"]
     assert not os.path.exists("hacked")
 
 
 def test_a_command_that_gcloud_sends_again_finds_its_trainer(dry_run, stand_in, gcloud):
     gcloud("send & until [[ -e began ]]; do /bin/sleep 0.01; done; send; send")
-    sudo = stand_in("sudo", "[[ $1 == gcloud ]] && exit; touch began; /bin/sleep 0.3; exit 7")
-    assert bash(dry_run("tpu", *RUN, "--image", "eu-docker.pkg.dev/p/evit")) == 7
+    sudo = stand_in("sudo", "[[ $1 == gcloud ]] && exit; touch began; /bin/sleep 0.3; exit 2")
+    assert bash(dry_run("tpu", *RUN, "--image", "eu-docker.pkg.dev/p/evit")) == 2
     assert [call[:3] for call in sudo()] == [
         ["gcloud", "auth", "configure-docker"],
         ["docker", "run", "--rm"],
@@ -159,33 +136,104 @@ def test_a_command_that_gcloud_sends_again_finds_its_trainer(dry_run, stand_in, 
 
 
 @pytest.mark.parametrize(
-    ("in_bucket", "status", "deleted"), [(True, 1, True), (True, 0, False), (False, 1, False)]
+    ("ssh", "status", "attempts"),
+    [
+        ("exit 0", 0, 1),
+        ("[[ -e once ]] || { touch once; exit 1; }", 0, 2),
+        ("exit 1", 1, 3),
+        ("echo 'evit ended with status 1'; echo 'evit ended with status 2'; exit 1", 2, 1),
+    ],
+    ids=["finished", "a passing fault", "a lasting outage", "a mistake on a later worker"],
 )
-def test_a_created_tpu_is_deleted_or_said_to_be_billed(
-    dry_run, gcloud, monkeypatch, in_bucket, status, deleted
+@pytest.mark.parametrize("in_bucket", [True, False])
+def test_a_created_tpu_outlasts_faults_and_is_deleted_once_its_results_are_safe(
+    dry_run, gcloud, monkeypatch, in_bucket, ssh, status, attempts
 ):
     monkeypatch.setattr("evit_jax.experiments.launch.is_remote", lambda path: in_bucket)
-    calls = gcloud(f"exit {status}", "[[ -e full ]] || { touch full; exit 1; }; echo READY > state")
-    options = "--data=/f", "--workdir=/run", "--accelerator-type=v5litepod-8", "--restarts=0"
-    done = subprocess.run(
-        ["bash", "-c", dry_run("tpu", "compact-moco", *options)], capture_output=True, text=True
-    )
-    assert [call[3] for call in calls()] == ["create", "create", "ssh", *["delete"] * deleted]
+    calls = gcloud(ssh, "[[ -e full ]] || { touch full; exit 1; }; echo READY > state")
+    done = subprocess.run(["bash", "-c", dry_run("tpu", *NEW_TPU)], capture_output=True, text=True)
+    assert [call[3] for call in calls()] == ["create", "create", *["ssh"] * attempts, *["delete"] * in_bucket]
     assert "--version=v2-alpha-tpuv5-lite" in calls()[0]
-    assert (done.returncode, "is billed" in done.stderr) == (status, not deleted)
+    assert (done.returncode, "is billed" in done.stderr) == (status, not in_bucket)
+
+
+@pytest.mark.parametrize(
+    ("state", "label", "actions"),
+    [("READY", "", ["ssh"]), ("READY", "evit", ["ssh", "delete"]), ("STOPPED", "", ["start"])],
+)
+def test_a_tpu_that_was_there_is_deleted_only_if_an_earlier_launch_made_it(
+    dry_run, gcloud, monkeypatch, tmp_path, state, label, actions
+):
+    monkeypatch.setattr("evit_jax.experiments.launch.is_remote", lambda path: True)
+    calls = gcloud("exit 0")
+    (tmp_path / "state").write_text(state)
+    (tmp_path / "label").write_text(label)
+    assert bash(dry_run("tpu", *NEW_TPU)) == (state == "STOPPED")
+    assert [call[3] for call in calls()] == actions
+
+
+def test_a_tpus_own_evit_is_found_where_pip_put_it(dry_run, gcloud, tmp_path, monkeypatch):
+    gcloud("send")
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    assert bash(script := dry_run("tpu", *RUN)) == 2
+    (tmp_path / ".local" / "bin").mkdir(parents=True)
+    (tmp_path / ".local" / "bin" / "evit").symlink_to(shutil.which("true"))
+    assert bash(script) == 0
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "asked"),
+    [
+        ("gpu* 128 1000000", ["--accelerators", 4], {"cpus-per-task": "4", "mem": "64G"}),
+        ("gpu* 8 20480\\nbig 128 1000000", ["--accelerators", 4], {"cpus-per-task": "2", "mem": "20G"}),
+        ("small* 2 1", [], {"cpus-per-task": "2"}),
+        ("small* 2 1", ["--cpus", 6, "--memory", 3], {"cpus-per-task": "6", "mem": "3G"}),
+    ],
+)
+def test_slurm_is_asked_for_cores_and_memory_that_its_nodes_have(
+    evit, stand_in, features_file, tmp_path, nodes, options, asked
+):
+    stand_in("sinfo", f"printf '{nodes}'")
+    stand_in("sbatch", "cat > submitted")
+    assert (
+        evit("launch", "slurm", "compact-moco", "--data", features_file, "--workdir=run", *options).status
+        == 0
+    )
+    assert (
+        dict(re.findall(r"#SBATCH --(cpus-per-task|mem)=(.*)", (tmp_path / "submitted").read_text())) == asked
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "cause"),
+    [("k8s", [], "will be lost"), ("tpu", ["--accelerator-type=v4-8"], "--image")],
+)
+def test_a_run_that_would_be_in_vain_is_not_submitted(evit, stand_in, target, options, cause):
+    calls = stand_in("kubectl" if target == "k8s" else "gcloud")
+    refused = evit("launch", target, "compact-moco", "--data=/f", "--workdir=/run", *options)
+    assert (refused.status, calls(), cause in refused.err.splitlines()[-1]) == (1, [], True)
 
 
 def test_an_experiment_is_two_arrays_and_a_job_for_its_tables(evit, stand_in, experiment_file, features_file):
     sbatch = stand_in(
         "sbatch", '[[ $* == *--array* ]] && cat > task; echo "$(grep -cz END sbatch.calls);cluster"'
     )
-    assert evit("launch", "slurm", experiment_file, "--data", features_file, "--workdir", AWKWARD).status == 0
+    options = "--data", features_file, "--workdir", AWKWARD, "--trained-on"
+    assert evit("launch", "slurm", experiment_file, *options).status == 0
     first, second, tables = sbatch()
     assert first == ["--parsable", "--array=0-1", "/dev/stdin", "0", "2"]
     assert (second[1][:-1], tables[1][:-1]) == ("--dependency=afterany:",) * 2
     srun, scontrol = stand_in("srun", "exit 143"), stand_in("scontrol")
     assert bash("SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 bash task 1 2") == 143
-    assert srun()[0][-6:] == [f"--workdir={AWKWARD}", "--trained-on", "--depth", "1", "--shard", "1/2"]
+    assert srun()[0][-8:] == [
+        f"--workdir={AWKWARD}",
+        "--trained-on",
+        *MISTAKE,
+        "--depth",
+        "1",
+        "--shard",
+        "1/2",
+    ]
     assert scontrol() == [["requeue", "7_1"]]
 
 
@@ -214,7 +262,7 @@ def test_what_is_submitted_is_what_a_dry_run_prints(
     evit, dry_run, stand_in, features_file, tmp_path, target, client
 ):
     stand_in(client, "cat > submitted; exit 5")
-    arguments = ["compact-moco", "--data", features_file, "--workdir", "run", *RESOURCES[target]]
+    arguments = ["compact-moco", "--data", features_file, "--workdir", "/a b/run", *RESOURCES[target]]
     assert evit("launch", target, *arguments).status == 5
     assert (tmp_path / "submitted").read_text() == dry_run(target, *arguments)
 

@@ -6,7 +6,9 @@ GROUPS = {
     ),
     "for keeping an archive on a server, which needs no key": "push pull trash",
     "for the server, which needs no key": "index serve inspect",
-    "for training, which needs no key": "split extract plan train experiment launch",
+    "for training, which needs no key": "split extract plan train experiment launch status",
     "for using embeddings elsewhere": "embed evaluate export shield",
     "for trying and comparing": "demo baseline",
 }
+# What `evit launch` runs. A scheduler must be able to tell their mistakes from outages.
+LAUNCHED = ("encrypt", "extract", "train", "experiment", "embed", "evaluate")

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the model computes in (float32)",
     )
     parser.add_argument(
-        "--shard", default="0/1", metavar="I/N", help="do part I of N, from 0; the last to end completes OUT"
+        "--shard",
+        metavar="I/N",
+        help="do part I of N, from 0, unless it is done; the last to end completes OUT",
     )
 
 
@@ -41,10 +43,10 @@ def run(args: argparse.Namespace) -> int:
     from evit_jax.evaluation.embed import embed_shard
     from input_pipeline.shards import Shard
 
-    report = embed_shard(
-        args.src, args.out, Shard.parse(args.shard), args.model, args.dim, args.batch_size, args.dtype
-    )
+    shard = None if args.shard is None else Shard.parse(args.shard)
+    report = embed_shard(args.src, args.out, shard, args.model, args.dim, args.batch_size, args.dtype)
     failures = f"; {report.failed} failed" if report.failed else ""
     place = f"; {args.out} awaits shard {report.missing}" if report.missing else f" to {args.out}"
-    logger.info("embedded %d in %d dimensions%s%s", report.embedded, report.dim, place, failures)
+    skipped = f"skipped shard {shard}: it has already " * report.skipped
+    logger.info("%sembedded %d in %d dimensions%s%s", skipped, report.embedded, report.dim, place, failures)
     return 1 if report.failed else 0

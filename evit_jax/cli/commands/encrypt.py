@@ -7,6 +7,7 @@ again, it skips what is done. Thumbnail caches are left out.
 import argparse
 import logging
 from pathlib import Path
+from typing import Any
 
 from evit_jax.cli.label_arguments import add_meaning_arguments, meanings_in
 from evit_jax.jpeg.header import ALL_SCHEMES
@@ -66,32 +67,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", metavar="N", type=int, help="files to work on at once (default: one for each core)")
 
 
-def run(args: argparse.Namespace) -> int:
-    from evit_jax.cipher.batch import Options, Workers, encrypt_tree
+def arguments_of(args: argparse.Namespace) -> dict[str, Any]:
+    """What every shard gives `encrypt_tree`."""
+    from evit_jax.cipher.batch import Options
     from evit_jax.cipher.keys import load_owner_key
-    from input_pipeline.shards import Shard
 
     options = Options(
         args.scheme, args.quality, args.keep_names, args.search_only, args.views, args.overwrite
     )
-    shard = None if args.shard is None else Shard.parse(args.shard)
-    workers = Workers(args.jobs, processes=True)
     key = load_owner_key(args.key)
     if args.key.resolve().is_relative_to(args.out.resolve()):
         logging.getLogger(__name__).warning("warning: the key lies inside %s: never upload it", args.out)
-    report = encrypt_tree(
-        args.src,
-        args.out,
-        key,
-        options,
-        labels=args.labels,
-        shard=shard,
-        workers=workers,
-        own_labels=not args.no_labels,
-        meanings=meanings_in(args),
-        exclude=args.exclude,
-        all_files=args.all_files,
-        prune=args.prune,
-        yes=args.yes,
-    )
-    return 0 if report.ok else 1
+    given = {
+        name: getattr(args, name) for name in ("src", "out", "labels", "exclude", "all_files", "prune", "yes")
+    }
+    return given | {
+        "key": key,
+        "options": options,
+        "own_labels": not args.no_labels,
+        "meanings": meanings_in(args),
+    }
+
+
+def run(args: argparse.Namespace) -> int:
+    from evit_jax.cipher.batch import Workers, encrypt_tree
+    from input_pipeline.shards import Shard
+
+    shard = None if args.shard is None else Shard.parse(args.shard)
+    workers = Workers(args.jobs, processes=True)
+    return 0 if encrypt_tree(**arguments_of(args), shard=shard, workers=workers).ok else 1

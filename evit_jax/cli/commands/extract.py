@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--split-column", metavar="NAME", help="the split to keep, if the labels have several"
     )
     add_meaning_arguments(parser)
-    parser.add_argument("--shard", metavar="I/N", help="do part I of N, from 0; give every part the same OUT")
+    parser.add_argument(
+        "--shard",
+        metavar="I/N",
+        help="do part I of N, from 0, unless it is done; give every part the same OUT",
+    )
     parser.add_argument(
         "--compress",
         action=argparse.BooleanOptionalAction,
@@ -37,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
         args.cipher, args.out, labels_in(args), args.split_column, shard, fork=True, compress=args.compress
     )
     logger.info(
-        "extracted %d photos%s to %s%s%s",
+        "%sextracted %d photos%s to %s%s%s",
+        f"skipped shard {shard}: it has already " * done.skipped,
         done.photos,
         f" and {done.views} views" if done.views else "",
         args.out,

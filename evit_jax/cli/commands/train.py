@@ -20,18 +20,9 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, *, experiments: bool = False) -> None:
-    """The arguments that describe a run. `launch` takes them too, for runs and for `experiments`."""
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """What a run may have beside its config, data and workdir. `launch` takes them too."""
     add = parser.add_argument
-    add("config", metavar="CONFIG", help=CONFIG_HELP + ", or an experiment" * experiments)
-    add(
-        "--data",
-        required=True,
-        action="append" if experiments else "store",
-        metavar="FEATURES",
-        help="what evit extract wrote" + "; for an experiment NAME=FEATURES, repeatable" * experiments,
-    )
-    add("--workdir", required=True, metavar="DIR", help="for checkpoints, logs and the model")
     add("--init", metavar="DIR", help="start from this workdir's or saved model's weights")
     add_overrides(parser)
     add("--profile", action="store_true", help="write a trace of a few steps to the workdir")
@@ -50,14 +41,6 @@ def add_host_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for the others (default: %(default)s)",
     )
-    add(
-        "--mistake-status",
-        type=int,
-        choices=range(1, 126),
-        default=1,
-        metavar="N",
-        help="the exit status for a failure that starting again cannot cure (default: 1)",
-    )
 
 
 def join_hosts(args: argparse.Namespace) -> None:
@@ -69,7 +52,10 @@ def join_hosts(args: argparse.Namespace) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("--data", required=True, metavar="FEATURES", help="what evit extract wrote")
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="for checkpoints, logs and the model")
+    add_run_options(parser)
     add_host_arguments(parser)
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from evit_base.atomic import PRIVATE
 from evit_base.guard import check_page
-from evit_jax.audit import measures
 from evit_jax.audit.audit import Audit
-from evit_jax.audit.outlines import outline
-from evit_jax.audit.specimens import Specimen
+from evit_jax.audit.specimens import Specimen, colour_histograms, outline, pixels
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri, write_page
 from evit_jax.jpeg.header import SCHEMES
@@ -27,7 +26,7 @@ def check_page_path(path: str | Path) -> None:
 
 
 def write_audit_page(audit: Audit, path: str | Path) -> None:
-    """Saves the figures, with pictures. The page shows some of the plain photos and their names."""
+    """Saves the figures, with pictures. Only its owner may read the page, which shows plain photos."""
     check_page_path(path)
     layouts = [*map(_outline_uri, audit.layouts[:_EXAMPLES]), *[None] * _EXAMPLES]
     examples = [_example(*pair) for pair in zip(audit.examples[:_EXAMPLES], layouts, strict=False)]
@@ -37,6 +36,7 @@ def write_audit_page(audit: Audit, path: str | Path) -> None:
         path,
         "What the server can learn from these photos",
         (Path(__file__).parent / "templates" / "audit.html").read_text("utf-8"),
+        mode=PRIVATE,
         **audit.figures,
         examples=examples,
         likest=[_example(specimen, _outline_uri(drawn)) for specimen, drawn in audit.likest[:_LIKEST]],
@@ -71,7 +71,7 @@ def _outline_uri(values: np.ndarray) -> str:
 def _histogram_uri(jpeg: bytes) -> str:
     width, height, margin = 768, 300, 12
     image = Image.new("RGB", (width + 2 * margin, height + 2 * margin), "#f3f5f8")
-    roots = np.sqrt(measures.colour_histograms(measures.pixels(jpeg, "RGB")))
+    roots = np.sqrt(colour_histograms(pixels(jpeg, "RGB")))
     across = margin + np.linspace(0, width, 256)
     for channel, colour in zip(roots / roots.max(), _CHANNEL_COLOURS, strict=True):
         points = np.stack([across, margin + height * (1 - channel)], axis=1)

@@ -1,23 +1,86 @@
-"""Finds a known photo or photos that are alike, and predicts labels, from code lengths alone."""
+"""Finds a known photo or photos that are alike, and predicts labels: from code lengths, or from sizes alone.
+
+Padding gives many sealed files one size. An attack cannot tell those apart, and is scored as if it drew lots.
+"""
 
 import io
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 from PIL import Image
 from scipy.linalg.lapack import dtrtri
 
 from evit_base.workers import Workers
-from evit_jax.audit.scoring import label_figures, search_figures, split_classes
 from evit_jax.models.histogram import BINS
 from input_pipeline.records import HUFFMAN, LENGTHS, Features
+
+_TRAINING_SHARE = 0.7
+_MAX_QUERIES = 1000
 
 Descriptors = Float[np.ndarray, "photos width"]
 
 _SHORTLIST = 60
 _COARSE = np.r_[0:15, 64:67, 96:99]
+
+Sizes = Int[np.ndarray, " photos"]
+
+# Widths of the smoothing kernel in log size: from less than a step of the padding, to a factor of four.
+_WIDTHS = np.geomspace(0.001, 1.4, 16)
+
+
+def share_right(costs: Float[np.ndarray, "tries choices"], right: Bool[np.ndarray, "tries choices"]) -> float:
+    """The share of tries whose cheapest choice is right. A tie counts for the odds of drawing a right one."""
+    cheapest = costs == costs.min(axis=1, keepdims=True)
+    return float(((cheapest & right).sum(axis=1) / cheapest.sum(axis=1)).mean())
+
+
+def _classes(labels: Sequence[str]) -> list[np.ndarray]:
+    """The rows of each class of two photos or more; nothing, unless there are two such classes."""
+    known = np.array(labels, str)
+    members = [np.flatnonzero(known == label) for label in np.unique(known[known != ""])]
+    members = [rows for rows in members if len(rows) > 1]
+    return members if len(members) > 1 else []
+
+
+def split_classes(labels: Sequence[str]) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
+    """The first 70% of each class's rows to train on, and the rest to test on. None without two classes."""
+    parts = [np.split(rows, [int(_TRAINING_SHARE * len(rows))]) for rows in _classes(labels)]
+    return ([part[0] for part in parts], [part[1] for part in parts]) if parts else None
+
+
+def label_figures(accuracy: float, training: list[np.ndarray], tests: list[np.ndarray]) -> dict[str, float]:
+    """A classifier's accuracy, beside that of always naming the commonest class."""
+    tested = [len(rows) for rows in tests]
+    return {
+        "accuracy": accuracy,
+        "chance": max(tested) / sum(tested),
+        "classes": len(tests),
+        "trained_on": sum(map(len, training)),
+        "tested_on": sum(tested),
+    }
+
+
+def search_figures(
+    labels: Sequence[str], distances: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> dict[str, float] | None:
+    """How often the nearest other file has a file's label. None without two classes.
+
+    `distances` takes the rows of the queries and of the gallery, and gives a matrix.
+    """
+    if not (classes := _classes(labels)):
+        return None
+    gallery = np.sort(np.concatenate(classes))
+    queries, (_, label) = gallery[:_MAX_QUERIES], np.unique(labels, return_inverse=True)
+    others = queries[:, None] != gallery
+    right = others & (label[queries, None] == label[gallery])
+    return {
+        "same_label": share_right(np.where(others, distances(queries, gallery), np.inf), right),
+        "chance": float(right.sum() / others.sum()),
+        "queries": len(queries),
+        "archive": len(gallery),
+    }
 
 
 def as_file(picture: Image.Image) -> bytes:
@@ -163,3 +226,61 @@ def predict_labels(archive: Descriptors, labels: Sequence[str]) -> dict[str, flo
     truth = np.repeat(np.arange(len(tests)), [len(rows) for rows in tests])
     guesses = _distances(archive[np.concatenate(tests)] @ mapping, centres @ mapping).argmin(axis=1)
     return label_figures(float((guesses == truth).mean()), training, tests)
+
+
+def crowding(sizes: Sizes) -> dict[str, float]:
+    """How well the files hide among each other. `bits` is the entropy of a file's size."""
+    _, which, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+    return {
+        "distinct": len(counts),
+        "median_sharing": float(np.median(counts[which])),
+        "alone": float(np.mean(counts[which] == 1)),
+        "bits": float(np.log2(len(sizes) / counts[which]).mean()),
+    }
+
+
+def found_by_size(sizes: Sizes, copies: Sizes, photos: Sequence[bytes], targets: int) -> float:
+    """The share of the first `targets` copies for which their own photo's file has the likeliest size.
+
+    Copy `n` is of photo `n`. The copies after the targets are the attacker's own, from which it learns
+    how a copy's size tells its photo's. Equal values in `photos` mark files of the very same photo.
+    """
+    archive, guesses = np.log(sizes), np.log(copies[:targets])
+    given, wanted = np.log(copies[targets:]), archive[targets : len(copies)]
+    if len(given):
+        slope = np.polyfit(given, wanted, 1)[0] if np.ptp(given) else 1
+        guesses = wanted.mean() + slope * (guesses - given.mean())
+    _, photo = np.unique(photos, return_inverse=True)
+    return share_right(np.abs(guesses[:, None] - archive), photo[:targets, None] == photo)
+
+
+def search_by_size(sizes: Sizes, labels: Sequence[str]) -> dict[str, float] | None:
+    """How often the file nearest in size has the same label. None without two classes."""
+    logs = np.log(sizes)
+    return search_figures(labels, lambda queries, gallery: np.abs(logs[queries, None] - logs[gallery]))
+
+
+def predict_by_size(sizes: Sizes, labels: Sequence[str]) -> dict[str, float] | None:
+    """Predicts labels by a vote of the training files of about the same size. None without two classes.
+
+    "About" is the width that does best on the training files, each left out of its own vote.
+    """
+    if not (split := split_classes(labels)):
+        return None
+    training, tests = split
+    logs, which = np.unique(np.log(sizes), return_inverse=True)
+    counts = np.stack([np.bincount(which[rows], minlength=len(logs)) for rows in training], axis=1)
+
+    def votes(width: float, voters: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Each file's votes for each class, and its true class."""
+        # Heavy tails leave no size without a vote.
+        kernel = 1 / (1 + ((logs[:, None] - logs) / width) ** 2) ** 2
+        truth = np.repeat(np.eye(len(voters), dtype=bool), [len(rows) for rows in voters], axis=0)
+        return (kernel @ counts)[which[np.concatenate(voters)]], truth
+
+    def left_out(width: float) -> float:
+        cast, truth = votes(width, training)
+        return share_right(np.round(truth - cast, 12), truth)
+
+    cast, truth = votes(max(_WIDTHS, key=left_out), tests)
+    return label_figures(share_right(-cast, truth), training, tests)

@@ -1,21 +1,49 @@
-"""The attack on the shuffle, from training to score."""
+"""The attack on the shuffle.
+
+It learns from an attacker's own photos which blocks lie side by side, and where in a photo they belong. From
+those guesses it puts a target's blocks back on the grid.
+"""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
+import optax
+from jaxtyping import Array, Bool, Float, Int, UInt8
+from scipy.optimize import linear_sum_assignment
+from tqdm import tqdm, trange
 
 from evit_base.workers import Workers
-from evit_jax.audit.collection import own_features
-from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
-from evit_jax.audit.neighbours import Guess, NeighbourModel
-from evit_jax.audit.outlines import best_mirror, detail, grid_shape, likeness, outline
-from evit_jax.audit.specimens import Specimen
+from evit_jax.audit.specimens import (
+    Specimen,
+    best_mirror,
+    detail,
+    grid_shape,
+    likeness,
+    outline,
+    own_features,
+)
 from evit_jax.cipher.encryption import make_view
 from evit_jax.jpeg.rendition import render, resize
-from input_pipeline.records import BLOCKS
+from input_pipeline.records import BLOCKS, LENGTHS
+from input_pipeline.sampler import batch_positions
+
+_BATCH = 4
+_RATE, _WARM_SHARE = 0.085, 0.05
+_LEAST_ODDS = 1e-30
+_WIDTH = 192
+_CODE = 32
+_SIDE = max(grid_shape(False))
+_BLOCK = np.arange(BLOCKS)
+
+_ROUNDS = 30
+# Keeps one unlikely neighbour from ruling a block out.
+_FLOOR = 0.02
+_PLACE_WEIGHT = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +51,165 @@ logger = logging.getLogger(__name__)
 RESTORED = 0.7
 _MIN_TRAINING = 400
 _FLAT_PUZZLES = 6
+
+
+class Guess(NamedTuple):
+    """Logits that block j is to the right of block i, or below it, and of each block's row and column."""
+
+    right: Float[Array, "blocks blocks"]
+    below: Float[Array, "blocks blocks"]
+    rows: Float[Array, "blocks side"]
+    columns: Float[Array, "blocks side"]
+
+
+class _Network(nn.Module):
+    """Treats the blocks as a set, so it works alike on shuffled ones."""
+
+    @nn.compact
+    def __call__(self, lengths: UInt8[Array, "blocks 128"], portrait: Bool[Array, ""]) -> Guess:
+        x = lengths.astype(jnp.float32)
+        mean = x.mean(axis=0, keepdims=True)
+        x = nn.Dense(_WIDTH)((x - mean) / 2) + nn.Dense(_WIDTH)(mean / 4)
+        x = nn.gelu(x)
+        x = x + nn.gelu(nn.Dense(_WIDTH)(x))
+
+        def pairs() -> Array:
+            first, second = jnp.split(nn.Dense(2 * _CODE)(x) / 2, 2, axis=1)
+            closeness = first @ second.T - ((first**2).sum(1)[:, None] + (second**2).sum(1)[None]) / 2
+            return closeness - 1e4 * jnp.eye(BLOCKS)
+
+        upright, wide = jnp.split(nn.Dense(4 * _SIDE)(x), 2, axis=1)
+        return Guess(pairs(), pairs(), *jnp.split(jnp.where(portrait, upright, wide), 2, axis=1))
+
+
+def _pair_loss(logits: Array, stride: Array, valid: Array) -> Array:
+    """Each block picks its neighbour among all, in both directions."""
+    # No logit is above zero, so one exponential serves both directions.
+    odds, right = jnp.exp(logits), valid[:, None] & (_BLOCK[:, None] + stride == _BLOCK[None])
+    forth, back = (jnp.log(odds.sum(axis) + _LEAST_ODDS) for axis in (1, 0))
+    return (forth @ valid + back @ jnp.roll(valid, stride) - 2 * logits.sum(where=right)) / valid.sum()
+
+
+def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
+    guess = _Network().apply(parameters, lengths, portrait)  # type: ignore[arg-type]
+    assert isinstance(guess, Guess)
+    width = jnp.where(portrait, grid_shape(True)[1], grid_shape(False)[1])
+    places = jnp.stack(jnp.divmod(_BLOCK, width))
+    place = optax.softmax_cross_entropy(jnp.stack([guess.rows, guess.columns]), nn.one_hot(places, _SIDE))
+    return (
+        _pair_loss(guess.right, jnp.array(1), places[1] < width - 1)
+        + _pair_loss(guess.below, width, width + _BLOCK < BLOCKS)
+        + place.sum() / BLOCKS
+    )
+
+
+def _start(seed: int) -> optax.Params:
+    """Flax's usual spread, from NumPy: compiling JAX's generator takes as long as fifty steps."""
+    example = np.zeros((BLOCKS, LENGTHS), np.uint8)
+    shapes = jax.eval_shape(lambda: _Network().init(jax.random.key(0), example, False))
+    draws = np.random.default_rng(seed)
+
+    def drawn(shape: tuple[int, ...]) -> np.ndarray:
+        return draws.normal(0, shape[0] ** -0.5 if len(shape) > 1 else 0, shape).astype(np.float32)
+
+    return jax.tree.map(lambda leaf: drawn(leaf.shape), shapes)
+
+
+def _gradients(parameters: optax.Params, lengths: Array, portrait: Array) -> optax.Updates:
+    """The batch's mean. One photo at a time, its pairs stay in the processor's cache."""
+    each = jax.lax.map(lambda photo: jax.grad(_loss)(parameters, *photo), (lengths, portrait))
+    return jax.tree.map(lambda leaf: leaf.mean(axis=0), each)
+
+
+class NeighbourModel:
+    """Trains for `steps` on photos whose blocks are in their true order."""
+
+    def __init__(
+        self, lengths: UInt8[np.ndarray, "photos blocks 128"], portrait: np.ndarray, steps: int, seed: int
+    ) -> None:
+        def rate(number: Any) -> Array:
+            return _RATE * jnp.minimum((number + 1) / (_WARM_SHARE * steps + 1), 1 - number / steps)
+
+        # Muon guesses more neighbours after 300 steps than Adam does after 800.
+        optimiser = optax.contrib.muon(rate, beta=0.8, weight_decay=0.01)
+
+        @jax.jit
+        def step(parameters: optax.Params, state: optax.OptState, *batch: Array) -> tuple:
+            updates, state = optimiser.update(_gradients(parameters, *batch), state, parameters)
+            return optax.apply_updates(parameters, updates), state
+
+        parameters = _start(seed)
+        state = jax.jit(optimiser.init)(parameters)
+        for number in trange(steps, desc="learning neighbours", disable=None, leave=False):
+            rows = batch_positions(seed, number, len(lengths), _BATCH)
+            parameters, state = jax.block_until_ready(step(parameters, state, lengths[rows], portrait[rows]))
+        self._parameters, self._apply = parameters, jax.jit(_Network().apply)
+
+    def __call__(self, lengths: UInt8[np.ndarray, "blocks 128"], portrait: bool) -> Guess:
+        return self._apply(self._parameters, lengths, portrait)
+
+
+def _balanced(logits: Float[Array, "blocks blocks"]) -> Float[Array, "blocks blocks"]:
+    """Probabilities whose rows and columns all sum to about one (Sinkhorn)."""
+    weights = jnp.exp(jnp.maximum(logits - logits.max(axis=1, keepdims=True), -30))
+
+    def balance(_: int, columns: Array) -> Array:
+        return 1 / ((1 / (weights @ columns)) @ weights)
+
+    weights = weights * jax.lax.fori_loop(0, 15, balance, jnp.ones(BLOCKS))[None]
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+@jax.jit
+def right_neighbours(guess: Guess) -> Int[Array, " blocks"]:
+    """The likeliest block to the right of each."""
+    return _balanced(guess.right).argmax(axis=1)
+
+
+@jax.jit
+def _anneal(guess: Guess) -> Float[Array, "rows columns blocks"]:
+    """Graduated assignment: each cell holds a mixture of blocks, which the cells around it sharpen."""
+    rows, columns = grid_shape(False)
+    prior = (
+        jax.nn.log_softmax(guess.rows[:, :rows]).T[:, None]
+        + jax.nn.log_softmax(guess.columns[:, :columns]).T[None]
+    )
+    right, below = (BLOCKS * _balanced(logits) for logits in (guess.right, guess.below))
+    left, above = right.T, below.T
+
+    def sharpen(mixture: Array, coldness: Array) -> tuple[Array, None]:
+        def support(cells: Array, odds: Array, *padding: tuple[int, int]) -> Array:
+            return jnp.pad(cells @ odds + _FLOOR, (*padding, (0, 0)), constant_values=1)
+
+        field = _PLACE_WEIGHT * prior + jnp.log(
+            support(mixture[:, :-1], right, (0, 0), (1, 0))
+            * support(mixture[:, 1:], left, (0, 0), (0, 1))
+            * support(mixture[:-1], below, (1, 0), (0, 0))
+            * support(mixture[1:], above, (0, 1), (0, 0))
+        )
+        update = _balanced(coldness * field.reshape(BLOCKS, BLOCKS)).reshape(mixture.shape)
+        return (mixture + 3 * update) / 4, None
+
+    start = jnp.full((rows, columns, BLOCKS), 1 / BLOCKS)
+    return jax.lax.scan(sharpen, start, jnp.geomspace(0.4, 2.0, _ROUNDS))[0]
+
+
+def reassemble(guess: Guess, portrait: bool) -> Int[np.ndarray, " cells"]:
+    """The block to put in each cell, row by row."""
+    # An upright photo is solved lying on its side, so that one compiled program serves for both.
+    if portrait:
+        mixture = np.asarray(_anneal(Guess(guess.below, guess.right, guess.columns, guess.rows))).swapaxes(
+            0, 1
+        )
+    else:
+        mixture = np.asarray(_anneal(guess))
+    return linear_sum_assignment(mixture.reshape(BLOCKS, BLOCKS), maximize=True)[1]
+
+
+def share_of_right_pairs(lefts: np.ndarray, rights: np.ndarray, portrait: bool) -> float:
+    """The share of a photo's side-by-side pairs that are among those given, as true positions."""
+    rows, columns = grid_shape(portrait)
+    return float(((rights == lefts + 1) & (rights % columns > 0)).sum() / (rows * (columns - 1)))
 
 
 class Unshuffled(NamedTuple):

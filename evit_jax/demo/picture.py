@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
 
-from evit_base.atomic import replace_file
+from evit_base.atomic import PRIVATE, replace_file
 from evit_base.guard import check_output
 from evit_jax.jpeg.rendition import decode
 
@@ -98,7 +98,7 @@ def draw(path: Path, searches: Sequence[Sequence[Tile]], about: str, *, results:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(png, format="png", metadata=SIGNATURE)
-    replace_file(path, png.getvalue())
+    replace_file(path, png.getvalue(), PRIVATE)
 
 
 def _at_most_four_to_one(picture: Image.Image) -> Image.Image:

@@ -49,10 +49,10 @@ def _with_headings(table: re.Match[str]) -> str:
     return re.sub(r"<td\b", lambda _: f'<td data-heading="{next(column)}"', table[0])
 
 
-def write_page(path: str | Path, title: str, body: str, /, **values: Any) -> None:
+def write_page(path: str | Path, title: str, body: str, /, *, mode: int = 0o666, **values: Any) -> None:
     """Saves `render_page`'s result."""
     page = render_page(title, body, **values)
-    with atomic_file(Path(path)) as file:
+    with atomic_file(Path(path), mode=mode) as file:
         # A file name that is not UTF-8 reaches us with lone surrogates.
         file.write(page.encode(errors="replace"))
 

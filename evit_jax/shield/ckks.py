@@ -1,4 +1,4 @@
-"""CKKS through Microsoft SEAL: parameters, ciphertexts as bytes, and arithmetic with exact scales."""
+"""CKKS through Microsoft SEAL: arithmetic with exact scales, the three schemes, and the public key."""
 
 import functools
 import os
@@ -6,18 +6,25 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
+
+import _sealapi_cpp as seal
+
+from evit_jax.errors import EvitError
+from evit_jax.shield.files import Reader, open_envelope
 
 # This is TenSEAL's binding that `tenseal.sealapi` re-exports. Going through the package would also load
 # NumPy and a second copy of SEAL, which takes the host about as long as a search.
-import _sealapi_cpp as seal
 
-from evit_jax.shield.envelope import Reader
 
 Ciphertext: TypeAlias = Any
 
 # Every rotation is composed of these. More keys would be quicker to use and slower to send and load.
 ROTATION_STEPS = (16, 4, 1)
+
+HASH_DEPTH = 3
+POLYNOMIAL_DEGREE = 8
 
 
 class Parameters(NamedTuple):
@@ -217,3 +224,68 @@ def _nameless_file() -> Iterator[IO[bytes]]:
         open(os.memfd_create("evit"), "w+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
     ):
         yield file
+
+
+class Scheme(NamedTuple):
+    """`depth` is that of stored ciphertexts, and `answer_parts` how many make up one block's scores.
+
+    Queries are multiplied by `query_gain`, which lifts them clear of the noise that rotations add.
+    """
+
+    name: str
+    parameters: Parameters
+    depth: int
+    answer_parts: int
+    query_gain: float = 1.0
+
+    @property
+    def ring(self) -> Ring:
+        return _ring(self.parameters)
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        # Unit vectors, whose dot product is their cosine.
+        Scheme("unit", Parameters(8192, (60, 40, 60)), 0, 1, query_gain=256.0),
+        # Hashed under encryption. The host returns the dot product and both squared norms.
+        Scheme("exact", Parameters(16384, (60, *[40] * 4, 60)), HASH_DEPTH, 3),
+        # Hashed under encryption. The host divides by the norms with a polynomial.
+        Scheme("paper", Parameters(16384, (50, *[36] * 9, 60)), HASH_DEPTH, 1),
+    )
+}
+
+_ring = functools.cache(Ring)
+
+
+class PublicKey(NamedTuple):
+    """All that the host holds. It can compute on ciphertexts, and neither make nor open them.
+
+    `polynomial` has the coefficients of 1 / sqrt(1 + t), lowest first, in the `paper` scheme.
+    """
+
+    name: str
+    fingerprint: str
+    scheme: Scheme
+    circuit: Circuit
+    polynomial: tuple[float, ...]
+
+
+def read_scheme(reader: Reader) -> Scheme:
+    if (name := reader.field("scheme", str)) not in SCHEMES:
+        raise EvitError(f"{reader.name} uses the unknown scheme {name!r}: upgrade evit-jax")
+    return SCHEMES[name]
+
+
+def load_public(path: str | Path) -> PublicKey:
+    """Reads the file `public` that `generate_keys` wrote."""
+    path = Path(path)
+    if path.is_dir():
+        raise EvitError(f"{path} is a folder: name the public key itself, {path / 'public'}")
+    with open_envelope(path, "public") as reader:
+        scheme = read_scheme(reader)
+        ring = scheme.ring
+        circuit = Circuit(ring, ring.read(reader, "RelinKeys"), ring.read(reader, "GaloisKeys"))
+        reader.finish()
+    polynomial = tuple(reader.field("polynomial", list))
+    return PublicKey(str(path), reader.field("key", str), scheme, circuit, polynomial)

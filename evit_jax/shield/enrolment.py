@@ -1,36 +1,85 @@
-"""The owner's changes to a gallery. Each happens whole or not at all, and never touches a listed file."""
+"""The owner's changes to a gallery's blocks, and to its legend, which tells any machine how to search it.
 
+Each change happens whole or not at all, and never touches a listed file.
+"""
+
+import base64
+import hashlib
+import io
+import json
 import logging
-from collections.abc import Collection
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from filelock import FileLock
+from tqdm import tqdm
 
-from evit_base.atomic import PARTIAL_PREFIX, remove_unless_held
+from evit_base.atomic import PARTIAL_PREFIX, atomic_file, remove_unless_held
 from evit_base.guard import check_writable
+from evit_jax.cipher.codec import padme
 from evit_jax.errors import EvitError
-from evit_jax.shield.blocks import Rows, read_contents, write_blocks
-from evit_jax.shield.gallery import (
+from evit_jax.shield.files import (
     BLOCK_NAME,
     LEGEND_NAME,
     MANIFEST,
+    MAX_FRAME_BYTES,
+    Block,
     Gallery,
+    Geometry,
     Manifest,
+    Reader,
     Space,
+    Writer,
     open_gallery,
     read_manifest,
     write_manifest,
 )
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.legend import Legend, legend_of, roll_of, write_legend
-from evit_jax.shield.projection import Projection, principal_projection
-from evit_jax.shield.vectors import Photos, Vectors, load_vectors, name_rows
+from evit_jax.shield.transforms import Projection, principal_projection
+from evit_jax.shield.vectors import Photos, Vectors, load_vectors, name_rows, pack_block, unpack_block
 
 logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
+
+
+class Legend(NamedTuple):
+    """A gallery that needs none has the empty one.
+
+    Attributes:
+        projection: What compressed its vectors, if `enroll` did.
+        photos: Their model and files, if they are a sealed index's.
+        roll: The `roll_of` its ids.
+    """
+
+    projection: Projection | None = None
+    photos: Photos | None = None
+    roll: str = ""
+
+    def compress(self, vectors: Vectors) -> Vectors:
+        """Does to items or queries what was done to the gallery's."""
+        return self.projection.apply(vectors) if self.projection else vectors
+
+    def path(self, name: str) -> str | None:
+        """That of the photo with this id."""
+        return self.photos.files[name][0] if self.photos and name in self.photos.files else None
+
+
+class Rows(NamedTuple):
+    """Items bound for new blocks. `arrays` are `OwnerKeys.inputs`, or one array of decrypted rows."""
+
+    ids: Sequence[str]
+    digests: Sequence[str]
+    arrays: Sequence[np.ndarray]
+
+    def take(self, rows: Iterable[int]) -> "Rows":
+        rows = list(rows)
+        ids, digests = [self.ids[row] for row in rows], [self.digests[row] for row in rows]
+        return Rows(ids, digests, [array[rows] for array in self.arrays])
 
 
 class Enrolment(NamedTuple):
@@ -179,3 +228,135 @@ def _sweep(folder: Path, manifest: Manifest) -> None:
             remove_unless_held(path)
         elif is_ours and path.name not in listed:
             path.unlink()
+
+
+def roll_of(ids: Iterable[str]) -> str:
+    """Tells whether these are the same ids, in whatever order."""
+    return hashlib.sha256(json.dumps(sorted(ids)).encode()).hexdigest()
+
+
+def write_legend(folder: Path, legend: Legend, keys: OwnerKeys) -> str:
+    """Writes a new file, and returns its name."""
+    fields: dict[str, object] = {"roll": legend.roll}
+    if legend.photos:
+        fields["photos"] = legend.photos._asdict()
+    if projection := legend.projection:
+        arrays = safetensors.numpy.save({"mean": projection.mean, "weights": projection.weights})
+        fields["projection"] = {"arrays": base64.b64encode(arrays).decode(), "origin": projection.origin}
+    name, text = f"{secrets.token_hex(16)}.legend", json.dumps(fields, separators=(",", ":"))
+    sealed = keys.seal_text(f"legend {name}", text.ljust(padme(len(text))))
+    starts = range(0, len(sealed), MAX_FRAME_BYTES)
+    with atomic_file(folder / name) as file:
+        writer = Writer(file, "legend", {"key": keys.fingerprint, "name": name, "frames": len(starts)})
+        for start in starts:
+            writer.write(sealed[start : start + MAX_FRAME_BYTES])
+    return name
+
+
+def open_legend(sealed: bytes, keys: OwnerKeys, gallery: str, name: str | None = None) -> Legend:
+    """Opens a legend's file, which must be the one called `name`, if that is given."""
+    reader = Reader(io.BytesIO(sealed), "legend", f"the legend of {gallery}")
+    reader.check_key(keys.fingerprint, keys.name)
+    fields = keys.unseal(f"legend {name or reader.field('name', str)}", reader, reader.count("frames"))
+    reader.finish()
+    legend = Legend(photos=Photos(**fields["photos"]) if "photos" in fields else None, roll=fields["roll"])
+    if saved := fields.get("projection"):
+        arrays = safetensors.numpy.load(base64.b64decode(saved["arrays"]))
+        legend = legend._replace(projection=Projection(arrays["mean"], arrays["weights"], saved["origin"]))
+    return legend
+
+
+def legend_of(gallery: Gallery, keys: OwnerKeys) -> Legend:
+    name = gallery.manifest.legend
+    return open_legend(gallery.sealed_legend(), keys, gallery.name, name) if name else Legend()
+
+
+def read_contents(gallery: Gallery, keys: OwnerKeys) -> dict[Block, dict[str, str]]:
+    """Each block's ids and digests. Reads all, so that a cut block is named before more is built on it."""
+    contents = {}
+    for block in gallery.manifest.blocks:
+        reader = gallery.reader(block)
+        contents[block] = dict(zip(keys.unseal("ids", reader), keys.unseal("digests", reader), strict=True))
+        for _ in range(
+            Geometry(keys.scheme.ring.slots, gallery.manifest.space.length, block.items).diagonals
+        ):
+            reader.read()
+        if keys.unseal("checksum " + reader.checksum.hexdigest(), reader) != block.name:
+            raise reader.damaged()
+        reader.finish()
+    return contents
+
+
+def write_blocks(
+    folder: Path,
+    gallery: Gallery,
+    keys: OwnerKeys,
+    space: Space,
+    contents: dict[Block, dict[str, str]],
+    dropped: set[str],
+    new: Rows,
+) -> list[Block]:
+    """Writes the blocks that change, and returns all those that the next manifest must list."""
+    slots = keys.scheme.ring.slots
+    changing = bool(dropped or new.ids)
+    # Part-filled blocks are opened and filled up, or many small enrolments would each cost a block.
+    stale = [b for b, items in contents.items() if (changing and b.items < slots) or dropped & items.keys()]
+    blocks = [block for block in contents if block not in stale]
+    waiting = Rows([], [], [np.empty((0, space.length))])
+    with tqdm(
+        total=sum(b.items for b in stale) - len(dropped) + len(new.ids), unit="item", disable=None
+    ) as bar:
+
+        def write(rows: Rows, ciphertexts: Iterable[bytes]) -> None:
+            blocks.append(_write_block(folder, keys, rows, ciphertexts))
+            bar.update(len(rows.ids))
+
+        def write_again(rows: Rows) -> None:
+            write(rows, map(keys.encrypt_again, pack_block(rows.arrays[0], slots)))
+
+        for block in stale:
+            rows = Rows([*contents[block]], [*contents[block].values()], [_decrypt(gallery, block, keys)])
+            waiting = _join(waiting, rows.take(i for i, name in enumerate(rows.ids) if name not in dropped))
+            if len(waiting.ids) >= slots:
+                write_again(waiting.take(range(slots)))
+                waiting = waiting.take(range(slots, len(waiting.ids)))
+        room = min(-len(waiting.ids) % slots, len(new.ids))
+        if room:
+            rows = new.take(range(room))
+            waiting = _join(waiting, rows._replace(arrays=[keys.stored_numbers(rows.arrays)]))
+        if waiting.ids:
+            write_again(waiting)
+        for start in range(room, len(new.ids), slots):
+            rows = new.take(range(start, min(start + slots, len(new.ids))))
+            write(rows, map(keys.encrypt, zip(*(pack_block(a, slots) for a in rows.arrays), strict=True)))
+    return blocks
+
+
+def _join(first: Rows, second: Rows) -> Rows:
+    numbers = np.concatenate([*first.arrays, *second.arrays])
+    return Rows([*first.ids, *second.ids], [*first.digests, *second.digests], [numbers])
+
+
+def _decrypt(gallery: Gallery, block: Block, keys: OwnerKeys) -> np.ndarray:
+    ring, reader = keys.scheme.ring, gallery.reader(block)
+    geometry = Geometry(ring.slots, gallery.manifest.space.length, block.items)
+
+    def diagonals() -> Iterator[list[float]]:
+        for _ in range(geometry.diagonals):
+            yield keys.cipher.decrypt(ring.read_ciphertext(reader, keys.scheme.depth))
+
+    reader.read(), reader.read()
+    return unpack_block(diagonals(), geometry)
+
+
+def _write_block(folder: Path, keys: OwnerKeys, rows: Rows, ciphertexts: Iterable[bytes]) -> Block:
+    block = Block(f"{secrets.token_hex(16)}.block", len(rows.ids))
+    with atomic_file(folder / block.name) as file:
+        writer = Writer(file, "block", {"key": keys.fingerprint, **block._asdict()})
+        writer.write(keys.seal("ids", rows.ids))
+        writer.write(keys.seal("digests", rows.digests))
+        for ciphertext in ciphertexts:
+            writer.write(ciphertext)
+        # SEAL does not authenticate, and the owner must never decrypt and re-encrypt what a host changed.
+        writer.write(keys.seal("checksum " + writer.checksum.hexdigest(), block.name))
+    return block

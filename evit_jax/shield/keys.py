@@ -18,11 +18,18 @@ from jaxtyping import Float
 from evit_base.atomic import atomic_file
 from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
-from evit_jax.shield.ckks import Cipher, Circuit, binary_factors, new_keys, to_bytes
-from evit_jax.shield.envelope import Reader, Writer, open_envelope
-from evit_jax.shield.inverse_root import InverseRoot
-from evit_jax.shield.polyprotect import HashSettings, PolyProtect
-from evit_jax.shield.schemes import HASH_DEPTH, SCHEMES, read_scheme
+from evit_jax.shield.ckks import (
+    HASH_DEPTH,
+    SCHEMES,
+    Cipher,
+    Circuit,
+    binary_factors,
+    new_keys,
+    read_scheme,
+    to_bytes,
+)
+from evit_jax.shield.files import Reader, Writer, open_envelope
+from evit_jax.shield.polyprotect import HashSettings, InverseRoot, PolyProtect
 from evit_jax.shield.vectors import Vectors, load_vectors, name_rows, normalise
 
 logger = logging.getLogger(__name__)

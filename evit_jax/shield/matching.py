@@ -7,12 +7,25 @@ from typing import IO
 
 from evit_base.atomic import atomic_file
 from evit_jax.errors import EvitError
-from evit_jax.shield.ckks import Ciphertext, Circuit, binary_factors, to_bytes
-from evit_jax.shield.envelope import Reader, Writer, open_envelope
-from evit_jax.shield.gallery import Gallery, Space, open_gallery
-from evit_jax.shield.geometry import Geometry
-from evit_jax.shield.outputs import check_output
-from evit_jax.shield.schemes import POLYNOMIAL_DEGREE, PublicKey, load_public
+from evit_jax.shield.ckks import (
+    POLYNOMIAL_DEGREE,
+    Ciphertext,
+    Circuit,
+    PublicKey,
+    binary_factors,
+    load_public,
+    to_bytes,
+)
+from evit_jax.shield.files import (
+    Gallery,
+    Geometry,
+    Reader,
+    Space,
+    Writer,
+    check_output,
+    open_envelope,
+    open_gallery,
+)
 
 # The gallery is read once for this many queries, whose rotations stay in memory (4 MB a query, or 30 MB
 # in the paper's scheme).

@@ -6,12 +6,9 @@ from typing import IO
 from tqdm import tqdm
 
 from evit_base.atomic import atomic_file
-from evit_jax.shield.envelope import Writer
-from evit_jax.shield.gallery import Space
+from evit_jax.shield.files import Space, Writer, check_output
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.outputs import check_output
-from evit_jax.shield.packing import tile_query
-from evit_jax.shield.vectors import Vectors, load_vectors
+from evit_jax.shield.vectors import Vectors, load_vectors, tile_query
 
 
 def encrypt_queries(embeddings: str | Path | Vectors, out: str | Path, keys: str | Path | OwnerKeys) -> int:

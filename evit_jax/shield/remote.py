@@ -6,7 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from evit_jax.errors import EvitError
-from evit_jax.shield.envelope import Reader
+from evit_jax.shield.files import Reader
 from evit_jax.shield.hosts import Host, open_host
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.queries import write_queries

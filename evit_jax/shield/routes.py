@@ -17,10 +17,9 @@ _NAME = "the server's gallery"
 def mount(app: FastAPI, gallery: Path, public: Path) -> None:
     """Adds `GET /shield`, `GET /shield/legend` and `POST /shield/match`, which follow later enrolments."""
     require_extra("shield", "tenseal")
-    from evit_jax.shield.envelope import Reader
-    from evit_jax.shield.gallery import open_gallery, read_manifest
+    from evit_jax.shield.ckks import load_public
+    from evit_jax.shield.files import Reader, open_gallery, read_manifest
     from evit_jax.shield.matching import QUERIES_A_PASS, write_scores
-    from evit_jax.shield.schemes import load_public
 
     key = load_public(public)
     with open_gallery(gallery, key.fingerprint, key.name):

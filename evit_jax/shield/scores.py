@@ -8,11 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from evit_jax.errors import EvitError
-from evit_jax.shield.envelope import Reader, open_envelope
-from evit_jax.shield.geometry import MAX_DIM, Geometry
+from evit_jax.shield.enrolment import roll_of
+from evit_jax.shield.files import MAX_DIM, Geometry, Reader, open_envelope
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.legend import roll_of
-from evit_jax.shield.packing import item_parts
+from evit_jax.shield.vectors import item_parts
 
 # Later digits would show CKKS's noise, from which a host could work out the secret key.
 DECIMALS = 6

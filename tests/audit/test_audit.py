@@ -4,17 +4,24 @@ import re
 import shutil
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from evit_jax.audit import measures
-from evit_jax.audit.collection import own_features
-from evit_jax.audit.jigsaw import reassemble, right_neighbours, share_of_right_pairs
-from evit_jax.audit.neighbours import Guess
-from evit_jax.audit.outlines import best_mirror, grid_shape, likeness
 from evit_jax.audit.recognition import Described, _mismatches, describe, found_first, predict_labels
-from evit_jax.audit.specimens import examine
+from evit_jax.audit.specimens import (
+    best_mirror,
+    examine,
+    grid_shape,
+    histogram_overlap,
+    likeness,
+    npcr,
+    own_features,
+    psnr,
+    uaci,
+)
+from evit_jax.audit.unshuffling import Guess, reassemble, right_neighbours, share_of_right_pairs
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cli.main import main
@@ -113,6 +120,7 @@ def test_the_page_stands_alone_and_names_stay_text(audited):
 def test_one_photo_gets_what_needs_no_training(evit, photo_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, out, _ = evit("audit", photo_folder / "kind0" / "photo0.jpg", "--json")
+    assert Path("audit.html").stat().st_mode & 0o077 == 0
     shuffled = json.loads(out)["schemes"]["shuffled"]
     assert (status, shuffled["unshuffling"], shuffled["label_prediction"]) == (0, None, None)
     sealed = json.loads(out)["schemes"]["sealed"]
@@ -144,11 +152,11 @@ def test_mistakes_get_one_line(evit, photo_folder, tmp_path, monkeypatch):
 def test_the_measures_on_values_worked_out_by_hand():
     black, half = np.zeros((2, 2, 3), np.uint8), np.zeros((2, 2, 3), np.uint8)
     half[0] = 255
-    assert measures.psnr(black, half) == pytest.approx(10 * np.log10(2))
-    assert measures.psnr(black, black) == 100
-    assert (measures.npcr(black, half), measures.uaci(black, half)) == (50, 50)
-    assert (measures.npcr(black, black + 51), measures.uaci(black, black + 51)) == (100, 20)
-    assert measures.histogram_overlap(black, half) == 0.5
+    assert psnr(black, half) == pytest.approx(10 * np.log10(2))
+    assert psnr(black, black) == 100
+    assert (npcr(black, half), uaci(black, half)) == (50, 50)
+    assert (npcr(black, black + 51), uaci(black, black + 51)) == (100, 20)
+    assert histogram_overlap(black, half) == 0.5
     ramp = np.arange(6.0).reshape(2, 3)
     assert likeness(best_mirror(ramp[::-1], ramp), 3 * ramp + 1) == pytest.approx(1)
     assert likeness(ramp, np.ones((2, 3))) == 0

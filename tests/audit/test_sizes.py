@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from evit_jax.audit.scoring import share_right
-from evit_jax.audit.sizes import crowding, found_by_size, predict_by_size, search_by_size
+from evit_jax.audit.recognition import crowding, found_by_size, predict_by_size, search_by_size, share_right
 
 
 def different(count):

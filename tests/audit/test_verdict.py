@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import drawn
-from evit_jax.audit.audit import audit
-from evit_jax.audit.outlines import detail, is_flat
-from evit_jax.audit.verdict import verdict, verdict_text
+from evit_jax.audit.audit import audit, verdict, verdict_text
+from evit_jax.audit.specimens import detail, is_flat
 from evit_jax.jpeg.rendition import resize
 
 

@@ -5,12 +5,12 @@ import pytest
 from PIL import Image
 
 from evit_jax.cipher.sources import Source
-from evit_jax.demo import photos as demo_photos
+from evit_jax.demo import run as demo
 from evit_jax.demo.picture import Tile, check_replaceable, draw
 
 
 def gather(photos, run):
-    return demo_photos.own_collection(Source.open(photos), run / "photos", run / "queries")
+    return demo.own_collection(Source.open(photos), run / "photos", run / "queries")
 
 
 def contents(folder):
@@ -24,6 +24,9 @@ def contents(folder):
         (["a/1.jpg", "a/2.jpg"], False),
         (["a/1.jpg", "b/1.jpg", "c/1.jpg"], False),
         (["a/1.jpg", "a/2.jpg", "b/c/1.jpg", "b/c/2.jpg", "stray.jpg"], True),
+        (["Sea/1.jpg", "Sea/2.jpg", "sea/1.jpg", "sea/2.jpg"], True),
+        (["a/1.jpg", "a/2.jpg", "test/1.jpg", "test/2.jpg"], False),
+        (["test/a/1.jpg", "test/a/2.jpg", "test/b/1.jpg", "test/b/2.jpg"], False),
     ],
 )
 def test_subfolders_are_labels_if_they_can_be(tmp_path, photo_folder, names, labelled):
@@ -36,8 +39,8 @@ def test_subfolders_are_labels_if_they_can_be(tmp_path, photo_folder, names, lab
 
 
 def test_a_large_folder_is_sampled_a_few_of_a_kind_at_a_time(tmp_path, photo_folder, monkeypatch):
-    monkeypatch.setattr(demo_photos, "MOST_PHOTOS", 9)
-    monkeypatch.setattr(demo_photos, "PHOTOS_IN_A_ROW", 3)
+    monkeypatch.setattr(demo, "MOST_PHOTOS", 9)
+    monkeypatch.setattr(demo, "PHOTOS_IN_A_ROW", 3)
     kinds = [name.split("/")[0] for name in gather(photo_folder, tmp_path).names]
     assert [kinds.count(kind) for kind in set(kinds)] == [3, 3, 3]
 
@@ -105,7 +108,7 @@ def test_each_query_finds_pieces_of_its_own_photo_with_scores_that_differ(evit, 
     result = evit("demo", "--out", tmp_path)
     assert result.status == 0
     assert "compact-arcface" in result.err
-    for number, label in enumerate(list(demo_photos.SAMPLES)[:3], 1):
+    for number, label in enumerate(list(demo.SAMPLES)[:3], 1):
         assert len(list((tmp_path / "run-1" / "results" / str(number) / label).iterdir())) >= 4
     for _, *tiles in drawn.call_args.args[1]:
         *best, halfway = (float(tile.cipher_caption.split()[-1]) for tile in tiles)
@@ -118,4 +121,5 @@ def test_heavy_photos_are_not_sealed_and_come_back_small(evit, tmp_path, photo_f
     result = evit("demo", "--out", tmp_path, "--photos", photo_folder / "kind0" / "photo0.jpg", "--steps", 1)
     assert result.status == 0
     assert "search-only" in result.err
+    assert [(tmp_path / name).stat().st_mode & 0o077 for name in ("run-1", "demo.png")] == [0, 0]
     assert [Image.open(path).size for path in tmp_path.glob("run-1/results/1/*/*")] == [(192, 128)] * 5

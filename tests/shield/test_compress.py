@@ -6,11 +6,18 @@ import safetensors.numpy
 
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
-from evit_jax.shield.labels import identity_groups, read_annotations
-from evit_jax.shield.matryoshka import TEMPERATURE, fit_projection, matryoshka_loss, prefixes
-from evit_jax.shield.projection import Projection
-from evit_jax.shield.study.recognition import rank_1
+from evit_jax.shield.matryoshka import (
+    TEMPERATURE,
+    fit_projection,
+    identity_groups,
+    matryoshka_loss,
+    prefixes,
+    read_annotations,
+)
+from evit_jax.shield.study.measures import rank_1
+from evit_jax.shield.transforms import Projection
 from evit_jax.shield.vectors import as_vectors, load_vectors
+from input_pipeline.labels import Meanings
 
 
 def test_the_loss_against_a_loop(draw, cosines):
@@ -137,17 +144,25 @@ def test_labels_that_do_not_fit(text, cause, save, draw, tmp_path):
         read_annotations(tmp_path / "l.csv", load_vectors(save("g", draw(3, 4))))
 
 
-def test_a_column_of_other_names_is_named_in_a_piped_file(draw, piped, caplog):
-    path = piped(f"image_path,label\nd,{'x' * 5000}\ne,y\nf,y\n")
-    identities = read_annotations(path, as_vectors(draw(3, 4), ["a", "b", "c"])).identities
+def test_row_order_is_no_fallback_for_a_column_of_other_names(draw, piped):
+    vectors = as_vectors(draw(3, 4), ["a", "b", "c"])
+    with pytest.raises(EvitError, match="image_path"):
+        read_annotations(piped("image_path,label\nd,x\ne,y\nf,y\n"), vectors)
+    identities = read_annotations(piped(f"camera_id,age,label\n1,7,{'x' * 5000}\n1,8,y\n2,9,y\n"), vectors)[0]
     assert (identities.tolist(), identities.nbytes < 1000) == (["x" * 5000, "y", "y"], True)
-    assert "the column 'image_path'" in caplog.text
 
 
-def test_identities_that_look_alike_are_pointed_out(draw, tmp_path, caplog):
-    (tmp_path / "l.csv").write_text("identity\nBob\nbob\nAnn\n")
-    read_annotations(tmp_path / "l.csv", as_vectors(draw(3, 4), ["a", "b", "c"]))
-    assert "'Bob' and 'bob' look alike" in caplog.text
+def test_identities_and_attributes_mean_what_labels_do(draw, tmp_path):
+    (tmp_path / "l.csv").write_text("identity,smiling,sex\nBob,-1,f\nbob,1,NA\n-1,1,m\nNULL,-1,#N/A\n")
+    vectors = as_vectors(draw(4, 4))
+    with pytest.raises(EvitError, match="--lookalikes"):
+        read_annotations(tmp_path / "l.csv", vectors)
+    identities, others = read_annotations(tmp_path / "l.csv", vectors, meanings=Meanings(lookalikes="merge"))
+    assert identities.tolist() == ["Bob", "Bob", "", ""]
+    assert (others["smiling"].tolist(), others["sex"].tolist()) == (
+        ["-1", "1", "1", "-1"],
+        ["f", "", "m", ""],
+    )
 
 
 def test_the_recommended_setting_on_the_faces(shared_data, cosines):

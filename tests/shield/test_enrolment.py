@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from evit_jax.shield import gallery as gallery_module
+from evit_jax.shield import files as gallery_module
 from evit_jax.shield.enrolment import enroll, remove
 from evit_jax.shield.keys import OwnerKeys
 

@@ -9,15 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.shield.enrolment import enroll
+from evit_jax.shield.enrolment import enroll, open_legend, roll_of
 from evit_jax.shield.keys import OwnerKeys
-from evit_jax.shield.legend import open_legend, roll_of
 from evit_jax.shield.matching import match
-from evit_jax.shield.packing import pack_block
 from evit_jax.shield.polyprotect import PolyProtect
-from evit_jax.shield.projection import load_projection
 from evit_jax.shield.scores import reveal
-from evit_jax.shield.vectors import as_vectors
+from evit_jax.shield.transforms import load_projection
+from evit_jax.shield.vectors import as_vectors, pack_block
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "shield"
 VECTORS = as_vectors(np.sin(np.arange(36.0).reshape(3, 12) ** 2), ["a", "b", "ç"])

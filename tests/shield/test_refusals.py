@@ -1,4 +1,3 @@
-import argparse
 import io
 import os
 import shutil
@@ -6,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from evit_jax.cli.shield_arguments import add_steps
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import write_embeddings
-from evit_jax.shield.envelope import Reader, Writer
+from evit_jax.shield.files import Reader, Writer
 
 
 @pytest.fixture
@@ -200,9 +198,7 @@ def test_every_step_names_a_read_only_folder_first(keys, refused, tmp_path, monk
 @pytest.mark.parametrize(
     "step", ["enroll a b", "remove a b", "query a b", "reveal a", "search a b", "hash a b"]
 )
-def test_key_is_not_short_for_keys(step, capsys):
-    parser = argparse.ArgumentParser()
-    add_steps(parser)
+def test_key_is_not_short_for_keys(step, evit, capsys):
     with pytest.raises(SystemExit):
-        parser.parse_args([*step.split(), "--key", "owner.key"])
-    assert "--keys" in capsys.readouterr().err.splitlines()[-1]
+        evit("shield", *step.split(), "--key", "owner.key")
+    assert "--key" in capsys.readouterr().err.splitlines()[-1]

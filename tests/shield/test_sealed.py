@@ -18,7 +18,7 @@ from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app
-from evit_jax.shield.gallery import read_manifest, write_manifest
+from evit_jax.shield.files import read_manifest, write_manifest
 from evit_jax.shield.hosts import open_host
 from evit_jax.shield.keys import OwnerKeys, generate_keys
 from evit_jax.shield.photos import PhotoGallery

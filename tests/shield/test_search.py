@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from evit_jax.evaluation.files import write_embeddings
-from evit_jax.shield.geometry import Geometry
-from evit_jax.shield.packing import pack_block, unpack_block
+from evit_jax.shield.files import Geometry
+from evit_jax.shield.vectors import pack_block, unpack_block
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,21 @@ import pytest
 from sklearn.metrics import roc_curve
 
 from evit_jax.shield import rivals
-from evit_jax.shield.labels import Annotations
+from evit_jax.shield.matryoshka import Annotations
 from evit_jax.shield.polyprotect import HashSettings
-from evit_jax.shield.study.inversion import invert_hash, unshuffle_units
-from evit_jax.shield.study.leakage import attribute_leakage, privacy_gain, suppression_rate
-from evit_jax.shield.study.population import draw_population
-from evit_jax.shield.study.recognition import error_rates, linkability, rank_1
+from evit_jax.shield.study.measures import (
+    Settings,
+    attribute_leakage,
+    draw_population,
+    error_rates,
+    invert_hash,
+    linkability,
+    privacy_gain,
+    rank_1,
+    suppression_rate,
+    unshuffle_units,
+)
 from evit_jax.shield.study.report import check_report
-from evit_jax.shield.study.settings import Settings
 from evit_jax.shield.vectors import as_vectors
 
 
@@ -107,7 +114,7 @@ def test_large_sets_are_thinned(draw):
 @pytest.mark.parametrize(("window", "schemes"), [(8, 1), pytest.param(2, 5, marks=pytest.mark.slow)])
 def test_the_whole_report(window, schemes, evit, people, monkeypatch, tmp_path):
     for name, value in {
-        "inversion.NEWTON_STEPS": 1,
+        "measures.NEWTON_STEPS": 1,
         "comparison.WINDOWS": (3,),
         "comparison.COEFFICIENT_RANGES": (50,),
     }.items():

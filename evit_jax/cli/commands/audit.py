@@ -29,9 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from evit_jax.audit.audit import audit
+    from evit_jax.audit.audit import audit, verdict_text
     from evit_jax.audit.page import check_page_path, write_audit_page
-    from evit_jax.audit.verdict import verdict_text
 
     check_page_path(args.out)
     names = ("labels", "limit", "quality", "steps", "puzzles", "seed", "exclude")

@@ -1,27 +1,54 @@
-"""Runs every protection and sweep, and gathers the figures."""
+"""Applies each protection to a population, runs the sweeps, and gathers the figures."""
 
 import dataclasses
+import random
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+from jaxtyping import Float
 from tqdm import tqdm
 
-from evit_jax.shield.labels import identity_groups, read_annotations
-from evit_jax.shield.matryoshka import fit_projection, prefixes
-from evit_jax.shield.polyprotect import HashSettings
-from evit_jax.shield.projection import Projection
-from evit_jax.shield.schemes import HASH_DEPTH
-from evit_jax.shield.study.encrypted import encrypted_trial
-from evit_jax.shield.study.hashed import draw_keys, personal_key_trials, shared_key_trial
-from evit_jax.shield.study.leakage import privacy_gain, suppression_rate
-from evit_jax.shield.study.population import Population, draw_population
-from evit_jax.shield.study.settings import Settings
-from evit_jax.shield.study.trials import Result, Rows, Trials
-from evit_jax.shield.transforms import DEFAULT_DIM
-from evit_jax.shield.vectors import Vectors, load_vectors
+from evit_jax.errors import EvitError
+from evit_jax.shield import rivals
+from evit_jax.shield.ckks import HASH_DEPTH, load_public
+from evit_jax.shield.enrolment import enroll
+from evit_jax.shield.keys import OwnerKeys, generate_keys
+from evit_jax.shield.matching import match
+from evit_jax.shield.matryoshka import fit_projection, identity_groups, prefixes, read_annotations
+from evit_jax.shield.polyprotect import HashSettings, PolyProtect
+from evit_jax.shield.queries import encrypt_queries
+from evit_jax.shield.scores import reveal
+from evit_jax.shield.study.measures import (
+    Population,
+    Scores,
+    Settings,
+    attribute_leakage,
+    draw_population,
+    error_rates,
+    invert_hash,
+    linkability,
+    privacy_gain,
+    rank_1,
+    reconstruction,
+    suppression_rate,
+    target_rows,
+    unshuffle_units,
+)
+from evit_jax.shield.transforms import DEFAULT_DIM, Projection
+from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors, normalise, tile_query
 from input_pipeline.labels import UNSAID, Meanings
+
+Rows = Float[np.ndarray, "n dim"]
+Result = dict[str, Any]
+_T = TypeVar("_T")
+
+CIPHERTEXTS_A_HALF = 600
+BYTES_READ = 2048
 
 FORMAT_VERSION = 1
 RECOMMENDED = "Compressed + CKKS"
@@ -29,6 +56,68 @@ WIDEST_SWEPT = 256
 WINDOWS = (3, 4, 5, 6, 7)
 COEFFICIENT_RANGES = (10, 50, 250)
 EPSILONS = (0.1, 1, 10, 100, 1000, 10_000)
+
+
+class Trials:
+    """With `brief`, leaves out what sweeps do not plot. `times` gathers each stage's milliseconds an item."""
+
+    def __init__(self, population: Population, seed: int, brief: bool = False) -> None:
+        self.population, self.seed, self.brief = population, seed, brief
+        self.fit, self.test = population.fit, population.test
+        self.identities, self.targets = population.identities[self.test], target_rows(population)
+        self.times: dict[str, float] = {}
+
+    def timed(self, stage: str, items: int, action: Callable[[], _T]) -> _T:
+        start = time.perf_counter()
+        result = action()
+        self.times[stage] = (time.perf_counter() - start) / items * 1e3
+        return result
+
+    def recognition(self, scores: Scores) -> Result:
+        return {
+            "rank_1": rank_1(scores, self.identities),
+            **({} if self.brief else error_rates(scores, self.identities)),
+        }
+
+    def plain(self, vectors: Rows) -> Result:
+        scores = cosines(vectors[self.test], vectors[self.test])
+        return self._measure(scores, vectors, lambda: scores)
+
+    def laplace(self, epsilon: float, sensitivity: str) -> Result:
+        """Both probe and reference are noisy."""
+        unit, generator = self.population.vectors.unit, np.random.default_rng(self.seed)
+        noisy = self.timed(
+            "Laplace noise", len(unit), lambda: rivals.laplace_noise(unit, epsilon, sensitivity, generator)
+        )
+        centred = (noisy - unit[self.fit].mean(axis=0))[self.test].astype(np.float32)
+        scores = cosines(centred, centred)
+        return self._measure(scores, noisy, lambda: scores)
+
+    def negative(self) -> Result:
+        vectors, generator = self.population.centred, np.random.default_rng(self.seed)
+        system = rivals.NegativeRecognition.fit(vectors[self.fit], generator)
+        stored = self.timed("Negative templates", len(vectors), lambda: system.negative(vectors, generator))
+        scores = rivals.disagreement(system.positive(vectors[self.test]), stored[self.test])
+        return self._measure(
+            scores,
+            stored.astype(np.float32),
+            lambda: rivals.disagreement(system.negative(vectors[self.test], generator), stored[self.test]),
+        )
+
+    def units(self) -> Result:
+        """The attacker first guesses the order of the blocks. Matching needs no key, so it also links."""
+        vectors, generator = self.population.centred, np.random.default_rng(self.seed)
+        stored = self.timed("Shuffling units", len(vectors), lambda: rivals.shuffle_units(vectors, generator))
+        scores = rivals.match_units(stored[self.test])
+        return self._measure(scores, unshuffle_units(stored, vectors[self.fit]), lambda: scores)
+
+    def _measure(self, scores: Scores, stored: Rows, linking: Callable[[], Scores]) -> Result:
+        return {
+            **self.recognition(scores),
+            "attributes": attribute_leakage(stored, self.population),
+            "inversion": reconstruction(stored[self.fit], stored[self.targets], self.population),
+            "linkability": None if self.brief else linkability(linking(), self.identities),
+        }
 
 
 def evaluate(
@@ -144,3 +233,141 @@ def _sweeps(
     for epsilon in EPSILONS:
         yield "epsilon", "sensitivity 2", epsilon, partial(trials.laplace, epsilon, "paper")
         yield "epsilon", "L1 sensitivity", epsilon, partial(trials.laplace, epsilon, "l1")
+
+
+def cosines(probes: Rows, references: Rows) -> Scores:
+    return normalise(probes) @ normalise(references).T
+
+
+def draw_keys(settings: HashSettings, count: int, seed: int) -> list[PolyProtect]:
+    """Random keys whose linear term takes each place in turn.
+
+    That term outweighs the others, so its place decides which coordinates survive, and one key would mislead.
+    """
+    source = random.Random(seed)
+    keys = [settings.draw(source) for _ in range(count)]
+    first = keys[0].exponents.index(1)
+    turns = (first + number - key.exponents.index(1) for number, key in enumerate(keys))
+    return [
+        dataclasses.replace(key, exponents=tuple(np.roll(key.exponents, turn).tolist()))
+        for key, turn in zip(keys, turns, strict=True)
+    ]
+
+
+def shared_key_trial(trials: Trials, vectors: Rows, settings: HashSettings) -> Result:
+    """One key for all. Rank-1, leakage and inversion are means over m keys; error rates are of the first."""
+    keys, known = draw_keys(settings, settings.window, trials.seed), vectors[trials.fit]
+    stage = f"PolyProtect, {vectors.shape[1]} dimensions, overlap {settings.overlap}"
+    first = trials.timed(stage, len(vectors), lambda: keys[0](vectors))[trials.test]
+    found: list[Result] = [
+        {
+            "rank_1": rank_1(cosines(stored[trials.test], stored[trials.test]), trials.identities),
+            "attributes": attribute_leakage(stored, trials.population),
+            "inversion": reconstruction(
+                known, invert_hash(key, stored[trials.targets], known), trials.population
+            ),
+        }
+        for key, stored in ((key, key(vectors)) for key in keys)
+    ]
+    result = _mean(found) | {"rank_1_worst_key": min(one["rank_1"] for one in found)}
+    if trials.brief:
+        return result
+    linked = linkability(_across_keys(vectors[trials.test], settings, trials.seed), trials.identities)
+    return trials.recognition(cosines(first, first)) | result | {"linkability": linked}
+
+
+def personal_key_trials(trials: Trials, vectors: Rows, settings: HashSettings) -> dict[str, Result]:
+    """A key for each identity, by whose key hashes the query."""
+    tested = vectors[trials.test]
+    members = [trials.identities == identity for identity in np.unique(trials.identities)]
+    users = list(zip(draw_keys(settings, len(members), trials.seed), members, strict=True))
+    # An identity's rows lie together, in order, so joining the users' parts gives the rows' own order.
+    stored = np.concatenate([key(tested[rows]) for key, rows in users])
+    each = np.concatenate([cosines(key(tested), stored[rows]) for key, rows in users], axis=1)
+    return {
+        "each enrolled user's key": trials.recognition(each),
+        "the true identity's key": trials.recognition(cosines(stored, stored)),
+    }
+
+
+def _across_keys(tested: Rows, settings: HashSettings, seed: int) -> Scores:
+    """Every template has a key of its own. The attacker tries each place and sign of the linear terms."""
+    source = random.Random(seed)
+    hashes = np.concatenate([settings.draw(source)(row[None]) for row in tested])
+    best, length = np.zeros((len(tested),) * 2, np.float32), hashes.shape[1]
+    for shift in range(min((settings.window - 1) // (settings.window - settings.overlap) + 1, length)):
+        scores = np.abs(cosines(hashes[:, shift:], hashes[:, : length - shift]))
+        np.maximum(best, np.maximum(scores, scores.T), out=best)
+    return best
+
+
+def _mean(values: list[Any]) -> Any:
+    if isinstance(values[0], dict):
+        return {name: _mean([value[name] for value in values]) for name in values[0]}
+    return values[0] if len(set(values)) == 1 else float(np.mean(values))
+
+
+def encrypted_trial(
+    trials: Trials, vectors: Rows, queries: int, variant: str | None = None, key: PolyProtect | None = None
+) -> Result:
+    """Rank-1 and error rates from the scheme's formula, in the clear, for every probe.
+
+    The tested rows are then really enrolled, and `queries` of them really searched: `largest_error` is how
+    far any of those scores lay from the formula's.
+    """
+    stage = f"CKKS + PolyProtect ({variant}, overlap {key.overlap})" if key else "CKKS"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, tested = Path(scratch), vectors[trials.test].astype(float)
+        sample = as_vectors(vectors[trials.fit]) if variant == "paper" else None
+        trials.timed(f"{stage}: keygen", 1, lambda: generate_keys(folder, variant, key, sample))
+        keys = OwnerKeys(folder)
+        hashes, result = key(tested) if key else tested, {}
+        scores, usable = cosines(hashes, hashes), np.ones(len(tested), bool)
+        if root := keys.inverse_root:
+            # The commands refuse such rows, so here they match nothing.
+            usable = root.covers(hashes)
+            pairs, exact = np.outer(usable, usable), scores
+            scores = np.where(pairs, root.cosine(hashes, hashes), -2)
+            errors = np.abs(scores - exact)[pairs]
+            result = {"refused": int((~usable).sum()), "polynomial_error": float(errors.max(initial=0))}
+        if not usable.any():
+            raise EvitError("no tested hash is in the polynomial's range: give more identities")
+        found = _search(trials, stage, folder, tested[usable], queries)
+        result["largest_error"] = float(np.abs(found - scores[np.ix_(usable, usable)][: len(found)]).max())
+        result |= trials.recognition(scores) | {"encrypted_queries": len(found)}
+        if key is None:
+            result |= _attack_bytes(trials.population, vectors, keys)
+    return result
+
+
+def _search(trials: Trials, stage: str, folder: Path, rows: Rows, queries: int) -> np.ndarray:
+    keys, public = OwnerKeys(folder), load_public(folder / "public")
+    gallery, asked, scores = folder / "gallery", folder / "queries", folder / "scores"
+    items, probes = as_vectors(rows), as_vectors(rows[:queries])
+    count = len(probes.ids)
+    trials.timed(f"{stage}: enroll an item", len(rows), lambda: enroll(items, gallery, keys))
+    trials.timed(f"{stage}: encrypt a query", count, lambda: encrypt_queries(probes, asked, keys))
+    trials.timed(f"{stage}: match a query with all", count, lambda: match(gallery, asked, scores, public))
+    answers = trials.timed(f"{stage}: reveal a query", count, lambda: reveal(scores, keys, len(rows)))
+    return np.array([[*map(dict(answer.matches).get, items.ids)] for answer in answers])
+
+
+def _attack_bytes(population: Population, vectors: Rows, keys: OwnerKeys) -> Result:
+    """The paper's classifier on ciphertext bytes. It can expose a blunder, and proves nothing else."""
+    everyone = np.arange(len(vectors))
+    fit, test = (everyone[half][:CIPHERTEXTS_A_HALF] for half in (population.fit, population.test))
+    rows, features = np.concatenate([fit, test]), []
+    for row in rows:
+        data = np.frombuffer(keys.encrypt([tile_query(vectors[row], keys.scheme.ring.slots)]), np.uint8)
+        features.append(np.concatenate([data[:BYTES_READ], np.bincount(data, minlength=256), [len(data)]]))
+    attributes = {name: values[rows] for name, values in population.attributes.items()}
+    sample = population._replace(
+        identities=population.identities[rows], attributes=attributes, fitting=len(fit)
+    )
+    seen = np.array(features, np.float32)
+    centred = (seen - seen[sample.fit].mean(axis=0))[sample.test, :BYTES_READ]
+    identities = sample.identities[sample.test]
+    return {
+        "attributes": attribute_leakage(seen, sample),
+        "linkability": linkability(cosines(centred, centred), identities) if np.ptp(identities) else None,
+    }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evit_jax.cipher.keys import Key
+from evit_jax.client.sealed.format import quantised
 from evit_jax.client.sealed.index import encoder_of, query_picture
 from evit_jax.client.sealed.places import Place, is_url, open_place
 from evit_jax.errors import EvitError
@@ -58,7 +59,9 @@ class PhotoGallery:
     ) -> list[Hit]:
         """The `k` photos most like a plain one, or like that in a cipher file that `key` opens."""
         picture = query_picture(photo, key, name)
-        return self._nearest(self._encoder.embed_pixels(self._encoder.prepare(picture)[None]), k)
+        vector = self._encoder.embed_pixels(self._encoder.prepare(picture)[None])
+        # Rounded as the index's vectors were, so that an exact copy scores 1.
+        return self._nearest(quantised(vector).astype(np.float32), k)
 
     def _nearest(self, vector: np.ndarray, k: int) -> list[Hit]:
         # The host sees the length of a query's id, which must not tell words from a photo.

@@ -63,7 +63,7 @@ def test_a_bad_photo_is_named_and_the_rest_are_audited(audited):
 def test_progress_is_shown_and_the_verdict_ends_it_heads_the_page_and_is_in_the_json(audited):
     _, figures, err, page = audited
     summary = figures["verdict"]["summary"]
-    assert "does not keep these photos secret" in summary
+    assert "do not keep these photos secret" in summary
     assert re.findall(r"(?m)^(\d)/3 ", err) == ["1", "2", "3"]
     assert " ".join(err.split()).endswith(summary)
     assert page.index(summary) < page.index("<table")

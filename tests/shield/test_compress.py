@@ -134,7 +134,7 @@ def test_labels_match_by_id_or_in_row_order(ids, text, expected, draw, tmp_path)
         ("identity\nx\ny\n", "has 2 rows and"),
         ("file,identity\n", "no rows"),
         ("person\nx\ny\nz\n", "--identity-column"),
-        ("file,label\nd,x\ne,y\nf,z\n", "names no id"),
+        ("file,label\nd,x\ne,y\nf,z\n", "does not name the ids"),
         ("file,label\nitem0,x\nitem0,y\n", "two different rows"),
     ],
 )

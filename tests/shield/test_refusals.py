@@ -198,7 +198,6 @@ def test_every_step_names_a_read_only_folder_first(keys, refused, tmp_path, monk
 @pytest.mark.parametrize(
     "step", ["enroll a b", "remove a b", "query a b", "reveal a", "search a b", "hash a b"]
 )
-def test_key_is_not_short_for_keys(step, evit, capsys):
-    with pytest.raises(SystemExit):
-        evit("shield", *step.split(), "--key", "owner.key")
-    assert "--key" in capsys.readouterr().err.splitlines()[-1]
+def test_key_is_not_short_for_keys(step, evit):
+    status, _, err = evit("shield", *step.split(), "--key", "owner.key")
+    assert (status, "--keys" in err) == (2, True)

@@ -198,7 +198,7 @@ def _search_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _search(args: argparse.Namespace) -> int:
     from evit_jax.evaluation.files import SUFFIXES
-    from evit_jax.search.tokens import client_token
+    from evit_jax.search.protocol import client_token
     from evit_jax.shield.hosts import open_host
     from evit_jax.shield.keys import load_keys
     from evit_jax.shield.remote import ask
@@ -226,7 +226,7 @@ def _search_photos(args: argparse.Namespace, host: "Host", keys: "OwnerKeys") ->
     from evit_jax.cipher.keys import load_key
     from evit_jax.client.results import open_results
     from evit_jax.client.search import read_query
-    from evit_jax.search.tokens import client_token
+    from evit_jax.search.protocol import client_token
     from evit_jax.shield.photos import PhotoGallery
     from evit_jax.shield.scores import Answer, Match
 

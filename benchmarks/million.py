@@ -2,6 +2,7 @@
 
     python -m benchmarks.million fill SCRATCH && python -m benchmarks.million build SCRATCH
     python -m benchmarks.million query SCRATCH
+    python -m benchmarks.million copies SCRATCH    # an exact copy among 60,000 near-copies
 
 Each stage is a process of its own, so that its peak memory is its own. SCRATCH takes 1.8 GB.
 
@@ -47,11 +48,30 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def fill(scratch: Path, count: int) -> None:
-    """Adds the vectors, and finds each query's true neighbours on the way."""
+def _model() -> Model:
     config = HistogramConfig(width=DIM)
     example = np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32)
-    model = Model(config, dict(config.build().init(jax.random.key(0), *example)), TAGS)
+    return Model(config, dict(config.build().init(jax.random.key(0), *example)), TAGS)
+
+
+def copies(scratch: Path, count: int = 60_000, queries: int = 200) -> None:
+    """Each vector is one photo's plus noise of length `spread`, beside a sixth as many other photos."""
+    model = _model()
+    for spread in (1e-1, 1e-2, 1e-4):
+        near = draw(1, 0) + spread * draw(count, 1)
+        vectors = np.vstack([near / np.linalg.norm(near, axis=1, keepdims=True), draw(count // 6, 2)])
+        with Index.open(scratch / f"copies-{spread}", model, create=True) as index:
+            index.add([Entry(str(row)) for row in range(len(vectors))], vectors, model.fingerprint, TAGS)
+            index.tidy()
+            rows, start = range(0, count, count // queries), time.process_time()
+            first = sum(index.nearest(vectors[row], K)[0].id == str(row) for row in rows)
+            each = (time.process_time() - start) / queries
+        print(f"spread {spread}: first {first} times of {queries}; {each * 1e3:.0f} ms of CPU", flush=True)
+
+
+def fill(scratch: Path, count: int) -> None:
+    """Adds the vectors, and finds each query's true neighbours on the way."""
+    model = _model()
     queries, truth = draw(QUERIES, 0), faiss.ResultHeap(QUERIES, K, keep_max=True)
     with Index.open(scratch / "index", model, create=True) as index:
         for start in range(0, count, CHUNK):
@@ -75,7 +95,7 @@ def build(scratch: Path) -> None:
 
 def full_precision(ours: faiss.IndexIVF) -> faiss.IndexIVF:
     """FAISS's usual IVFFlat, over the same lists."""
-    flat = faiss.IndexIVFFlat(ours.quantizer, DIM, ours.nlist, faiss.METRIC_INNER_PRODUCT)
+    flat = faiss.IndexIVFFlat(ours.quantizer, DIM, ours.nlist)
     flat.nprobe, homes = ours.nprobe, np.empty(ours.ntotal, np.int64)
     for number in range(ours.nlist):
         homes[get_invlist(ours.invlists, number)[0] - 1] = number
@@ -120,14 +140,14 @@ def query(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("stage", choices=["fill", "build", "query"])
+    parser.add_argument("stage", choices=["fill", "build", "query", "copies"])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--count", type=int, default=1_000_000)
     args = parser.parse_args()
     if args.stage == "fill":
         fill(args.scratch, args.count)
     else:
-        {"build": build, "query": query}[args.stage](args.scratch)
+        {"build": build, "query": query, "copies": copies}[args.stage](args.scratch)
 
 
 if __name__ == "__main__":

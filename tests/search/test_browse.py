@@ -178,6 +178,14 @@ def test_a_sealed_index_is_listed_searched_and_filtered(remote, page_at, vault, 
 
     assert paths(client, client.get("newest")) == [*sorted(vault.names[:4]), "old/Café.jpg", name]
     assert paths(client, client.get("newest?since=2020&until=2020-12")) == ["old/Café.jpg"]
+    for part, found in (
+        ("AFÉ", ["old/Café.jpg"]),
+        ("[x]", ["2021/[x]/c.jpg"]),
+        ("ken.*", [name]),
+        ("/ld", []),
+        ("/old/t*", [name]),
+    ):
+        assert paths(client, client.get("newest", params={"path": part})) == found
     assert "not a date" in cause(client.get("newest?since=June"))
     assert sorted(paths(client, client.get("search/words?words=a dog&path=old"))) == ["old/Café.jpg", name]
     assert client.get("search/words?words=a dog").json() != client.get("search/words?words=a cat").json()

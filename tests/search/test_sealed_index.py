@@ -17,6 +17,7 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, generate_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.sealed import update
+from evit_jax.client.sealed.format import Manifest, Row, quantised
 from evit_jax.client.sealed.index import Filter, open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.errors import EvitError
@@ -50,6 +51,38 @@ def test_results_are_the_models_own_and_the_originals_come_back(evit, vault, tin
     assert paths(evit(*vault.search, query, "-k", 2, "--save", tmp_path / "found"))[0] == "2021/b.jpg"
     assert (tmp_path / "found/2021/b.jpg").read_bytes() == query.read_bytes()
     assert paths(evit(*vault.search, vault.file("2021/b.jpg"), "-k", 1)) == ["2021/b.jpg"]
+
+
+def test_only_their_owner_can_read_what_a_search_writes(evit, vault, archive, built, tmp_path):
+    keyless = "search", built, "--key", archive.key_file
+    out, mask = tmp_path / "out", os.umask(0)
+    try:
+        for number, command in enumerate((vault.search, keyless)):
+            outputs = "--save", out / f"{number}/found", "--html", out / f"pages/{number}.html"
+            for _ in range(2):
+                assert evit(*command, vault.photos / "2021/b.jpg", "-k", 2, *outputs).status == 0
+    finally:
+        os.umask(mask)
+    assert len(files(out)) == 6
+    assert {path.stat().st_mode & 0o077 for path in out.rglob("*")} == {0}
+
+
+@pytest.mark.parametrize("spread", [1e-1, 1e-2, 1e-5])
+def test_an_exact_copy_comes_first_among_near_copies(tmp_path, spread):
+    """At the least spread they round to one vector, and only their sketches differ."""
+    key, draw = OwnerKey.generate(), np.random.default_rng(0)
+    vectors = draw.normal(size=64) + spread * draw.normal(size=(1500, 64))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    sketches = (draw.integers(0, 250, (16, 16)) + draw.integers(0, 2, (1500, 16, 16))).astype(np.uint8)
+    writer = update.Writer(tmp_path, key, Manifest.new(key, "none", "", 64, False))
+    pack = writer.pack({})
+    for row, vector in enumerate(quantised(vectors)):
+        writer.add([Row(str(row), "", "", "", pack, vector, sketches[row])])
+    writer.commit()
+    with open_sealed(tmp_path, key) as index:
+        for row in range(0, 1500, 107):
+            assert index.nearest(vectors[row], 1, sketches=sketches[[row]]) == [(str(row), 1)]
+            assert index.like(str(row), 1) == [(str(row), 1)]
 
 
 def test_words_stay_text_on_the_page(evit, vault, tmp_path):

@@ -3,11 +3,15 @@
 import json
 import shutil
 
+import httpx
 import pytest
 from fastapi.responses import JSONResponse, Response
 
-from evit_jax.client.search import search
+from evit_jax.cipher.codec import encrypt_bytes
+from evit_jax.cipher.keys import SharedKeys, save_key
+from evit_jax.client.search import open_index, search
 from evit_jax.errors import EvitError
+from evit_jax.jpeg.header import read_header
 from evit_jax.search.parts import PartStore, digest_of
 from evit_jax.search.server import create_app
 
@@ -173,6 +177,89 @@ def test_a_server_with_nothing_keyless_gets_no_query(evit, vault, server, find, 
     new_machine()
     assert "holds only sealed files" in find(query).err
     assert "POST /search" not in server[1]
+
+
+@pytest.fixture
+def ask(evit, server, vault):
+    """Searches by photo, and says whether a keyless query went out. A refusal must name its cure."""
+
+    def run(*options, url=server[0]):
+        server[1].clear()
+        outcome = evit("search", url, vault.photos / "2021/b.jpg", *options)
+        sent = "POST /search" in server[1]
+        assert sent or (outcome.status, "--keyless" in outcome.err) == (1, True), outcome.err
+        return sent
+
+    return run
+
+
+def test_a_server_with_sealed_files_gets_a_query_only_from_the_owner_of_keyless_ones(
+    vault, archive, full_index, ask, tmp_path
+):
+    header = read_header(next(iter(archive.files.values())))
+    save_key(SharedKeys({header.nonce: archive.key.image_key(header)}), tmp_path / "share")
+    askers = [], ["--key", tmp_path / "share"], ["--key", vault.key_file], ["--key", archive.key_file]
+    assert [ask(*options) for options in askers] == [True, True, False, True]
+    for number in range(5):
+        full_index.put(f"{number}.jpg", [vault.file("2021/a.jpg").read_bytes()])
+    assert [ask(*options) for options in askers] == [False, False, False, True]
+    assert all(ask(*options, "--keyless") for options in askers)
+
+
+def test_only_a_keyless_file_that_verifies_is_proof(vault, archive, full_index, server, ask):
+    ours = encrypt_bytes((vault.photos / "2021/a.jpg").read_bytes(), vault.key, scheme="shuffled")
+    theirs, lies = archive.files["kind0/photo0.jpg"], server[2]
+    relabelled = theirs.replace(archive.key.fingerprint, vault.key.fingerprint)
+    lies["/files"] = JSONResponse([7, {"id": "absent.jpg"}, {"id": "x.jpg"}])
+    for shown in (vault.file("2021/a.jpg").read_bytes(), theirs, relabelled, ours[:-1], b"", ours):
+        lies["/images/x.jpg"] = Response(shown)
+        assert ask("--key", vault.key_file) == (shown is ours)
+
+
+@pytest.mark.parametrize("met", ["pushed files", "pushed an index", "saw an index"])
+def test_what_this_machine_knows_holds_by_address_and_by_store(
+    met, evit, vault, archive, full_index, server, ask, new_machine
+):
+    url, _, lies = server
+    alias, honest = url.replace("127.0.0.1", "localhost"), httpx.get(f"{url}/info").json()
+    evit("push", vault.cipher, url, *(["--index", vault.index] if "index" in met else []))
+    if met == "saw an index":
+        new_machine()
+        assert not ask()
+    evit("push", archive.cipher, url)
+    lies["/info"] = JSONResponse(honest)
+    assert not any((ask(), ask(url=alias), ask("--key", archive.key_file, url=alias)))
+    lies["/info"] = JSONResponse(honest | {"store": "0" * 32})
+    assert not ask()
+    assert search(url, vault.photos / "2021/b.jpg", keyless=True)
+    new_machine()
+    assert ask()
+
+
+def test_a_rollback_is_noticed_under_another_name(evit, vault, push, server, make_photo, index, tmp_path):
+    push()
+    old = shutil.copytree(index.path / "sealed", tmp_path / "old")
+    vault.put("new.jpg", make_photo(8))
+    evit(*vault.update)
+    push()
+    shutil.copytree(old, index.path / "sealed", dirs_exist_ok=True)
+    with pytest.raises(EvitError, match="rolled back"):
+        search(server[0].replace("127.0.0.1", "localhost"), vault.photos / "new.jpg", key=vault.key)
+
+
+def test_an_open_index_stops_asking_once_the_server_holds_sealed_files(vault, full_index, server):
+    photo = (vault.photos / "2021/b.jpg").read_bytes()
+    with open_index(server[0]) as index:
+        assert index.by_photo(photo)
+        full_index.put("a.jpg", [vault.file("2021/a.jpg").read_bytes()])
+        with pytest.raises(EvitError, match="holds sealed files"):
+            index.by_photo(photo)
+    assert server[1].count("POST /search") == 1
+
+
+def test_browse_gives_no_link_to_a_server_that_would_get_no_query(evit, vault, full_index, server):
+    status, out, err = evit("browse", server[0], "--key", vault.key_file)
+    assert (status, out, "no keyless file under your key" in err) == (1, "", True)
 
 
 def test_push_names_an_index_that_is_out_of_date_and_a_damaged_manifest(vault, push, make_photo, index):

@@ -169,7 +169,7 @@ async function start() {
   about = await ask("about");
   $("about").textContent = about.sealed ? `Sealed index · ${photos(about.photos)} · ${about.model}` : "Keyless index";
   $("words").disabled = $("go").disabled = Boolean(about.no_words);
-  $("words").placeholder = about.no_words ? "No search by words" : "Describe a photo";
+  $("words").placeholder = about.no_words ? "Photos only" : "Describe a photo";
   $("reason").textContent = about.no_words;
   $("reason").hidden = !about.no_words;
   $("filters").hidden = !about.sealed;

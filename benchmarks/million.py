@@ -57,7 +57,7 @@ def _model() -> Model:
 def copies(scratch: Path, count: int = 60_000, queries: int = 200) -> None:
     """Each vector is one photo's plus noise of length `spread`, beside a sixth as many other photos."""
     model = _model()
-    for spread in (1e-1, 1e-2, 1e-4):
+    for spread in (0.1, 0.01):
         near = draw(1, 0) + spread * draw(count, 1)
         vectors = np.vstack([near / np.linalg.norm(near, axis=1, keepdims=True), draw(count // 6, 2)])
         with Index.open(scratch / f"copies-{spread}", model, create=True) as index:

@@ -289,3 +289,31 @@ def test_tokens_guard_the_sealed_routes(evit, vault, index, host, monkeypatch):
     assert "needs a token" in evit("search", url, "--text", "a", "--key", vault.key_file).err
     monkeypatch.setenv("EVIT_TOKEN", "r" * 20)
     assert "read-only" in evit("push", vault.cipher, url, "--index", vault.index).err
+
+
+def test_a_restore_is_checked_against_the_manifest(
+    evit, vault, archive, server, push, index, make_photo, new_machine, tmp_path
+):
+    def pull(*options):
+        shutil.rmtree(tmp_path / "pulled", ignore_errors=True)
+        return evit("pull", server[0], tmp_path / "pulled", *options)
+
+    key, old = ("--key", vault.key_file), vault.file("2021/a.jpg").read_bytes()
+    vault.put("2021/a.jpg", make_photo(8))
+    evit(*vault.update)
+    push()
+    index.put("a-neighbours.jpg", [archive.files["kind0/photo0.jpg"]])
+    assert (pull().status, pull(*key).status) == (0, 0)
+    vault.put("unindexed.jpg", make_photo(9))
+    evit("push", vault.cipher, server[0])
+    assert (pull().status, pull(*key).status) == (1, 0)
+
+    index.put(vault.file("2021/a.jpg").name, [old])
+    index.delete([vault.file("old/taken.jpg").name])
+    new_machine()
+    status, _, err = pull(*key)
+    named = [line.partition(":")[0] for line in err.splitlines() if "sealed index lists" in line]
+    assert (status, sorted(named)) == (1, ["2021/a.jpg", "old/taken.jpg"])
+    shutil.rmtree(index.path / "sealed")
+    assert "no longer shows its sealed index" in pull().err
+    assert pull("--new-index").status == 0

@@ -36,7 +36,7 @@ def case(name: str, dtype: str, reference: bool, args: argparse.Namespace) -> di
         os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
-    from evit_jax.baseline.contenders import random_batch
+    from evit_jax.baseline.compare import random_batch
     from evit_jax.models.saved import load_model
     from evit_jax.training.config import read_config
     from evit_jax.training.loop import train

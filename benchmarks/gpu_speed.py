@@ -31,7 +31,7 @@ def measure(variant: str, job: Any, args: argparse.Namespace, parent: Connection
         os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
-    from evit_jax.baseline.contenders import image_flops, images_per_second, prepare
+    from evit_jax.baseline.compare import image_flops, images_per_second, prepare
     from evit_jax.training.config import read_config
     from evit_jax.training.log import PEAK_TFLOPS
 

@@ -8,8 +8,7 @@ paper's dropout, as jax-paper.
 
 import argparse
 
-from evit_jax.baseline.compare import comparison_setup, dropout_words, speed_words, speeds
-from evit_jax.baseline.contenders import CONTENDERS, JOBS
+from evit_jax.baseline.compare import CONTENDERS, JOBS, comparison_setup, dropout_words, speed_words, speeds
 
 
 def main() -> None:

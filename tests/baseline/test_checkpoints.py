@@ -177,12 +177,14 @@ def test_compare_reports_agreement_and_speed(evit, their_state, write_pth):
 
 
 def test_compare_notices_a_twin_that_differs(torch, monkeypatch):
-    from evit_jax.baseline import compare, twin, twin_steps
+    from evit_jax.baseline import compare, twin
+
+    encoder = twin.TwinEncoder
 
     def with_relu(config, fused):
-        return twin.TwinEncoder(dataclasses.replace(config, huffman_activation="relu"), fused)
+        return encoder(dataclasses.replace(config, huffman_activation="relu"), fused)
 
-    monkeypatch.setattr(twin_steps, "TwinEncoder", with_relu)
+    monkeypatch.setattr(twin, "TwinEncoder", with_relu)
     config, _ = compare.comparison_setup(overrides=["model.width=8", "model.depth=1", "model.mlp=8"])
     assert not next(compare.differences(config)).agrees
 

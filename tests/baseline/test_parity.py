@@ -44,7 +44,7 @@ def test_three_steps(objective, batching, parity_run, expected):
 
 def test_the_twins_three_steps(objective, parity_run, expected):
     pytest.importorskip("torch")
-    from evit_jax.baseline.twin_steps import Twin
+    from evit_jax.baseline.twin import Twin
 
     config, model, batch = parity_run
     twin = Twin(config, model)

@@ -147,8 +147,15 @@ def _compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _compare(args: argparse.Namespace) -> int:
     """Compare numbers and speed with a PyTorch twin of the baseline."""
-    from evit_jax.baseline.compare import comparison_setup, differences, dropout_words, speed_words, speeds
-    from evit_jax.baseline.contenders import CONTENDERS, JOBS
+    from evit_jax.baseline.compare import (
+        CONTENDERS,
+        JOBS,
+        comparison_setup,
+        differences,
+        dropout_words,
+        speed_words,
+        speeds,
+    )
 
     def show(line: str) -> None:
         if not args.json:

@@ -66,6 +66,8 @@ def read_checkpoint(path: str | Path, heads: int | None = None) -> Model:
         raise EvitError(f"cannot import {path}: {error}") from error
     if isinstance(checkpoint.get("epoch"), int):
         model.head["epoch"] = np.array(checkpoint["epoch"])
+    if "centres" in model.head and not _never_stepped(checkpoint):
+        model.head["numbered"] = np.array(1)
     if not notes:
         return model
     noted: dict[str, Any] = {name: notes[name] for name in _NOTED} | {"heads": heads}
@@ -126,14 +128,19 @@ def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
 
 
 def _is_export(path: Path) -> bool:
-    """A trainer's own checkpoint may be the only copy. Its optimiser has stepped, and an export's has not."""
+    """A trainer's own checkpoint may be the only copy, so an export must not replace it."""
     if b"/data.pkl" not in start_of(path):
         return False
     with suppress(EvitError, KeyError, TypeError):
         checkpoint = _load(path)
         state_model(_arrays(checkpoint["state_dict"]), heads=1)
-        return checkpoint["optimizer"]["state"] == {}
+        return _never_stepped(checkpoint)
     return False
+
+
+def _never_stepped(checkpoint: dict[str, Any]) -> bool:
+    """True of our exports, and of no checkpoint that the baseline's trainers wrote."""
+    return isinstance(optimiser := checkpoint.get("optimizer"), dict) and optimiser.get("state") == {}
 
 
 def _holds(weights: Path, model: Model) -> bool:

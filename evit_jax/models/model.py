@@ -91,6 +91,17 @@ class Model:
             return self
         return Model(self.config.saved, self.config.to_saved(self.variables), self.tags, self.head)
 
+    def starting_point(self, classes: np.ndarray) -> Model:
+        """The model from which a run on these classes goes on.
+
+        A run orders its classes as text, so 10 before 2. The authors' code orders them by number.
+        """
+        head = self.head
+        if "numbered" in head and len(head["centres"]) == len(classes) and all(map(str.isdecimal, classes)):
+            ranks = np.argsort(np.argsort([int(name) for name in classes]))
+            return dataclasses.replace(self.saved, head=head | {"centres": head["centres"][ranks]})
+        return self.saved
+
     @cached_property
     def origin(self) -> Origin | None:
         """Set by `load_model`. A model that was made or changed in memory has none."""

@@ -4,6 +4,7 @@ A step shows the ViT a few of an image's blocks, and whitens its two inputs. The
 folds into the first dense layers: what is saved is the plain ViT of `vit.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -173,40 +174,33 @@ class RecipeViT(nn.Module):
     ) -> Float[Array, "batch width"]:
         # The weights do not depend on the form of attention, so the plainest makes them.
         c = self.config.portable if self.is_initializing() else self.config
+        training, whole = keys is not None, lengths.shape[1] == BLOCKS
 
-        # A trainer may have picked the blocks already, to save reading the rest.
+        # The trainer picks the blocks itself where it can, to save reading the rest.
         places = None
-        if lengths.shape[1] < BLOCKS:
-            lengths = lengths[:, : c.blocks]
-        elif keys is not None and c.blocks < BLOCKS:
+        if keys is not None and whole and c.blocks < BLOCKS:
             places = varied_places(ranked_blocks(lengths), keys, c.blocks)
             lengths = blocks_at(lengths, places)
-
         tokens = lengths.shape[1] + 1
-        if self._needs_filler(c, tokens, training=keys is not None):
+        if self._needs_filler(c, tokens, training):
             places = jnp.arange(tokens - 1)[None] if places is None else places
             lengths, places = jnp.pad(lengths, ((0, 0), (0, 1), (0, 0))), jnp.pad(places, ((0, 0), (0, 1)))
 
-        blocks, token = lengths.astype(self.dtype), HuffmanToken
+        blocks = lengths.astype(self.dtype)
+        token: Callable[..., HuffmanToken] = HuffmanToken
         if c.pixels:
             blocks = blocks / 64 - 2
         if c.precondition:
-            fitted = self.variable(
-                "statistics", "preconditioner", _empty_preconditioner, c.huffman_width
-            ).value
+            empty = partial(_empty_preconditioner, c.huffman_width)
+            fitted = self.variable("statistics", "preconditioner", empty).value
             centred = (lengths - fitted["lengths"]["mean"][None, None]).astype(self.dtype)
             blocks = centred @ fitted["lengths"]["matrix"].astype(self.dtype)
-            noisy = keys is not None and c.huffman_noise > 0
-            added = c.huffman_noise * noise(keys, 1, HUFFMAN_COMPONENTS) if noisy else 0.0
+            added = 0.0 if keys is None else c.huffman_noise * noise(keys, 1, HUFFMAN_COMPONENTS)
             token = partial(WhitenedToken, fitted=fitted, noise=added)
         activation = nn.relu if c.huffman_activation == "relu" else nn.gelu
         first = token(c.width, c.huffman_width, activation, self.dtype, name="huffman_token")
 
-        forms = {
-            "cudnn": c.attention != "xla",
-            "insist": c.attention == "cudnn",
-            "by_head": c.batching == "auto",
-        }
+        cudnn, insist, tuned = c.attention != "xla", c.attention == "cudnn", c.batching == "auto"
         vit = ViT(
             c.width,
             c.depth,
@@ -216,10 +210,8 @@ class RecipeViT(nn.Module):
             positions=c.positions,
             dropout=c.dropout,
             layer_dropout=c.layer_dropout,
-            attend=partial(fast_attention, tokens=tokens, **forms),
-            dot_general=fast_dot_general
-            if keys is not None and c.batching == "auto"
-            else jax.lax.dot_general,
+            attend=partial(fast_attention, tokens=tokens, cudnn=cudnn, insist=insist, by_head=tuned),
+            dot_general=fast_dot_general if training and tuned else jax.lax.dot_general,
             branch_init=nn.initializers.zeros if c.zero_branches else XAVIER,
             dtype=self.dtype,
             remat=self.remat,

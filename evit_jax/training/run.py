@@ -186,6 +186,7 @@ def checked_inputs(config: Config, data: Data, init: Init) -> Inputs:
     train, held_out = split_photos(store.catalogue, config.validation, config.seed)
     examples = training_examples(config, store.catalogue, train)
     config = with_epochs(config, examples.photos)
+    model = model and model.starting_point(examples.classes)
     return Inputs(config, store, model, replace(examples, config=config), held_out)
 
 

@@ -7,12 +7,15 @@ import jax
 import numpy as np
 import pytest
 
+from evit_jax import read_config
 from evit_jax.baseline.checkpoints import model_state, read_checkpoint, state_model
 from evit_jax.errors import EvitError
-from evit_jax.models.model import Model
+from evit_jax.models.model import Model, made_up_images
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig
-from input_pipeline.records import Tags
+from evit_jax.training.run import checked_inputs
+from input_pipeline.npz_store import ArrayStore
+from input_pipeline.records import Catalogue, Tags
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "baseline"
 
@@ -116,6 +119,32 @@ def test_training_goes_on_from_an_import(evit, their_state, make_features, tmp_p
     queue = load_model(tmp_path / "run").head["queue"]
     assert np.array_equal(queue[8:], model.head["queue"][8:])
     assert not np.allclose(queue[:8], model.head["queue"][:8])
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "order"),
+    [
+        ("{}", False, [0, 1, 10, 11, *range(2, 10)]),
+        ("{:02}", False, range(12)),
+        ("kind {}", False, range(12)),
+        ("{}", True, range(12)),
+    ],
+)
+def test_each_numbered_class_keeps_the_centre_that_the_baseline_trained(
+    evit, their_state, write_pth, tmp_path, name, ours, order
+):
+    centres = np.arange(12 * 32, dtype=np.float32).reshape(12, 32)
+    path = write_pth(
+        their_state("arcface") | {"margin.weight": centres}, optimizer={"state": {} if ours else {0: {}}}
+    )
+    assert evit("baseline", "import", path, tmp_path / "model").status == 0
+    rows = np.arange(12)
+    catalogue = Catalogue(rows.astype(str), np.array(list(map(name.format, rows))), None, rows)
+    store = ArrayStore(catalogue, made_up_images(12), Tags("baseline"))
+    inputs = checked_inputs(
+        read_config("baseline-arcface", ["validation.fraction=0"]), store, tmp_path / "model"
+    )
+    assert np.array_equal(inputs.init.head["centres"], centres[list(order)])
 
 
 class Payload:

@@ -4,6 +4,7 @@
     python -m benchmarks.sealed words COREL SCRATCH
     python -m benchmarks.sealed copies COREL SCRATCH
     python -m benchmarks.sealed speed SCRATCH
+    python -m benchmarks.sealed exact SCRATCH
 
 The first three encrypt and index as a user would, and reuse what is already made. With --validation, they
 take 700 photos that neither split tests on.
@@ -147,6 +148,24 @@ def synthetic_index(
     writer.commit()
 
 
+def exact(scratch: Path, count: int = 60_000, dim: int = 768, queries: int = 200) -> None:
+    """Near-copies with one sketch, each one photo's vector plus noise of a hundredth of its length."""
+    key, draw = _key(scratch), np.random.default_rng(0)
+    vectors = draw.standard_normal(dim, np.float32) + 0.01 * draw.standard_normal((count, dim), np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    sketches = draw.integers(0, 256, (1, SIDE, SIDE), np.uint8)
+    (folder := scratch / "near-copies.index").mkdir()
+    writer = Writer(folder, key, Manifest.new(key, "synthetic", "0" * 64, dim, False))
+    pack = writer.pack({})
+    for row, vector in enumerate(quantised(vectors)):
+        writer.add([Row(str(row), "", "", "", pack, vector, sketches[0])])
+    writer.commit()
+    with open_sealed(folder, key) as index:
+        rows = range(0, count, count // queries)
+        first = sum(index.nearest(vectors[row], 1, sketches=sketches)[0].id == str(row) for row in rows)
+    print(f"an exact copy is first {first} times of {queries}")
+
+
 def _median(work: Callable[[], object], rounds: int) -> float:
     times = []
     for _ in range(rounds + 1):
@@ -169,13 +188,13 @@ def speed(scratch: Path, count: int = 100_000) -> None:
         peer = _median(lambda: np.argpartition(plain @ query, -10), 30)
         for name, work in {
             "a warm query": lambda: index.nearest(query),
-            "with copies lifted": lambda: index.like(index.ids[0]),
             "with a date and a pattern": lambda: index.nearest(query, where=where),
         }.items():
             seconds = _median(work, 30)
             print(f"{name}: {seconds * 1e3:.1f} ms, {seconds / peer:.1f}x plain NumPy ({peer * 1e3:.1f} ms)")
         print(f"the encoder, for words: {_median(lambda: encoder.embed_words(['a cat']), 10) * 1e3:.0f} ms")
-    command = [sys.executable, "-m", "evit_jax", "search", folder, "--key", scratch / "owner.key", "--json"]
+    command = [sys.executable, "-m", "evit_jax", "search", str(folder), "--key", f"{scratch}/owner.key"]
+    command.append("--json")
     whole = _median(lambda: json.loads(subprocess.check_output([*command, "--text", "a dog on a beach"])), 5)
     peer = _median(lambda: subprocess.check_call([sys.executable, "-c", "import jax"]), 5)
     print(f"evit search --text: {whole:.1f} s, {whole / peer:.1f}x importing JAX ({peer:.1f} s)")
@@ -186,14 +205,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     jobs = {"scores": scores, "words": words, "copies": copies}
-    parser.add_argument("job", choices=[*jobs, "speed"])
+    synthetic: dict[str, Callable[[Path], None]] = {"speed": speed, "exact": exact}
+    parser.add_argument("job", choices=[*jobs, *synthetic])
     parser.add_argument("corel", type=Path, nargs="?")
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", default="siglip")
     parser.add_argument("--validation", action="store_true")
     args = parser.parse_args()
-    if args.job == "speed":
-        return speed(args.scratch)
+    if args.job in synthetic:
+        return synthetic[args.job](args.scratch)
     key = _key(args.scratch)
     with open_sealed(_build(args), key) as index:
         jobs[args.job](index, args.corel)

@@ -252,7 +252,9 @@ class Neighbours:
             # The query's own vector may have been filed in any list whose centre is as near as the nearest.
             (squares,), _ = self.index.quantizer.search(query[None], self.index.nlist)
             probes = max(probes, int(np.count_nonzero(squares <= squares[0] + _FILING_ERROR)))
-        return faiss.SearchParametersIVF(nprobe=min(probes, self.index.nlist))
+        effort = faiss.SearchParametersIVF()
+        effort.nprobe = min(probes, self.index.nlist)
+        return effort
 
 
 def _distances(database: Database, query: np.ndarray, serials: np.ndarray) -> np.ndarray:

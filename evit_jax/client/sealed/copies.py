@@ -109,5 +109,5 @@ def groups_of_copies(
             groups = csgraph.connected_components(links, directed=False)[1][groups]
     members: dict[int, list[int]] = {}
     for row in np.flatnonzero(np.bincount(groups)[groups] > 1):
-        members.setdefault(groups[row], []).append(row)
+        members.setdefault(groups[row], []).append(int(row))
     return list(members.values())

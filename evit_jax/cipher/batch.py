@@ -144,7 +144,7 @@ def _label_rows(
     check_replaceable(job)
     if labels is not None:
         return rows_of(match_labels(job.source, labels, meanings, dataset))
-    return dataset and own_rows(dataset, meanings, check_now=shard.index == 0)
+    return own_rows(dataset, meanings, check_now=shard.index == 0) if dataset else None
 
 
 def _check_source(source: Source, src: str | Path, out: Path, options: Options, shard: Shard) -> None:

@@ -8,6 +8,7 @@ import json
 import lzma
 import posixpath
 import re
+import struct
 import tarfile
 import unicodedata
 import zlib
@@ -19,9 +20,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import google_crc32c
+
 from evit_base.errors import DataError
 from evit_base.text import printable_name
-from evit_base.tfrecord import masked_checksum
 from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
 from evit_jax.cipher.sources import is_meant_as_photo, kind_of
 from evit_jax.errors import EvitError
@@ -462,6 +464,12 @@ def _example_class() -> Any:
 
     schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
     return message_factory.GetMessages([schema])["Example"]
+
+
+def masked_checksum(data: bytes) -> bytes:
+    """The four bytes that follow `data` in a TFRecord's frame."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _tfrecords(path: str) -> Iterator[bytes | None]:

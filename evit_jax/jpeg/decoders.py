@@ -321,7 +321,7 @@ def _read_jpeg_xl(photo: bytes) -> Image.Image:
         # Made from a JPEG, which can be had back with its colour profile. The binding gives no other's.
         loading.check_pixels(*_Bits(_codestream(photo)).size())
         with suppress(imagecodecs.JpegxlError, ValueError):
-            return read_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(photo)))
+            return read_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(photo, numthreads=1)))
     header = _Bits(_codestream(photo))
     width, height = header.size()
     bits: int | None = 8

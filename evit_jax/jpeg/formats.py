@@ -149,7 +149,7 @@ def jpeg_frame(photo: bytes) -> Frame | None:
 
 def has_every_scan(photo: bytes) -> bool:
     """Whether a JPEG's scan headers promise every channel in full. It says nothing of the scans' data."""
-    frame, coefficients = jpeg_frame(photo), set()
+    frame, coefficients = jpeg_frame(photo), set[tuple[int, int]]()
     if frame is None:
         return False
     for marker, start, end in islice(jpeg_segments(photo), MAX_SEGMENTS):

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from evit_base.tfrecord import masked_checksum
 from evit_jax.cipher.catalogue import list_photos
+from evit_jax.cipher.dataset_formats import masked_checksum
 from evit_jax.cipher.label_file import class_names
 from input_pipeline.labels import read_labels
 from input_pipeline.store import open_features

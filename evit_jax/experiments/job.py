@@ -14,6 +14,7 @@ from evit_jax.errors import EvitError
 
 #: The exit status of a failure that starting again cannot cure. Any other failure is tried again.
 MISTAKE = 2
+CORES_AN_ACCELERATOR = 4
 #: What a stage knows of its output before it runs, such as how many `photos` that will hold.
 Facts = dict[str, Any]
 

@@ -20,8 +20,7 @@ import jinja2
 
 from evit_base.locations import is_remote
 from evit_jax.errors import EvitError
-from evit_jax.experiments.devices import tpu_slice
-from evit_jax.experiments.job import MISTAKE, Facts, Job, Stage
+from evit_jax.experiments.job import CORES_AN_ACCELERATOR, MISTAKE, Facts, Job, Stage
 from evit_jax.experiments.status import DONE, Launched, ask, kubectl, launched, ranges, records_of, writer_of
 from evit_jax.plugins import named_plugins
 from evit_jax.shipped import shipped_folder
@@ -100,10 +99,12 @@ def _checked(job: Job, *, submitting: bool) -> _Checked:
         checked = _Checked(job, list(job.stage.words), (), facts)
     else:
         # Only a run needs JAX.
-        from evit_jax.experiments import preflight
+        from evit_jax.experiments import devices, preflight
 
         job, awaited = _chained(job, inputs := preflight.inputs_of(job))
         command, waves = preflight.check_run(job, awaited, inputs if submitting else ())
+        if job.target == "tpu" and (tpu := devices.tpu_slice(job.accelerator_type)):
+            job = dataclasses.replace(job, runtime=job.runtime or tpu.runtime)
         checked = _Checked(job, command, waves, {})
     for option in job.unused_options:
         logger.warning("warning: %s has no meaning for %s, so it is left out", option, job.target)
@@ -193,7 +194,7 @@ def _largest_node(job: Job) -> tuple[int, int] | None:
 def _with_resources(job: Job, node: tuple[int, int] | None = None) -> Job:
     """Left to itself, Slurm gives a task one core. These defaults ask for no more than a `node` has."""
     is_shard = bool(job.stage and job.stage.output)
-    cpus = 4 * job.accelerators // job.tasks or (4 if is_shard else 8)
+    cpus = CORES_AN_ACCELERATOR * job.accelerators // job.tasks or (4 if is_shard else 8)
     cpus = job.cpus or (max(1, min(cpus, node[0] // job.tasks)) if node else cpus)
     memory = max(4, cpus * job.tasks * (2 if is_shard else 4))
     # A cluster that does not account for memory reports 1 MiB, and is then asked for none.
@@ -206,7 +207,7 @@ def _filled(checked: _Checked) -> str:
     program = [sys.executable, "-m", "evit_jax"] if job.shares_files else ["evit"]
     command = [*program, *command, "--mistake-status", str(MISTAKE)]
     command += [] if job.shares_files or job.stage else ["--join-timeout", str(_JOIN_SECONDS)]
-    tpu, registry = tpu_slice(job.accelerator_type), (job.image or "").partition("/")[0]
+    registry = (job.image or "").partition("/")[0]
     processes = min(job.at_once or 1, job.shards) if job.stage else job.nodes
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped_folder("launch")),
@@ -237,7 +238,7 @@ def _filled(checked: _Checked) -> str:
         environments=[_local_environment(job, process) for process in range(processes)],
         volumes=[volume.split(":", 1) for volume in job.volumes],
         secrets=[secret.split(":", 1) for secret in job.secrets],
-        runtime=job.runtime or (tpu.runtime if tpu else "tpu-ubuntu2204-base"),
+        runtime=job.runtime or "tpu-ubuntu2204-base",
         registry=registry if registry.endswith((".pkg.dev", "gcr.io")) else None,
         in_bucket=is_remote(job.output),
     )

@@ -1,16 +1,19 @@
 """What a run needs, and whether it will start, found without starting it."""
 
 import logging
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from evit_base.workers import usable_cores
 from evit_jax.errors import EvitError
 from evit_jax.experiments.compiler import Shape, compiled_memory, one_device_step
 from evit_jax.experiments.devices import GIB, Device, find_device
 from evit_jax.experiments.estimate import estimated_memory
+from evit_jax.experiments.job import CORES_AN_ACCELERATOR
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.saved import load_model
 from evit_jax.training.config import Config, flat_fields
@@ -40,11 +43,15 @@ ESTIMATE_ERROR = 0.3
 ACCELERATOR_SHARE, CPU_SHARE = 0.3, 0.4
 # Images a second that a host is assumed to stream to each accelerator.
 READING = 12_000
+MAX_PHOTOS, ASSUMED_PHOTO_KB, SAMPLED_QUERIES = 100_000_000, 100, 10_000
+# For one photo, from the benchmarks of each stage: its bytes, besides the original's, and its core-seconds.
+CIPHER_BYTES, FEATURE_BYTES, ID_BYTES = 36_000, 52_000, 150
+ENCRYPTING, DECODING_A_KB, EXTRACTING, READING_A_ROW = 1.6e-3, 2e-5, 1.4e-3, 1e-4
 
 
 @dataclass(frozen=True)
 class Checked:
-    """A run that passed `check`. Without data, `photos` is None and `shape` is assumed."""
+    """A run that passed `check`. Without data, `shape` is assumed, and `photos` may be None."""
 
     config: Config
     shape: Shape
@@ -53,11 +60,21 @@ class Checked:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What one stage writes, and the hours that it takes, summed over its cores and its accelerators."""
+
+    disk_bytes: int
+    core_hours: float
+    accelerator_hours: float = 0.0
+
+
+@dataclass(frozen=True)
 class Plan:
     """What `evit plan` prints.
 
     Memory is one device's, with the `rows_bytes` of the training rows that it holds, and `memory_from` is
     `compiler` or `estimate`. `feed` is `devices`, `packed` (two lengths a byte) or `stream`.
+    A plan for a number of photos has the `stages` that take them to a score.
     """
 
     config: dict[str, Any]
@@ -75,25 +92,37 @@ class Plan:
     assumptions: str
     feed: str
     rows_bytes: int
+    stages: dict[str, Cost]
 
 
 def check(
-    config: Config, data: Data | None = None, init: Init = None, devices: int = 1, workdir: str | None = None
+    config: Config,
+    data: Data | None = None,
+    init: Init = None,
+    devices: int = 1,
+    workdir: str | None = None,
+    photos: int | None = None,
 ) -> Checked:
-    """Raises what `train` would raise before its first step, as far as the things given can show."""
+    """Raises what `train` would raise before its first step, as far as the things given can show.
+
+    Without `data`, a number of `photos` stands in for it.
+    """
     folder = Workdir(workdir) if workdir else None
     config = folder.as_started(config) if folder else config
     check_finished(init, folder)
     if data is None:
         config = with_architecture(config, load_model(str(init))) if init is not None else config
-        config = with_epochs(config, ASSUMED_PHOTOS)
-        examples, photos, has_views = assumed_examples(config, ASSUMED_PHOTOS, ASSUMED_CLASSES), None, None
+        config = with_epochs(config, photos or ASSUMED_PHOTOS)
+        rows, has_views = photos or ASSUMED_PHOTOS, None
+        # Beyond a few million rows, only the first axis of a shape still changes.
+        few = Shape.of(assumed_examples(config, min(rows, 1 << 22), ASSUMED_CLASSES))
+        arrays = {name: ((rows, *shape[1:]), dtype) for name, (shape, dtype) in few.arrays.items()}
+        shape = few._replace(rows=rows, arrays=arrays)
     else:
         config, _, _, examples, _ = inputs = checked_inputs(config, data, init)
-        photos, has_views = examples.photos, examples.has_views
+        shape, photos, has_views = Shape.of(examples), examples.photos, examples.has_views
         if folder:
             folder.check(inputs.identity())
-    shape = Shape.of(examples)
     if not config.model.learns:
         return Checked(config, shape, photos, 0)
     check_batch(config, devices)
@@ -101,6 +130,12 @@ def check(
     state_shapes(config, shape.classes)
     weights = jax.tree.leaves(variable_shapes(config.model.saved).get("params"))
     warn_of_settings(config, has_views, photos or sys.maxsize)
+    if photos and (seen := config.steps * config.batch_size) < photos:
+        logger.warning(
+            "warning: %s steps of %d are %.2g of an epoch of %s photos, so some are never seen: "
+            "--set epochs=N gives the run as many passes as you want",
+            *(f"{config.steps:,}", config.batch_size, math.floor(1000 * seen / photos) / 1000, f"{photos:,}"),
+        )
     return Checked(config, shape, photos, sum(leaf.size for leaf in weights))
 
 
@@ -123,11 +158,22 @@ def plan(
     init: Init = None,
     *,
     estimate: bool = False,
+    photos: int | None = None,
+    photo_kb: float = ASSUMED_PHOTO_KB,
 ) -> Plan:
-    """Checks a run on `accelerators` devices in all, and sizes it. `estimate` saves waiting for XLA."""
+    """Checks a run on `accelerators` devices in all, and sizes it. `estimate` saves waiting for XLA.
+
+    In place of `data`, a number of `photos` of `photo_kb` each sizes every stage, before any has run.
+    """
     if accelerators < 1:
         raise EvitError(f"--accelerators is {accelerators}: give 1 or more")
-    hardware, run = find_device(device), check(config, data, init, accelerators)
+    if photos is not None and data is not None:
+        raise EvitError("--photos stands in for features that are not there yet: give it or --data, not both")
+    if photos is not None and not 2 <= photos <= MAX_PHOTOS:
+        raise EvitError(f"--photos is {photos:,}: give from 2 to {MAX_PHOTOS:,}")
+    if not 0 < photo_kb < math.inf:
+        raise EvitError(f"--photo-kb is {photo_kb}: give the mean size of a photo's file, such as 110")
+    hardware, run = find_device(device), check(config, data, init, accelerators, photos=photos)
     config, steps = run.config, run.config.steps * run.config.model.learns
     storage, compiled = _storage(run, hardware, accelerators), None
     if steps and not estimate:
@@ -151,6 +197,7 @@ def plan(
         assumptions=assumptions,
         feed=storage,
         rows_bytes=table_bytes(run.shape.table, storage),
+        stages=_stages(run, hardware, accelerators, steps * seconds, photo_kb) if photos else {},
     )
 
 
@@ -180,7 +227,44 @@ def describe(plan: Plan) -> str:
         "Hours": f"{plan.hours:,.2f} ({duration(3600 * plan.hours)}), assuming {plan.assumptions}",
     }
     fields = [f"{name} = {value}" for name, value in plan.config.items()]
-    return "\n".join([*fields, "", *(f"{name:17}{text}" for name, text in rows.items())])
+    lines = [*fields, "", *(f"{name:17}{text}" for name, text in rows.items())]
+    if plan.stages:
+        lines += ["", f"{'Stage':10}{'Disk, GB':>12}{'Core-hours':>14}{'Accelerator-hours':>20}"]
+    for name, cost in plan.stages.items():
+        lines.append(
+            f"{name:10}{cost.disk_bytes / 1e9:12,.2f}{cost.core_hours:14,.3f}{cost.accelerator_hours:20,.3f}"
+        )
+    return "\n".join(lines)
+
+
+def _stages(run: Checked, device: Device, count: int, training: float, photo_kb: float) -> dict[str, Cost]:
+    """From photos to a score, on a run that takes `training` seconds. Start-up is left out."""
+    config, photos, on_cpu = run.config, run.shape.rows, device.platform == "cpu"
+    cores = usable_cores() if on_cpu else CORES_AN_ACCELERATOR
+
+    def on_devices(disk_bytes: int, seconds: float, reading: float) -> Cost:
+        """`seconds` of one accelerator or of this CPU, and the core-seconds of `reading` their input."""
+        seconds = seconds + reading / cores if on_cpu else max(seconds, reading / cores)
+        return Cost(disk_bytes, seconds * cores / 3600, 0.0 if on_cpu else seconds / 3600)
+
+    # Embedding and ranking are in float32.
+    rate = _flop_rate(replace(config, dtype="float32"), device)
+    state = state_shapes(config, run.shape.classes) if config.model.learns else ()
+    state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    workdir = (config.keep_checkpoints + 1) * state_bytes + 4 * photos * run.shape.summary_width
+    width, reading = config.model.width, photos * READING_A_ROW
+    return {
+        "encrypt": Cost(
+            round(photos * (CIPHER_BYTES + 1000 * photo_kb)),
+            photos * (ENCRYPTING + DECODING_A_KB * photo_kb) / 3600,
+        ),
+        "extract": Cost(photos * FEATURE_BYTES, photos * EXTRACTING / 3600),
+        "train": on_devices(workdir, training * (1 if on_cpu else count), reading),
+        "embed": on_devices(
+            photos * (4 * width + ID_BYTES), photos * config.model.saved.training_flops() / rate, reading
+        ),
+        "evaluate": on_devices(0, 2 * min(photos, SAMPLED_QUERIES) * photos * width / rate, 0),
+    }
 
 
 def _storage(run: Checked, device: Device, count: int) -> Storage:
@@ -195,17 +279,24 @@ def _estimate(run: Checked, device: Device, count: int) -> int:
     return estimated_memory(step, device.platform)
 
 
+def _flop_rate(config: Config, device: Device) -> float:
+    """The operations a second that are assumed of one accelerator, or of this CPU."""
+    if device.platform == "cpu":
+        return CPU_SHARE * peak_flops(config, jax.devices("cpu")[:1])
+    # A GPU multiplies float32 at half the rate of bfloat16. A TPU rounds it to bfloat16.
+    halved = (device.platform, config.dtype) == ("cuda", "float32")
+    return ACCELERATOR_SHARE * 1e12 * (config.peak_tflops or device.tflops / (2 if halved else 1))
+
+
 def _step_seconds(run: Checked, device: Device, count: int) -> tuple[float, str]:
     config, left_out = run.config, "no time to start, validate or save"
+    rate = _flop_rate(config, device)
     if device.platform == "cpu":
-        peak = peak_flops(config, jax.devices("cpu")[:1])
-        words = f"{CPU_SHARE:.0%} of the {peak / 1e9:.0f} GFLOP/s of a matrix product here, and {left_out}"
-        return step_flops(config) / (CPU_SHARE * peak), words
-    # A GPU multiplies float32 at half the rate of bfloat16. A TPU rounds it to bfloat16.
-    tflops = config.peak_tflops or device.tflops / (
-        2 if (device.platform, config.dtype) == ("cuda", "float32") else 1
-    )
-    computing = step_flops(config) / (ACCELERATOR_SHARE * tflops * 1e12 * count)
+        peak = f"{rate / CPU_SHARE / 1e9:.0f} GFLOP/s"
+        return step_flops(
+            config
+        ) / rate, f"{CPU_SHARE:.0%} of the {peak} of a matrix product here, and {left_out}"
+    tflops, computing = rate / ACCELERATOR_SHARE / 1e12, step_flops(config) / (rate * count)
     if _storage(run, device, count) != "stream":
         return computing, f"{ACCELERATOR_SHARE:.0%} of {tflops:.0f} TFLOP/s for each device, and {left_out}"
     reading = config.batch_size * run.shape.sources / (READING * count)

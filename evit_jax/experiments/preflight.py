@@ -79,7 +79,7 @@ def _check_training(job: Job, awaited: Mapping[str, Facts]) -> None:
     # With a starting model that cannot be seen, the run's architecture is not known.
     workdir = job.workdir if job.shares_files and not is_remote(job.workdir) and init == job.init else None
     _check_workdir(job, lambda path: Workdir(path).check_writable())
-    _check(job, config, data, init, workdir)
+    _check(job, config, data, init, workdir, awaited.get(job.data, {}).get("photos"))
 
 
 def _check_experiment(job: Job, awaited: Mapping[str, Facts]) -> list[Wave]:
@@ -128,12 +128,19 @@ def _check_workdir(job: Job, check_outputs: Callable[[str], None]) -> None:
         check_outputs(job.workdir)
 
 
-def _check(job: Job, config: Config, data: Data | None, init: str | None, workdir: str | None) -> None:
+def _check(
+    job: Job,
+    config: Config,
+    data: Data | None,
+    init: str | None,
+    workdir: str | None,
+    photos: int | None = None,
+) -> None:
     tpu = tpu_slice(job.accelerator_type) if job.target == "tpu" else None
     tasks = job.tasks_per_node if job.target == "slurm" else None
     count = tpu.devices if tpu else 1 if job.target == "tpu" else job.nodes * (job.accelerators or tasks or 1)
     device = find_device(job.device) if job.device else DEVICES[tpu.device] if tpu else None
-    run = check(config, data, init, count, workdir)
+    run = check(config, data, init, count, workdir, photos)
     if device:
         check_memory(run, device, count)
 

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Runs a one-node Slurm from Debian's slurmctld, slurmd, slurm-client and munge until it is killed.
+# Runs a one-node Slurm from Debian's slurmctld, slurmd, slurm-client and munge until it is killed,
+# or until the command that follows FOLDER has ended.
 # It keeps its files in the folder $1. It must be started as root in namespaces of its own, where the
 # only network is loopback: unshare --net --uts --pid --mount-proc --kill-child one_node_slurm.sh FOLDER
 set -euo pipefail
@@ -31,9 +32,14 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=$(env -u OMP_NUM_THREADS nproc)
 PartitionName=test Nodes=localhost Default=YES
 END
-slurmctld -D &
-slurmd -D &
+slurmctld -D 2>"$folder/slurmctld.log" &
+slurmd -D 2>"$folder/slurmd.log" &
+if (($# > 1)); then
+  until [[ $(sinfo 2>/dev/null) == *idle* ]]; do sleep 0.5; done
+  "${@:2}"
+  exit
+fi
 wait

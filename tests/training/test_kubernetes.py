@@ -37,7 +37,8 @@ def _cluster(tmp_path, monkeypatch, wait_for):
         "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=tls --bind-address=127.0.0.1 "
         "--advertise-address=10.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.1.0.0/24 "
         "--token-auth-file=tokens.csv --service-account-issuer=test --service-account-key-file=accounts.key "
-        "--service-account-signing-key-file=accounts.key --disable-admission-plugins=ServiceAccount"
+        "--service-account-signing-key-file=accounts.key --disable-admission-plugins=ServiceAccount "
+        "--authorization-mode=RBAC"
     )
     controller = (
         "kube-controller-manager --kubeconfig=config --controllers=job --leader-elect=false --secure-port=0"
@@ -88,19 +89,27 @@ def start_pod(_cluster, host_environment, wait_for):
         post(pod, "binding", "v1", {"target": {"kind": "Node", "name": "node"}})
         set_status(pod, {"phase": "Running"})
         container = pod["spec"]["containers"][0]
-        index = pod["metadata"]["labels"]["batch.kubernetes.io/job-completion-index"]
-        variables = {each["name"]: each.get("value", index) for each in container["env"]}
-        words = [
-            re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], "$"), w) for w in container["command"]
-        ]
-        process = subprocess.Popen(
-            [sys.executable, "-m", "evit_jax", *words[1:]], env=host_environment | variables
-        )
+        if account := pod["spec"].get("serviceAccountName"):
+            # A gate has only the rights that its manifest gives it.
+            token = kubectl("create", "token", account)
+            Path(account).write_text(Path("config").read_text().replace("secret", token))
+            process = subprocess.Popen(container["command"], env=os.environ | {"KUBECONFIG": account})
+        else:
+            index = pod["metadata"]["labels"]["batch.kubernetes.io/job-completion-index"]
+            fields = [each for each in container["env"] if "secretKeyRef" not in each.get("valueFrom", {})]
+            variables = {each["name"]: each.get("value", index) for each in fields}
+            words = [
+                re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], "$"), w)
+                for w in container["command"]
+            ]
+            process = subprocess.Popen(
+                [sys.executable, "-m", "evit_jax", *words[1:]], env=host_environment | variables
+            )
 
         def finish():
             state = {"terminated": {"exitCode": (code := process.wait())}}
             ended = {
-                "name": "train",
+                "name": container["name"],
                 "state": state,
                 "image": "",
                 "imageID": "",
@@ -121,7 +130,17 @@ def test_an_evicted_pod_is_replaced_and_a_mistake_fails_the_job(
 ):
     def launch(name, source, data, *options):
         done = evit(
-            "launch", "k8s", source, "--data", data, "--workdir", tmp_path / name, "--name", name, *options
+            "launch",
+            "k8s",
+            source,
+            "--data",
+            data,
+            "--workdir",
+            tmp_path / name,
+            "--name",
+            name,
+            "--volume=all:/",
+            *options,
         )
         assert done.status == 0, done.err
 
@@ -151,3 +170,63 @@ def test_an_evicted_pod_is_replaced_and_a_mistake_fails_the_job(
     assert start_pod("seeds")[2]() == 0
     wait_for(lambda: "Complete" in status_of("seeds"), 60)
     assert (tmp_path / "seeds" / "results.txt").read_text().count("| 2     |") == 2
+
+
+@isolated(*PROGRAMS)
+def test_photos_become_a_score_through_a_chain_of_jobs_and_a_killed_pod(
+    start_pod, evit, photo_folder, tiny_file, wait_for, tmp_path
+):
+    key, cipher, features, run, vectors = (
+        tmp_path / name for name in ("keys/k", "c", "f.npz", "run", "v.npz")
+    )
+    photos = sorted(path.relative_to(photo_folder) for path in photo_folder.rglob("*.jpg"))
+    lines = [
+        f"{path},{path.parent},{'train' if number % 3 else 'test'}" for number, path in enumerate(photos)
+    ]
+    Path("labels.csv").write_text("\n".join(["file,label,split", *lines]))
+    key.parent.mkdir()
+    assert evit("keygen", key).status == 0
+    kubectl("create", "secret", "generic", "owner", f"--from-file={key}")
+    encrypt = [
+        "encrypt",
+        photo_folder,
+        cipher,
+        "--key",
+        key,
+        "--scheme=shuffled",
+        "--labels",
+        tmp_path / "labels.csv",
+    ]
+    launches = {
+        "encrypt": ["--shards=2", f"--secret=owner:{key.parent}", "--", *encrypt],
+        "extract": ["--shards=2", "--", "extract", cipher, features],
+        "train": [tiny_file, "--data", features, "--workdir", run],
+        "embed": ["--shards=2", "--", "embed", features, vectors, "--model", run],
+        "evaluate": ["--", "evaluate", vectors, "--data", features],
+    }
+
+    def launch(name):
+        done = evit("launch", "k8s", "--volume=all:/", "--name", name, *launches[name])
+        assert done.status == 0, done.err
+
+    def shards(name):
+        [job] = [job for job in json.loads(evit("status", "--json").out) if job["job"] == name]
+        return {state: len(job[state]) for state in ("done", "running", "queued", "failed") if job[state]}
+
+    for name in launches:
+        launch(name)
+    gates = [start_pod(f"{name}-gate")[2] for name in list(launches)[1:]]
+    _, process, finish = start_pod("encrypt")
+    assert (shards("encrypt"), pods("extract")) == ({"running": 1, "queued": 1}, [])
+    process.kill()
+    assert finish() == -signal.SIGKILL
+    for name, count in zip(launches, (2, 2, 1, 2, 1), strict=True):
+        assert [start_pod(name)[2]() for _ in range(count)] == [0] * count
+        wait_for(lambda name=name: "Complete" in status_of(name), 60)
+        assert shards(name) == {"done": count}
+    assert [finish() for finish in gates] == [0] * 4
+
+    launch("extract")
+    written = features.stat().st_mtime_ns
+    assert [start_pod("extract")[2]() for _ in range(2)] == [0, 0]
+    assert features.stat().st_mtime_ns == written

@@ -83,6 +83,33 @@ def test_a_plan_counts_the_rows_and_says_where_they_go(tiny):
     assert whole.memory_bytes - streamed.memory_bytes == pytest.approx(whole.rows_bytes, 0.02)
 
 
+def test_a_plan_for_photos_sizes_every_stage_and_says_if_an_epoch_is_not_reached(evit):
+    def planned(photos, *options):
+        command = (
+            "plan",
+            "vit-moco-8gpu",
+            f"--set={SHALLOW}",
+            "--device=h100",
+            "--accelerators=8",
+            "--estimate",
+        )
+        return evit(*command, "--photos", photos, *options)
+
+    assert "0.41 of an epoch" in planned(1_000_000).err
+    done = [planned(photos, "--set=epochs=10", "--json") for photos in (100_000, 1_000_000, 10_000_000)]
+    assert not any("epoch" in each.err for each in done)
+    small, large, huge = (json.loads(each.out) for each in done)
+    assert (small["feed"], huge["feed"]) == ("devices", "stream")
+    assert large["stages"]["train"]["accelerator_hours"] == pytest.approx(8 * large["hours"])
+    assert large["stages"]["extract"]["disk_bytes"] == pytest.approx(52e9, 0.02)
+    for stage in ("encrypt", "extract", "train", "embed", "evaluate"):
+        assert large["stages"][stage]["core_hours"] == pytest.approx(
+            10 * small["stages"][stage]["core_hours"], 0.01
+        )
+    for refused in (planned(0), planned(10**12), planned(9, "--data=f.npz"), planned(9, "--photo-kb=nan")):
+        assert (refused.status, "--photo" in refused.err) == (1, True)
+
+
 def test_an_unknown_device_is_named(tiny):
     with pytest.raises(EvitError, match="choose cpu or one of a100"):
         plan(tiny(), device="h1000")

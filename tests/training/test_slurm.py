@@ -17,10 +17,14 @@ SETTINGS = [f"steps={STEPS}", "checkpoint_every=2", "optimiser.learning_rate=1e-
 
 
 @pytest.fixture
-def slurm(tmp_path_factory, host_environment, wait_for):
-    """Returns a function that runs a client command on the cluster, in the cluster's folder."""
+def _needs_slurm():
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged", "ip"))):
         pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+
+
+@pytest.fixture
+def slurm(_needs_slurm, tmp_path_factory, host_environment, wait_for):
+    """Returns a function that runs a client command on the cluster, in the cluster's folder."""
     folder = tmp_path_factory.mktemp("slurm")
     unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     cluster = subprocess.Popen([*unshare, "bash", Path(__file__).with_name("one_node_slurm.sh"), folder])
@@ -75,7 +79,15 @@ def test_two_stages_and_two_seeds_end_in_a_table_through_a_requeue(
 ):
     workdir = tmp_path / "it's $1"
     launch = [sys.executable, "-m", "evit_jax", "launch", "slurm", experiment_file, "--data", features_file]
-    launch += ["--workdir", workdir, "--name", "job", "--set=steps=60", "--set=checkpoint_every=2"]
+    launch += [
+        "--workdir",
+        workdir,
+        "--name",
+        "job",
+        "--cpus=1",
+        "--set=steps=60",
+        "--set=checkpoint_every=2",
+    ]
     first, second, tables = (line.split()[-1] for line in slurm(*launch).splitlines())
 
     def states(job):
@@ -94,3 +106,24 @@ def test_two_stages_and_two_seeds_end_in_a_table_through_a_requeue(
     assert (output.count("stopped and saved"), output.count("resuming from step")) == (1, 1)
     assert (workdir / "results.txt").read_text().count("| 2     |") == 2
     assert "--array" not in slurm(*launch, "--dry-run")
+
+
+@pytest.mark.usefixtures("_needs_slurm")
+def test_photos_become_a_score_through_a_killed_task_in_each_stage(
+    photo_folder, tiny_file, host_environment, tmp_path, request
+):
+    (tmp_path / "images").mkdir()
+    lines = ["file,label,split_b"]
+    for number, photo in enumerate(sorted(photo_folder.rglob("*.jpg"))):
+        shutil.copy(photo, tmp_path / "images" / f"{number}.jpg")
+        lines.append(f"{number}.jpg,{photo.parent.name},{'test' if number % 3 == 0 else 'train'}")
+    (tmp_path / "splits.csv").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "benchmarks.rehearsal", tmp_path, tmp_path, "--photos=120", "--shards=2"]
+    command += [
+        "--config",
+        tiny_file,
+        "--set=steps=600",
+        "--set=checkpoint_every=20",
+        f"--set={SETTINGS[-1]}",
+    ]
+    subprocess.run(command, cwd=request.config.rootpath, env=host_environment, check=True)

@@ -148,6 +148,8 @@ def test_each_stage_waits_for_the_job_that_writes_its_input(evit, slurm, tiny_fi
     assert json.loads((tmp_path / "key").read_text())["secret"] not in scripts[0]
     for script, after in zip(scripts[1:], ("1", "2", "2:3", "4"), strict=True):
         assert f"#SBATCH --dependency=afterok:{after}\n" in script
+    short = "--data=features.npz", "--workdir=short", "--set=steps=1", "--set=batch_size=4", "--dry-run"
+    assert "of an epoch of 6 photos" in evit("launch", "slurm", tiny_file, *short).err
     assert "still writing" in evit("launch", "slurm", "--shards", 5, "--", *ENCRYPT).err
 
 

@@ -1,6 +1,6 @@
 """Say what a run needs: memory, hours, and whether its data suits it.
 
-It trains nothing, and needs no accelerator.
+With --photos it sizes every stage, from encrypt to evaluate. It trains nothing, and needs no accelerator.
 """
 
 import argparse
@@ -14,6 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help=CONFIG_HELP)
     add("--data", metavar="FEATURES", help="check it as evit train would")
+    add("--photos", type=int, metavar="N", help="in place of --data: size every stage for so many photos")
+    add(
+        "--photo-kb",
+        type=float,
+        default=100,
+        metavar="KB",
+        help="the mean size of their files (default: 100)",
+    )
     add("--init", metavar="DIR", help="the model that the run would start from")
     add("--device", default="cpu", help="cpu (the default), a100, a100-80gb, h100, h200, v4, v5e, v5p or v6e")
     add("--accelerators", type=int, default=1, metavar="N", help="devices over all hosts (default: 1)")
@@ -29,5 +37,6 @@ def run(args: argparse.Namespace) -> None:
 
     leave_accelerators()
     config = read_config(args.config, args.overrides)
-    found = plan(config, args.data, args.device, args.accelerators, args.init, estimate=args.estimate)
+    options = {name: getattr(args, name) for name in ("estimate", "photos", "photo_kb")}
+    found = plan(config, args.data, args.device, args.accelerators, args.init, **options)
     print(json.dumps(dataclasses.asdict(found)) if args.json else describe(found))

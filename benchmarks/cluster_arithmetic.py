@@ -32,21 +32,15 @@ def row(name: str, accelerators: int) -> list[str]:
         "exchange": sent * ((1 - 1 / PER_HOST) / LINK_BYTES + (1 - 1 / hosts) / NETWORK_BYTES),
         "reading": PER_ACCELERATOR * (2 if config.objective_config.neighbours else 1) / READING,
     }
-    sizes = [f"{step_flops(config) / 1e12:.3g}", f"{sent / 1e6:.0f}", f"{batch / max(seconds.values()):,.0f}"]
+    limit = max(("compute", "exchange"), key=seconds.__getitem__)
+    sizes = [f"{step_flops(config) / 1e12:.3g}", f"{sent / 1e6:.0f}"]
     times = [f"{time * 1e3:.2f}" for time in seconds.values()]
-    return [
-        f"`{name}`",
-        str(accelerators),
-        *sizes[:2],
-        *times,
-        sizes[2],
-        max(seconds, key=seconds.__getitem__),
-    ]
+    return [f"`{name}`", str(accelerators), *sizes, *times, limit]
 
 
 def main() -> None:
-    header = ["Config", "Accelerators", "TFLOP", "MB sent", "Compute", "Exchange", "Reading"]
-    header += ["Images/s", "Runs out first"]
+    header = ["Config", "Accelerators", "TFLOP", "MB sent", "Compute", "Exchange", "Reading, if streamed"]
+    header += ["Runs out first"]
     rows = [
         row(name, count)
         for name in ("paper-moco", "vit-arcface-gpu", "compact-arcface")

@@ -150,8 +150,8 @@ def pull(
         except ServerError as error:
             hint = f" ({report.fetched} fetched; pull again to resume)" if report.fetched else ""
             raise ServerError(f"{error}{hint}", error.status) from None
-    if key and (error := attempt(sync_labels, path, key)):
-        failures(LABELS, error)
+    if key and (cause := attempt(sync_labels, path, key)):
+        failures(LABELS, cause)
     elif (path / SEALED_LABELS).exists() and not (path / LABELS).exists():
         logger.info("%s is here, sealed: evit decrypt, or evit pull --key, opens it", LABELS)
     for fault in faults:

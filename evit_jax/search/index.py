@@ -92,7 +92,8 @@ class Index(FileStore):
             model.try_out()
             _create(path, model, model.check_dim(dim))
         with ExitStack() as stack:
-            own = (index := stack.enter_context(cls(path))).model
+            stack.enter_context(index := cls(path))
+            own = index.model
             if model is not None and resolve_model(model).fingerprint != own.fingerprint:
                 raise EvitError(
                     f"{path} was made with another model, and their vectors cannot be compared: leave --model"

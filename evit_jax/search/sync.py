@@ -179,7 +179,7 @@ def carry_records(
     earlier = {(image, heir.old_version): (heir.id, heir.version) for image, heir in successors(old).items()}
     heirs = {first: renamed[second] for first, second in earlier.items() if second in renamed} | dict(renamed)
     fresh = {first[0]: Successor(first[1], *last, digests[last[0]]) for first, last in heirs.items()}
-    tables = {_REKEYED: successors(new) | fresh}
+    tables: dict[str, dict[str, Any]] = {_REKEYED: successors(new) | fresh}
     for path in (old / RECORDS).glob("[0-9a-f]" * 32 + ".*"):
         if (target := new / RECORDS / path.name).exists():
             continue
@@ -188,7 +188,7 @@ def carry_records(
         if path.suffix == ".log":
             _append_log(target, ours)
         elif not target.with_suffix(".log").exists():
-            tables[path.name] = dict(ours)
+            tables[path.name] = {image_id: version for image_id, version in ours}
     for name, files in tables.items():
         fields = {"format": _FORMAT, "version": _TABLE_VERSION, "files": files}
         replace_file(new / RECORDS / name, json.dumps(fields, separators=(",", ":"), sort_keys=True).encode())

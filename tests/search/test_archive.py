@@ -1,6 +1,8 @@
 """Keeping a server in step with a cipher folder: `evit push`, `evit pull` and `evit trash`."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 from fastapi import FastAPI, Response
@@ -352,6 +354,18 @@ def test_a_restore_is_checked_against_the_sealed_index(evit, vault, url, index, 
     assert evit("pull", url, tmp_path / "back").status == 1
     outcome = evit("pull", url, tmp_path / "back", "--key", vault.key_file)
     assert (outcome.status, [name for name in vault.names if name in outcome.err]) == (1, vault.names[:1])
+
+
+def test_a_push_that_is_killed_before_it_hears_back_loses_no_agreement(cipher, url, index, folder, photo):
+    script = """import os, sys
+from evit_jax.client.push import RemoteStore, push
+put = RemoteStore.put_file
+RemoteStore.put_file = lambda *a, **how: put(*a, **how) or a[1] == "z.jpg" and os.kill(os.getpid(), 9)
+push(*sys.argv[1:], jobs=1)"""
+    killed = subprocess.run([sys.executable, "-c", script, folder("cipher", {A: 3, "z.jpg": 4}), url])
+    assert (killed.returncode, index.fetch("z.jpg")) == (-9, photo(4))
+    (folder("cipher", {A: 5}) / "z.jpg").unlink()
+    assert push(cipher, url, delete=True, yes=True) == PushReport(1, replaced=1, present=2, deleted=1)
 
 
 def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url, folder, photo, tmp_path):

@@ -143,7 +143,8 @@ class World:
             elif report and after != new.data and is_sound and (is_later or new is old):
                 # Nothing but a deletion waits, and that only until it is asked for and all else is well.
                 may_wait = not new.data and (not delete or (target == "server" and report.failed))
-                assert may_wait or self.unconfirmed & {old, *old.earlier}, "a later version stayed behind"
+                may_doubt = source == "server" and self.unconfirmed & {old, *old.earlier}
+                assert may_wait or may_doubt, "a later version stayed behind"
             if report and after != new.data and not report.failed and new is not NOTHING:
                 may_differ = not new.data and (target == "server" or old not in new.earlier)
                 assert new in old.earlier or may_differ, "status 0 hid a difference"

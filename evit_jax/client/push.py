@@ -179,10 +179,11 @@ def _refuse_retired_key(server: RemoteStore, folder: Folder, key: str) -> None:
     was_there = any(not versions[-1].startswith(DELETED) for versions in folder.record.agreed.values())
     has_others = False
     for theirs in server.files():
-        is_known = theirs.version in folder.agreed(theirs.id, None, theirs)
         if theirs.deleted:
-            was_there |= theirs.key == key and not is_known
-        elif theirs.key in (key, None) or is_known:
+            with suppress(EvitError):
+                if folder.files.holds(theirs.id):
+                    was_there |= folder.read(theirs.id, whole=False).version == theirs.deleted_version
+        elif theirs.key in (key, None) or theirs.version in folder.agreed(theirs.id, None, theirs):
             return
         else:
             has_others = True

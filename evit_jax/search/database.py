@@ -66,8 +66,8 @@ _MIGRATIONS = {
     ],
     # An id that has a row here has no file. Until this format, only the trash told of a deletion.
     4: [
-        "CREATE TABLE deletions (id TEXT PRIMARY KEY, version TEXT NOT NULL, key TEXT) WITHOUT ROWID",
-        f"""INSERT OR IGNORE INTO deletions SELECT id, '{DELETED}' || version || '-' || name, key
+        "CREATE TABLE deletions (id TEXT PRIMARY KEY, version TEXT NOT NULL) WITHOUT ROWID",
+        f"""INSERT OR IGNORE INTO deletions SELECT id, '{DELETED}' || version || '-' || name
         FROM trash WHERE id NOT IN (SELECT id FROM images UNION ALL SELECT id FROM sealed_files)""",
         "CREATE INDEX trash_id ON trash (id)",
     ],
@@ -297,9 +297,8 @@ class Database:
     # Recorded deletions.
 
     def _deletions(self, ending: str, *values: Any) -> list[FileState]:
-        query = f"SELECT id, version, key FROM deletions {ending}"
-        rows = self._execute(query, values) if self._format() >= 4 else ()
-        return [FileState(image_id, version, key=key) for image_id, version, key in rows]
+        query = f"SELECT id, version FROM deletions {ending}"
+        return [FileState(*row) for row in self._execute(query, values)] if self._format() >= 4 else []
 
     def deletion(self, image_id: str) -> FileState | None:
         return next(iter(self._deletions("WHERE id = ?", image_id)), None)
@@ -307,8 +306,8 @@ class Database:
     def deletions(self, after: str, limit: int) -> list[FileState]:
         return self._deletions("WHERE id > ? ORDER BY id LIMIT ?", after, limit)
 
-    def insert_deletion(self, image_id: str, version: str, key: str | None) -> None:
-        self._execute("INSERT INTO deletions VALUES (?, ?, ?)", (image_id, version, key))
+    def insert_deletion(self, image_id: str, version: str) -> None:
+        self._execute("INSERT INTO deletions VALUES (?, ?)", (image_id, version))
 
     # The trash.
 

@@ -76,6 +76,11 @@ class FileState(NamedTuple):
     def deleted(self) -> bool:
         return self.version.startswith(DELETED)
 
+    @property
+    def deleted_version(self) -> str:
+        """That of the file which a deletion removed."""
+        return self.version.split("-")[1]
+
 
 class Trashed(NamedTuple):
     """A file in a server's trash. It was that of `id` until `time`, which is ISO 8601, in UTC."""

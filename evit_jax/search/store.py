@@ -339,7 +339,7 @@ class FileStore:
         """
         with self._replacing(dict.fromkeys(ids), version, trash) as (database, old):
             for entry in old:
-                database.insert_deletion(entry.id, deletion or new_deletion(entry.version), entry.key)
+                database.insert_deletion(entry.id, deletion or new_deletion(entry.version))
         return len(old)
 
     def forget(self, ids: Sequence[str]) -> int:

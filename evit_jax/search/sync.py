@@ -284,7 +284,7 @@ class Folder:
             versions = self.record.agreed[image_id]
         if theirs and theirs.deleted and versions:
             # The version that was deleted is an earlier one, even to a folder that never held it.
-            return [theirs.version.split("-")[1], *versions]
+            return [theirs.deleted_version, *versions]
         return versions
 
     def compare(

@@ -205,6 +205,8 @@ def test_a_copy_from_before_a_change_of_key_is_refused(evit, archive, url, index
     assert push(tmp_path / "new", url, delete=True, yes=True).failed == 0
     assert (held(index), trashed(index)) == (files(tmp_path / "new"), [])
     assert "key may have been changed" in evit("push", folder("old", {B: 2}), url).err
+    if name == "opaque":
+        folder("unrecorded", {B: 2})
     assert (evit("push", unrecorded, url).status, held(index)) == (1, files(tmp_path / "new"))
 
 

@@ -135,14 +135,14 @@ def test_the_trash_keeps_what_gives_way_until_it_is_emptied(owner, index, archiv
 
 
 def test_a_deletion_is_listed_on_request_and_outlasts_the_trash(owner, archive):
-    a, key = archive.files[A], archive.key.fingerprint.hex()
+    a = archive.files[A]
     for name in "xy":
         owner.put(f"/images/{name}", content=a)
     owner.delete("/images/x?trash=true")
     owner.delete("/trash")
     assert [state["id"] for state in owner.get("/files").json()] == ["y"]
     deletion, _ = owner.get("/files?deleted=true").json()
-    assert (deletion["id"], deletion["key"], deletion["version"].startswith("deleted-")) == ("x", key, True)
+    assert (deletion["id"], deletion["version"].startswith("deleted-")) == ("x", True)
     assert owner.post("/check?deleted=true", json={"x": ""}).json() == [deletion]
     assert owner.put("/images/x", params={"replaces": deletion["version"]}, content=a).status_code == 201
     owner.delete("/images/x")

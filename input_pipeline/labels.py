@@ -54,7 +54,7 @@ _PERHAPS_NO_VALUE = re.compile(r"(?i:na|nan|null|none|nil|unknown|undefined|miss
 _USUAL_NEGATIVES = ("-1", "-99", "-100", "-999", "-9999")
 _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?")
 # As pandas, spreadsheets and NumPy write a whole number. `1.000` may be a thousand.
-_FLOAT = re.compile(r"[+-]?[0-9]{1,30}(?:[.,]00?|\.0{4,}|\.[0-9]+[eE][+-][0-9]{2})")
+_FLOAT = re.compile(r"[+-]?[0-9]{1,30}(?:[.,]00?|\.0{4,}|(?:\.[0-9]+)?[eE][+-][0-9]{2})")
 
 
 def tidy(text: str) -> str:

@@ -4,10 +4,12 @@ They give labels and other fields as text. `input_pipeline.labels` says what the
 """
 
 import io
+import itertools
 import json
 import lzma
 import posixpath
 import re
+import sqlite3
 import struct
 import tarfile
 import unicodedata
@@ -15,8 +17,9 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -119,14 +122,15 @@ class TarReader:
 
     def labels(self, meanings: Meanings) -> Iterator[Member]:
         """The members, each photo with what its sidecars say, wherever in the file those lie."""
-        samples, names, damage = _Samples(self.path, meanings), [], None
-        try:
-            for archive, info in self._entries():
-                names.append(info.name)
-                samples.add(archive, info)
-        except _DAMAGE as error:
-            damage = error
-        yield from samples.members(names, is_whole=damage is None)
+        # A database with no name lies on disk, and is gone once closed.
+        with closing(sqlite3.connect("")) as table:
+            samples, damage = _Samples(self.path, meanings, table), None
+            try:
+                for archive, info in self._entries():
+                    samples.add(archive, info)
+            except _DAMAGE as error:
+                damage = error
+            yield from samples.members(is_whole=damage is None)
         if damage:
             raise damage
 
@@ -151,51 +155,55 @@ def _content(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes | Outcome
     return Outcome("", SKIPPED, kind_of(base))
 
 
-#: A sidecar's fields and their texts, or None if it cannot be read.
-_Said = tuple[tuple[str, str], ...] | None
+class _Entry(NamedTuple):
+    """A tar's member, under its normal name. A sidecar has a `key`, and `said` unless it cannot be read."""
+
+    position: int
+    name: str
+    is_photo: bool
+    key: str = ""
+    said: dict[str, str] | None = None
 
 
 class _Samples:
-    """Pairs a tar's photos with their sidecars, by name.
+    """Pairs a tar's photos with their sidecars, by name. It sorts on disk, so memory stays flat.
 
     WebDataset's key is a name up to its first dot. If a tar has `a.1.jpg` with `a.1.cls`, its keys hold dots.
     """
 
-    def __init__(self, path: str, meanings: Meanings) -> None:
-        self._path = path
+    def __init__(self, path: str, meanings: Meanings, table: sqlite3.Connection) -> None:
+        self._path, self._table, self._positions = path, table, itertools.count()
         self._labels = [meanings.label_column] if meanings.label_column else _LABEL_FIELDS
-        self._chosen = meanings.split_column
-        #: By member, what each of that name says.
-        self._sidecars: dict[str, list[_Said]] = {}
-        self._is_photo = bytearray()
-        self._turns = Counter[tuple[str, str]]()
-        # Most samples say what others do, and one tuple serves them all.
-        self._shared = lru_cache(1 << 14)(lambda said: said)
+        self._chosen, self._may_have_dots = meanings.split_column, False
+        table.execute("CREATE TABLE entries (position INTEGER PRIMARY KEY, family, normal, name, entry)")
+        table.execute("CREATE INDEX families ON entries (family, normal)")
+        table.execute("CREATE TABLE found (position INTEGER PRIMARY KEY, member)")
 
     def add(self, archive: tarfile.TarFile, info: tarfile.TarInfo) -> None:
         name = _normal(info.name)
-        is_macs = posixpath.basename(name).startswith("._")
-        field = None if is_macs else self._key_and_field(name)[1]
-        is_other = name.lower().endswith(_NO_PICTURES) or not info.isfile()
-        self._is_photo.append(not (is_macs or field or is_other))
-        if not field:
-            return
+        # `a.cls.txt` is read as `a.cls`.
+        key, _, field = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
+        field, is_macs = field.lower(), posixpath.basename(name).startswith("._")
+        is_field = field in ("json", *self._labels, self._chosen) or is_named_as_split(field)
+        if is_field and not is_macs and "/" not in field and posixpath.basename(key):
+            entry = _Entry(next(self._positions), name, False, key, self._said(archive, info, field))
+            self._may_have_dots |= len(_keys_of(key)) > 1
+        else:
+            is_photo = info.isfile() and not is_macs and not name.lower().endswith(_NO_PICTURES)
+            entry = _Entry(next(self._positions), name, is_photo)
+        row = entry.position, _family(name), json.dumps(name), json.dumps(info.name), json.dumps(entry)
+        self._table.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
+
+    def _said(self, archive: tarfile.TarFile, info: tarfile.TarInfo, field: str) -> dict[str, str] | None:
         if info.islnk() or info.issym():
             # tar stores the second of two hard links as a link, and equal labels are often linked.
-            target = _normal(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname))
-            said = self._sidecars.get(target, [None])[-1]
-        else:
-            said = self._parse(field, _read(archive, info)) if info.size <= _LARGEST_SIDECAR else None
-        self._sidecars.setdefault(name, []).append(self._shared(said))
-
-    def _key_and_field(self, name: str) -> tuple[str, str | None]:
-        """A sidecar's name without its ending, and that ending. `a.cls.txt` is read as `a.cls`."""
-        key, _, ending = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
-        ending = ending.lower()
-        is_field = ending in ("json", *self._labels, self._chosen) or is_named_as_split(ending)
-        return key, ending if is_field and "/" not in ending and posixpath.basename(key) else None
-
-    def _parse(self, field: str, content: bytes) -> _Said:
+            target = _normal(posixpath.join(posixpath.dirname(info.name) * info.issym(), info.linkname))
+            query = "SELECT entry FROM entries WHERE family = ? AND normal = ? ORDER BY position DESC"
+            row = self._table.execute(query, (_family(target), json.dumps(target))).fetchone()
+            return _Entry(*json.loads(row[0])).said if row else None
+        if info.size > _LARGEST_SIDECAR:
+            return None
+        content = _read(archive, info)
         try:
             text = content.decode(json.detect_encoding(content), "backslashreplace")
             values = json.loads(text or "{}") if field == "json" else {field: text}
@@ -203,68 +211,90 @@ class _Samples:
             return None
         pairs = values.items() if isinstance(values, dict) else ()
         texts = ((name.strip().lower(), _text(value)) for name, value in pairs)
-        return tuple((name, text if name in self._labels else text[:_LONGEST_FIELD]) for name, text in texts)
+        return {name: text if name in self._labels else text[:_LONGEST_FIELD] for name, text in texts}
 
-    def members(self, names: Sequence[str], is_whole: bool) -> Iterator[Member]:
-        photos = Counter(
-            _normal(name) for name, is_photo in zip(names, self._is_photo, strict=False) if is_photo
-        )
-        sidecars_of = self._pair(photos)
-        sharing = Counter[str]()
-        for photo, sidecars in sidecars_of.items():
-            sharing.update(dict.fromkeys(sidecars, photos[photo]))
-        for name, is_photo in zip(names, self._is_photo, strict=False):
-            if not is_photo:
-                unclaimed = self._sidecars.get(_normal(name), []) * (
-                    is_whole and _normal(name) not in sharing
-                )
-                yield Member(
-                    name, is_stray=any(field in self._labels for said in unclaimed for field, _ in said or ())
-                )
-                continue
-            fields, photo = dict[str, str](), _normal(name)
-            for sidecar in sidecars_of.get(photo, ()):
-                said = self._said(sidecar, photo, photos[photo], sharing[sidecar])
-                fields |= {field: text for field, text in said if not fields.get(field)}
-            label = next(filter(None, [fields.pop(field, "") for field in self._labels]), "")
-            yield Member(name, label=label, fields=fields)
+    def _families(self) -> Iterator[list[_Entry]]:
+        """The entries whose names agree up to the first dot."""
+        rows = self._table.execute("SELECT family, entry FROM entries ORDER BY family, position")
+        for _, family in itertools.groupby(rows, lambda row: row[0]):
+            yield [_Entry(*json.loads(entry)) for _, entry in family]
 
-    def _said(self, sidecar: str, photo: str, copies: int, sharing: int) -> tuple[tuple[str, str], ...]:
-        """Joined tars repeat their keys, and then the nth photo has the nth sidecar.
-
-        Args:
-            copies, sharing: How many photos have this one's name, and how many have this sidecar's key.
-        """
-        versions, turn, cure = self._sidecars[sidecar], 0, "or use --labels or --no-labels"
-        if versions[1:] and len(versions) in (copies, sharing):
-            counted = sidecar, photo * (len(versions) == copies)
-            turn = self._turns[counted]
-            self._turns[counted] += 1
-        elif copies > 1 or len(set(versions)) > 1:
-            raise DataError(
-                f"{self._path} holds {printable_name(photo)} and {printable_name(sidecar)} different numbers "
-                f"of times: give each sample a key of its own, {cure}"
+    def members(self, is_whole: bool) -> Iterator[Member]:
+        """In the tar's order. Unless it `is_whole`, a label's photo may lie beyond the damage."""
+        has_dots = self._may_have_dots and any(map(_has_dotted_key, self._families()))
+        for family in self._families():
+            sidecars_of = _pair(family, has_dots)
+            found: dict[int, tuple[dict[str, str] | None, bool]] = {}
+            claimed = {name for names in sidecars_of.values() for name in names}
+            for entry in family:
+                if is_whole and entry.said and entry.name not in claimed:
+                    found[entry.position] = None, not entry.said.keys().isdisjoint(self._labels)
+            found |= {position: (fields, False) for position, fields in self._fields(family, sidecars_of)}
+            rows = ((position, json.dumps(member)) for position, member in found.items())
+            self._table.executemany("INSERT INTO found VALUES (?, ?)", rows)
+        query = "SELECT name, member FROM entries LEFT JOIN found USING (position) ORDER BY position"
+        for name, member in self._table.execute(query):
+            fields, is_stray = json.loads(member) if member else (None, False)
+            labels = [fields.pop(field, "") for field in self._labels] if fields else []
+            yield Member(
+                json.loads(name), label=next(filter(None, labels), ""), fields=fields, is_stray=is_stray
             )
-        if (said := versions[turn % len(versions)]) is None:
-            raise DataError(f"{self._path}: {printable_name(sidecar)} cannot be read: mend it, {cure}")
-        return said
 
-    def _pair(self, photos: Iterable[str]) -> dict[str, list[str]]:
-        """The sidecars of each photo that has any."""
-        keys = {name: self._key_and_field(name)[0] for name in self._sidecars}
-        dotted = {key for key in keys.values() if len(_keys_of(key)) > 1}
-        has_dots = bool(dotted) and any(key in dotted for photo in photos for key in _keys_of(photo))
-        by_key: dict[str, list[str]] = {}
-        for name, key in keys.items():
-            by_key.setdefault(key if has_dots else _keys_of(key)[-1], []).append(name)
-        owned = {key for photo in photos for key in _keys_of(photo)[:2]} if has_dots else set()
-        pairs = {}
+    def _fields(
+        self, family: Sequence[_Entry], sidecars_of: Mapping[str, list[str]]
+    ) -> Iterator[tuple[int, dict[str, str]]]:
+        """By each photo's position. Joined tars repeat their keys, and the nth photo has the nth sidecar."""
+        photos, cure = [entry for entry in family if entry.is_photo], "or use --labels or --no-labels"
+        copies, turns = Counter(photo.name for photo in photos), Counter[tuple[str, str]]()
+        sharing = Counter(sidecar for photo in photos for sidecar in sidecars_of[photo.name])
+        versions_of: dict[str, list[dict[str, str] | None]] = {}
+        for entry in family:
+            versions_of.setdefault(entry.name, []).append(entry.said)
         for photo in photos:
-            own, shorter = (every := _keys_of(photo))[:2], [key for key in every[2:] if key not in owned]
-            found = [name for key in own for name in by_key.get(key, ())]
-            if found := found or next((by_key[key] for key in shorter if key in by_key), []):
-                pairs[photo] = found
-        return pairs
+            fields: dict[str, str] = {}
+            for sidecar in sidecars_of[photo.name]:
+                versions, turn = versions_of[sidecar], 0
+                if versions[1:] and len(versions) in (copies[photo.name], sharing[sidecar]):
+                    counted = sidecar, photo.name * (len(versions) == copies[photo.name])
+                    turn, turns[counted] = turns[counted] % len(versions), turns[counted] + 1
+                elif copies[photo.name] > 1 or versions.count(versions[0]) < len(versions):
+                    raise DataError(
+                        f"{self._path} holds {printable_name(photo.name)} and {printable_name(sidecar)} "
+                        f"different numbers of times: give each sample a key of its own, {cure}"
+                    )
+                if (said := versions[turn]) is None:
+                    raise DataError(
+                        f"{self._path}: {printable_name(sidecar)} cannot be read: mend it, {cure}"
+                    )
+                fields |= {field: text for field, text in said.items() if not fields.get(field)}
+            yield photo.position, fields
+
+
+def _has_dotted_key(family: Sequence[_Entry]) -> bool:
+    keys = {entry.key for entry in family if entry.key}
+    return any(key in keys for entry in family if entry.is_photo for key in _keys_of(entry.name)[:-1])
+
+
+def _pair(family: Sequence[_Entry], has_dots: bool) -> dict[str, list[str]]:
+    """Each photo's sidecars: those of its own key, or else of a shorter one that no photo owns."""
+    sidecars = {entry.name: entry.key for entry in family if entry.key}
+    photos = {entry.name: _keys_of(entry.name) for entry in family if entry.is_photo}
+    if not has_dots:
+        return {photo: list(sidecars) for photo in photos}
+    by_key: dict[str, list[str]] = {}
+    for name, key in sidecars.items():
+        by_key.setdefault(key, []).append(name)
+    shared = by_key.keys() - {key for keys in photos.values() for key in keys[:2]}
+    return {
+        photo: [name for key in keys[:2] for name in by_key.get(key, ())]
+        or next((by_key[key] for key in keys if key in shared), [])
+        for photo, keys in photos.items()
+    }
+
+
+def _family(name: str) -> bytes:
+    folder, base = posixpath.split(name)
+    return f"{folder}/{base.partition('.')[0]}".encode(errors="surrogateescape")
 
 
 def _normal(name: str) -> str:
@@ -322,7 +352,7 @@ class TableReader(ABC):
             if column and label in names[column] and label not in meanings.missing:
                 label = names[column][label]
             elif classes and re.fullmatch("-[0-9]+", label):
-                label = "unlabelled"
+                label = "#N/A"
             elif classes and label.isdecimal() and label not in (*meanings.missing, *meanings.real):
                 raise DataError(
                     f"{self.path} names {len(classes):,} classes, and has the label {label}: "
@@ -556,7 +586,10 @@ def _kinds(schema: dict[str, Any]) -> dict[str, str]:
         name: (feature.get("pythonClassName") or feature["type"]).rpartition(".")[2]
         for name, feature in content.get("features", content).items()
     }
-    return {name: "Value" if kind in ("Text", "Tensor", "Scalar") else kind for name, kind in classes.items()}
+    return {
+        name: "Value" if kind in ("Text", "Tensor", "Scalar", "Optional") else kind
+        for name, kind in classes.items()
+    }
 
 
 def _file_name(dataset: str, split: dict[str, Any], file_format: str, index: int, count: int) -> str:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import posixpath
 import re
+import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -126,6 +127,10 @@ def _reading() -> Iterator[None]:
         yield
     except (EvitError, MemoryError, ImportError):
         raise
+    except sqlite3.Error as error:
+        raise EvitError(
+            f"the labels cannot be sorted ({error}): make room in TMPDIR, and run again"
+        ) from None
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise _Unreadable(f"{error.strerror}: make it readable, and run again") from None

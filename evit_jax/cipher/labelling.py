@@ -48,7 +48,7 @@ _CONTAINER = re.compile(r"(jpe?g|png)?[ _-]?(images?|imgs?|photos|pictures|data)
 _ANNOTATIONS = re.compile(
     r"(annotation|mask|trimap|label)s?|seg(mim|ments|mentation\w*)?|gt|ground.?truth", re.I
 )
-_LIST = re.compile(r"(.*)\.(txt|lst|csv|tsv|json|jsonl|mat|pkl)", re.I)
+_LIST = re.compile(r"([^.]+)\.(txt|lst|csv|tsv|json|jsonl|mat|pkl)", re.I)
 _SHARD = re.compile(r"\d-of-\d|(?<![a-z])(shard|part|chunk|data)s?[ _.-]?\d", re.I)
 # A lone `gallery`, `training` or `valid` is as likely someone's album or class.
 _ALBUMS = {"training", "valid", "dev", "gallery", "probe", "queries", "trn", "tst", "vld"}
@@ -178,12 +178,15 @@ def _begins_as_picture(source: Source, name: str) -> bool:
 
 def _check_no_lists(names: Iterable[str]) -> None:
     """CUB keeps its split in lists, and Stanford Online Products its classes too."""
-    lists: dict[str, str] = {}
+    splits: dict[tuple[str, ...], set[str]] = {}
     for name in sorted(names):
-        if match := _LIST.fullmatch(posixpath.basename(name)):
+        folder, base = posixpath.split(name)
+        if match := _LIST.fullmatch(base):
             of_splits, others = words_in(match[1])
-            lists |= {split_of(word): name for word in of_splits if split_of(word) and len(others) < 3}
-            if len(lists) > 1 or re.search("split|partition|^gnd_", match[1], re.I):
+            kin = splits.setdefault((folder, *others), set())
+            kin.update(filter(None, map(split_of, of_splits)))
+            is_named = re.search("split|partition", base, re.I) and (of_splits or not others)
+            if len(kin) > 1 or is_named or base.startswith("gnd_"):
                 raise DataError(
                     f"{printable_name(name)} suggests that the split and the classes are in lists, and not "
                     "in the folders: give them as a label file, or go by the folders with "

@@ -146,7 +146,12 @@ def labelled(src, kind, labels):
 @pytest.mark.parametrize(
     ("labels", "expected", "options", "then"),
     [
-        ("0 0.0 1 -1 -1.0 -100 NULL None nan", "A A B - - - - - -", "--real-label None", "A A B - - - - C -"),
+        (
+            "0 0.0e+00 1 -1 -1.0 -100 NULL None nan",
+            "A A B - - - - - -",
+            "--real-label None",
+            "A A B - - - - C -",
+        ),
         ("Asia Europe NA NaN unlabeled", "A B - - -", "--missing-label Asia", "- A - - -"),
         ("AF EU NA", "'NA'", "--real-label NA", "A B C"),
         ("Crack Dent None", "'None'", "--missing-label None", "A B -"),
@@ -355,6 +360,9 @@ def test_the_owner_says_what_a_folder_is(outcome, src):
 @pytest.mark.parametrize("lists", ["Ebay_test.txt Ebay_train.txt", "train_test_split.txt"])
 def test_folders_beside_a_benchmark_s_lists_are_refused(outcome, src, lists):
     put(src / "bicycle_final/1.jpg"), put(src / "chair_final/1.jpg")
+    for name in ("Split, Croatia.txt", "train.jpg.json", "test.jpg.json"):
+        put(src / name, b"{}")
+    assert outcome("--labels", "folders") == "A B"
     for name in lists.split():
         put(src / name, b"1 1")
     assert lists.split()[-1] in outcome("--labels", "folders")

@@ -33,7 +33,7 @@ assert evit.encrypt_tree(sys.argv[1], "cipher", key, Options("shuffled"), labels
 evit.extract("cipher", "features.npz")
 evit.train(evit.read_config("histogram", ["model.width=8"]), "features.npz", "run")
 assert evit.embed("features.npz", "vectors.npz", "run").embedded == 24
-assert evit.evaluate("vectors.npz", "cipher/labels.csv")["map_at_100"] > 0.5
+assert evit.evaluate("vectors.npz", "cipher/labels.csv", trained_on=True)["map_at_100"] > 0.5
 assert evit.decrypt_tree("cipher", "restored", key).ok
 
 from evit_jax.cli.main import main

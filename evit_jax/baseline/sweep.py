@@ -31,6 +31,7 @@ def plan(
     size: Literal["compact", "paper"] = "compact",
     overrides: Sequence[str] = (),
     trained_on: bool = False,
+    workdir: str | Path | None = None,
 ) -> list[Cell]:
     """Every cell of `tables`, with the run that fills it.
 
@@ -40,6 +41,7 @@ def plan(
         size: At `paper` size, each ArcFace run starts from the matching MoCo run, as in the paper.
         overrides: `--set` options for every run. A row's own switches win over them.
         trained_on: Allows features with no split, whose runs are scored on their training photos.
+        workdir: Where the sweep may have begun already.
     """
     if unknown := set(pixels or {}) - set(data):
         raise EvitError(f"--pixels names the column {min(unknown)!r}, and no --data does: use the same NAME=")
@@ -50,7 +52,7 @@ def plan(
             raise EvitError(f"{store.path}: give features to --data, and cipher pixels to --pixels")
     cells = []
     for trial in expand(
-        read_experiment("ablations-paper" if size == "paper" else "ablations"), stores, overrides
+        read_experiment("ablations-paper" if size == "paper" else "ablations"), stores, overrides, workdir
     ):
         run, note = trial.run, "" if trial.run else "needs --pixels"
         if run and run.config.model.uses_positions and run.data.tags.scheme == "shuffled":

@@ -303,7 +303,8 @@ def _read(path: Path, store: FeatureStore | None) -> Embedded:
 
 def _chosen(embedded: Embedded, rows: np.ndarray) -> Embedded:
     """Only `rows`, in their order. The vectors are moved where they lie, since they may fill the memory."""
-    vectors = embedded.vectors
+    if np.array_equal(rows, np.arange(len(vectors := embedded.vectors))):
+        return embedded
     for start in range(0, vectors.shape[1], _COLUMNS_MOVED_AT_ONCE):
         columns = vectors[:, start : start + _COLUMNS_MOVED_AT_ONCE]
         columns[: len(rows)] = columns[rows]

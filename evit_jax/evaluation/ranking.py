@@ -62,17 +62,17 @@ class Gallery:
         self._centre = np.median(sample, axis=0)
         is_spread = np.median(np.square(sample - self._centre).sum(axis=1)) > 0.1
         is_tame = np.all(is_zero | (np.abs(np.log10(self.lengths)) < 6))
+        self._scale = self._bias = None
         if count > LARGE and is_spread and is_tame and self.vectors.dtype == np.float32:
-            # Centring would take a second copy, and matters only for vectors that are much alike.
-            self._centre[:] = 0
-            self._table, self._scale = self.vectors, (1 / self.lengths).astype(np.float32)
-            squares = 1 - self._further
+            # A score is the cosine. Centring would take a second copy, and helps only vectors that are alike.
+            self._table, self._centre, self._longest = self.vectors, np.zeros(self.dim), 1.0
+            if np.abs(self.lengths - 1).max() > 2**-22:
+                self._scale = (1 / self.lengths).astype(np.float32)
         else:
-            self._table, self._scale = self._centred(np.arange(count)), np.ones(count, np.float32)
+            # A score is half the centred query's squared length, less half its squared distance to the row.
+            self._table = self._centred(np.arange(count))
             squares = np.einsum("nd,nd->n", self._table, self._table)
-        self._longest = float(squares.max()) ** 0.5
-        # With it, a row's score is half the query's squared length, less half their squared distance.
-        self._bias = np.where(held, -(squares + self._further) / 2, -np.inf).astype(np.float32)
+            self._bias, self._longest = -(squares + self._further) / 2, float(squares.max()) ** 0.5
 
     def ranks(
         self, queries: Rows, classes: Rows, rerank: bool = False, devices: Sequence[Any] | None = None
@@ -132,10 +132,18 @@ class Gallery:
 
     def _on_cpu(self, blocks: list[Rows], relevant: Callable[[int], Rows]) -> Iterator[list[Callable]]:
         def screen(row: int, query: np.ndarray, scores: np.ndarray) -> _Screened:
-            scores *= self._scale
-            scores += self._bias
-            scores[row] = -np.inf
-            levels, rising = self._levels(-np.sort(-scores[relevant(row)]), query, np), np.sort(scores)
+            if self._scale is not None:
+                scores *= self._scale
+            if self._bias is not None:
+                scores += self._bias
+            scores[outside] = scores[row] = -np.inf
+            levels = self._levels(-np.sort(-scores[relevant(row)]), query, np)
+            # What lies below every level need not be sorted.
+            needed = max(np.count_nonzero(scores > levels.min(initial=np.inf)), diffusion.CANDIDATES)
+            rising = (
+                np.partition(scores, -needed)[-needed:] if 3 * needed < 2 * len(scores) else scores.copy()
+            )
+            rising.sort()
 
             def best(count: int) -> Rows:
                 rows = np.flatnonzero(scores >= rising[-count])
@@ -143,6 +151,7 @@ class Gallery:
 
             return _Screened(levels, len(rising) - np.searchsorted(rising, levels, "right"), best)
 
+        outside = np.flatnonzero(~self.held)
         products = np.empty((len(blocks[0]), len(self._table)), np.float32)
         for block in blocks:
             queries = self._centred(block)
@@ -185,7 +194,9 @@ class Gallery:
                 for place, own in enumerate(wanted[: len(job[0])])
             ]
 
-        copies = [jax.device_put((self._table, self._scale, self._bias), device) for device in devices]
+        scale = np.float32(1) if self._scale is None else self._scale
+        bias = np.where(self.held, 0 if self._bias is None else self._bias, -np.inf).astype(np.float32)
+        copies = [jax.device_put((self._table, scale, bias), device) for device in devices]
         return read_ahead(run, zip(blocks, cycle(copies)), len(devices), ThreadPoolExecutor(len(devices)))
 
     def _settled(self, query: int, screened: _Screened, classes: Rows, links: np.ndarray | None) -> Rows:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evit_base.locations import Location, names_in
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.evaluate import catalogue_labels, scored_entries
 from evit_jax.objectives.objective import OBJECTIVES
@@ -31,6 +33,8 @@ from evit_jax.training.config import (
 from input_pipeline.records import INPUT_MEMORY, FeatureStore, Tags
 from input_pipeline.shards import Shard
 from input_pipeline.store import open_features
+
+logger = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
 # A resumed run may change these, but they are part of a folder's name.
@@ -285,11 +289,30 @@ class Trial(NamedTuple):
         return ", ".join([stage[1], dataset[1], *map("=".join, others), f"seed {self.config.seed}"])
 
 
-def expand(experiment: Experiment, data: Mapping[str, Dataset], overrides: Sequence[str] = ()) -> list[Trial]:
+def expand(
+    experiment: Experiment,
+    data: Mapping[str, Dataset],
+    overrides: Sequence[str] = (),
+    workdir: Location | None = None,
+) -> list[Trial]:
     """Every trial, by stage. A mistake in any config is refused here.
 
     A grid wins over `overrides`, those over a stage's `set`, and that over the experiment's.
+    A `workdir` that was begun before a recipe was corrected goes on with the recipe as it was.
     """
+    trials = _trials(experiment, data, overrides, corrected=True)
+    if workdir is not None and any(trial.config.corrected for trial in trials):
+        former = _trials(experiment, data, overrides, corrected=False)
+        names = {run.name for run in distinct_runs(former)} - {run.name for run in distinct_runs(trials)}
+        if names & set(names_in(workdir)):
+            logger.info("this folder goes on with the recipes that it began with: a new one gets today's")
+            return former
+    return trials
+
+
+def _trials(
+    experiment: Experiment, data: Mapping[str, Dataset], overrides: Sequence[str], corrected: bool
+) -> list[Trial]:
     datasets, given = _dataset_names(experiment, data), parse_overrides(overrides)
     grid = experiment.grid | (
         {"seed": list(experiment.seeds)} if experiment.seeds and "seed" not in given else {}
@@ -309,6 +332,7 @@ def expand(experiment: Experiment, data: Mapping[str, Dataset], overrides: Seque
         for (dataset, earlier, init), own in itertools.product(starts, grid_points(stage.grid)):
             point = {name: earlier[name] for name in grid}
             config = _config(stage.config_for(dataset), experiment.set, stage.set, given, point, own)
+            config = config if corrected else config.uncorrected
             if init:
                 _check_start(stage, config, init)
             fields = flat_fields(config)

@@ -78,7 +78,10 @@ def run_experiment(
         if is_leader():
             check_results(workdir)
         trials = expand(
-            experiment, {name: Dataset.open(path, trained_on) for name, path in data.items()}, overrides
+            experiment,
+            {name: Dataset.open(path, trained_on) for name, path in data.items()},
+            overrides,
+            workdir,
         )
     runs = distinct_runs(trials)
     own = part(runs, shard or Shard(), depth)

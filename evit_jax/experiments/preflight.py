@@ -95,7 +95,8 @@ def _check_experiment(job: Job, awaited: Mapping[str, Facts]) -> list[Wave]:
         else Dataset(path, path, Tags())
         for name, path in paths.items()
     }
-    trials = expand(read_experiment(job.config), data, job.overrides)
+    seen = job.shares_files and not is_remote(job.workdir)
+    trials = expand(read_experiment(job.config), data, job.overrides, job.workdir if seen else None)
     # Seeds differ in nothing that is checked.
     for trial in {(t.stage.table, *t.settings.items()): t for t in trials if t.run}.values():
         config = trial.config
@@ -106,7 +107,6 @@ def _check_experiment(job: Job, awaited: Mapping[str, Facts]) -> list[Wave]:
         except EvitError as error:
             raise EvitError(f"{trial.label}: {error}") from error
     runs, waves = distinct_runs(trials), []
-    seen = job.shares_files and not is_remote(job.workdir)
     for depth in range(1 + max(len(run.ancestors) for run in runs)):
         results = [seen and recorded(run, job.workdir) for run in runs if len(run.ancestors) == depth]
         waves.append(Wave(len(results), [n for n, each in enumerate(results) if not isinstance(each, dict)]))

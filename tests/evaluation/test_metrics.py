@@ -95,6 +95,18 @@ def test_rounding_decides_no_rank(kind, way, monkeypatch):
         np.testing.assert_allclose(found.scores[name], np.array(values, float), atol=1e-12)
 
 
+@pytest.mark.parametrize("unit", [False, True])
+def test_a_large_gallery_is_ranked_where_it_lies(unit):
+    vectors, labels = clusters(ranking.LARGE + 1, 300)
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True) if unit else vectors).astype(
+        np.float32
+    )
+    found = metrics.measure(vectors, labels, sample=12).scores
+    exact = exact_scores(vectors, labels, metrics.query_rows(len(labels), None, 12), labels >= 0)
+    for name, values in exact.items():
+        np.testing.assert_allclose(found[name], np.array(values, float), atol=1e-7)
+
+
 def test_a_sample_of_queries_scores_as_in_the_whole_with_or_without_reranking():
     vectors, labels = clusters(200, 5)
     for queries, rerank in ((None, False), (np.arange(200) % 2 == 0, False), (None, True)):

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import shutil
@@ -209,6 +210,17 @@ def test_several_jobs_are_refused_on_a_tpu(grid, features_file, tmp_path, monkey
     with pytest.raises(EvitError, match="TPU"):
         runs.run_experiment(grid, {"b": features_file}, tmp_path / "runs", jobs=2)
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_folder_from_before_a_recipe_was_corrected_keeps_its_runs(
+    evit, grid, trained, features_file, tmp_path
+):
+    (new, *_) = distinct_runs(expand(read_experiment(grid), {"test": Dataset.open(features_file)}))
+    old = dataclasses.replace(new, config=new.config.uncorrected)
+    assert old.name != new.name
+    (tmp_path / "x" / old.name).mkdir(parents=True)
+    assert evit("experiment", grid, "--data", features_file, "--workdir", tmp_path / "x").status == 0
+    assert trained[0].name == old.name
 
 
 def test_a_first_stage_is_shared_and_parts_cover_every_run_once(grid):

@@ -210,6 +210,7 @@ def _sweep(args: argparse.Namespace) -> int:
         args.size,
         args.set,
         args.trained_on,
+        args.workdir,
     )
     cells = cells if args.dry_run else sweep(cells, args.workdir, args.jobs)
     if args.json:

@@ -115,7 +115,9 @@ class Gallery:
                 yield from (pool.map if self.size > LARGE else map)(settled, block.tolist(), screened)
 
     def _units(self, rows: Rows) -> Vectors:
-        return self.vectors[rows] / self.lengths[rows, None]
+        units = self.vectors[rows].astype(np.float64)
+        units *= 1 / self.lengths[rows, None]
+        return units
 
     def _centred(self, rows: Rows) -> Vectors:
         centred = np.empty((len(rows), self.dim), np.float32)

@@ -56,6 +56,8 @@ class Projection:
         if any(vectors.origin.get(part, value) != value for part, value in self.origin.items()):
             raise EvitError(f"{vectors.name} is from another model than the projection: fit a new one on it")
         metadata = vectors.origin | {"projection": self.fingerprint}
+        # The rows stay as they are, and so does which of them the model was trained on.
+        metadata |= {name: value for name, value in vectors.metadata.items() if name == "trained_on"}
         return as_vectors(
             (vectors.unit - self.mean) @ self.weights[:, :dim], vectors.ids, metadata, vectors.name
         )

@@ -186,7 +186,7 @@ class Job:
         """One name for every spelling of a path."""
         if is_remote(path):
             return path.rstrip("/")
-        return os.path.abspath(path) if self.shares_files else os.path.normpath(path)
+        return os.path.realpath(path) if self.shares_files else os.path.normpath(path)
 
     @property
     def digest(self) -> int:

@@ -61,11 +61,13 @@ def submit(job: Job) -> int:
         raise EvitError(
             f"{_CLIENTS[job.target]} is not on PATH: run this where it is, or save what --dry-run prints"
         )
-    shards = job.nodes if job.target == "k8s" and not job.stage else job.shards
+    pods = waves[0].runs if waves and job.nodes == 1 else job.nodes
+    shards = pods if job.target == "k8s" and not job.stage else job.shards
     place = job.output, job.target, job.job_name, job.job_name, job.namespace
     record = Launched(*place, command, os.getcwd(), shards, facts)
-    if (earlier := launched(job.output)) and not _make_way(earlier, record):
+    if (earlier := launched(job.output)) and earlier.can_be_asked and not _make_way(earlier, record):
         return 0
+    shutil.rmtree(records_of(job.output), ignore_errors=True)
     if job.target == "slurm":
         checked = checked._replace(job=_with_resources(job, _largest_node(job)))
     text = _filled(checked)
@@ -81,7 +83,7 @@ def submit(job: Job) -> int:
     client = ["sbatch"] if job.target == "slurm" else ["kubectl", "apply", "-f", "-"]
     done = subprocess.run(client, input=os.fsencode(text), stdout=subprocess.PIPE)
     print(answer := os.fsdecode(done.stdout), end="")
-    if not done.returncode and not waves:
+    if not done.returncode:
         numbers = re.findall(r"\d+", answer) if job.target == "slurm" else []
         dataclasses.replace(record, id=numbers[0] if numbers else record.id).record()
     return done.returncode
@@ -152,11 +154,11 @@ def _make_way(earlier: Launched, job: Launched) -> bool:
     """Clears away the last job for the same output, unless it is this very job and still under way."""
     states, count = earlier.states(), earlier.shards
     # Elsewhere the stage's own check has seen the files.
-    is_stage = job.target == "k8s" and job.command[0] != "train"
+    is_stage = job.target == "k8s" and job.command[0] not in ("train", "experiment")
     if is_stage and count != job.shards and DONE in states and set(states) != {DONE}:
         raise EvitError(f"{job.output} is partly written, in {count} shards: give --shards {count} again")
     if earlier.is_active:
-        same = ("target", "command", "folder", "shards")
+        same = ("target", "namespace", "command", "folder", "shards")
         if job.target == "local" or any(getattr(earlier, name) != getattr(job, name) for name in same):
             raise EvitError(
                 f"the {earlier.target} job {earlier.id} is still writing {job.output}, in {earlier.shards} "
@@ -171,7 +173,6 @@ def _make_way(earlier: Launched, job: Launched) -> bool:
                 earlier.namespace, "delete", "job", earlier.id, f"{earlier.id}-gate", "--ignore-not-found"
             )
         )
-    shutil.rmtree(records_of(job.output))
     return True
 
 

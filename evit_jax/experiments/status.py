@@ -59,6 +59,11 @@ class Launched:
         ]
 
     @property
+    def can_be_asked(self) -> bool:
+        """Whether this machine has its scheduler's client. If not, the job is no concern of the next."""
+        return self.target == "local" or bool(shutil.which("squeue" if self.target == "slurm" else "kubectl"))
+
+    @property
     def is_active(self) -> bool:
         """Whether any shard is running, or still to run."""
         return bool({RUNNING, QUEUED} & set(self.states()))
@@ -115,14 +120,14 @@ def writer_of(path: str) -> Launched | None:
     """The job that is still to write `path`, or a folder that holds it."""
     # A URL loses a slash as it becomes a path.
     places = [path, *(str(parent).replace("gs:/", "gs://", 1) for parent in PurePath(path).parents)]
-    return next((job for job in map(launched, places) if job and job.is_active), None)
+    return next((job for job in map(launched, places) if job and job.can_be_asked and job.is_active), None)
 
 
 def status(outputs: Sequence[str] = ()) -> list[dict]:
     """The shards of each job, by state: of those that write `outputs`, or were launched from this folder."""
     jobs = []
     for output in outputs:
-        if not (job := launched(output.rstrip("/")) or launched(os.path.abspath(output))):
+        if not (job := launched(output.rstrip("/")) or launched(os.path.realpath(output))):
             raise EvitError(f"nothing was launched from this account to write {output}: give a job's output")
         jobs.append(job)
     if not outputs:

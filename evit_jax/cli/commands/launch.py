@@ -177,6 +177,7 @@ def _check_encrypt(args: argparse.Namespace, shards: int, is_here: bool) -> "Fac
     from evit_jax.cli.commands.encrypt import arguments_of
     from evit_jax.jpeg.folder import SHARDS, refuse_address, shard_jobs
 
+    refuse_address(args.src)
     refuse_address(args.out)
     check_writable(args.out)
     unfinished = [
@@ -191,8 +192,10 @@ def _check_encrypt(args: argparse.Namespace, shards: int, is_here: bool) -> "Fac
 
 def _check_extract(args: argparse.Namespace, shards: int, is_here: bool) -> "Facts":
     from evit_jax.features.extract import check_output, make_plan
+    from evit_jax.jpeg.folder import refuse_address
     from input_pipeline.tfds_store import CATALOGUE
 
+    refuse_address(args.cipher)
     if "://" not in args.out:
         check_output(args.cipher, args.out, args.labels)
         stem, ending = os.path.splitext(args.out)

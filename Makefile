@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo docs test test-slow lint torch default-model
+.PHONY: demo docs test test-lowest test-slow lint torch default-model
 
 demo: $(VENV)/.plots
 	$(BIN)/evit demo --out demo $(if $(value PHOTOS),--photos "$$EVIT_PHOTOS")
@@ -20,6 +20,13 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev $(VENV)/cuda $(VENV)/.services
 	PYTHONPATH=$(abspath $(VENV))/cuda $(BIN)/pytest -m slow tests/training/test_h100.py
 	PATH="$$PATH:$(abspath $(VENV))/kubernetes/bin" $(BIN)/pytest -m slow --ignore tests/training/test_h100.py
+
+# The oldest versions that pyproject.toml admits, in an environment of their own.
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install --quiet --python $(VENV)/lowest/bin/python --resolution lowest-direct --editable . \
+		'pytest>=8' 'hypothesis>=6.100'
+	$(VENV)/lowest/bin/pytest tests/pipeline tests/training/test_checkpoints.py tests/training/test_loop.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/config_page.py > docs/config.md

@@ -157,6 +157,8 @@ def rehearse(corel: Path, folder: Path, count: int, config: list[str], shards: i
         [output_of(*EVIT, *command, folder=plain) for command in commands(config).values()][-1]
     )
     launched.mkdir()
+    # Nothing starts until all is queued, so that every task is watched.
+    output_of("scontrol", "update", "PartitionName=test", "State=DOWN")
     for name, command in commands(config).items():
         words = (
             command[1:]
@@ -164,6 +166,7 @@ def rehearse(corel: Path, folder: Path, count: int, config: list[str], shards: i
             else [*[f"--shards={shards}"] * bool(OUTPUTS[name]), "--", *command]
         )
         output_of(*EVIT, "launch", "slurm", *words, folder=launched)
+    output_of("scontrol", "update", "PartitionName=test", "State=UP")
     stages = watch(launched, planned, shards)
     print(output_of(*EVIT, "status", folder=launched), file=sys.stderr)
 

@@ -15,7 +15,7 @@ ip address add 127.0.0.2/8 dev lo
 mkdir "$folder/state" "$folder/spool"
 mungekey --create --keyfile="$folder/munge.key"
 munged --foreground --force --key-file="$folder/munge.key" --socket="$folder/munge.socket" \
-  --pid-file="$folder/munge.pid" --seed-file="$folder/munge.seed" &
+  --pid-file="$folder/munge.pid" --seed-file="$folder/munge.seed" 2>"$folder/munged.log" &
 until [[ -S $folder/munge.socket ]]; do sleep 0.1; done
 
 export SLURM_CONF=$folder/slurm.conf

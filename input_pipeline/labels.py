@@ -345,8 +345,10 @@ def _split_of_cell(cell: str, meanings: Meanings) -> str | None:
 
 def _holds_words(name: str, cells: Counter[str], meanings: Meanings) -> bool:
     """A column with a misspelt cell still counts: passing over it would train on its test rows."""
+    plain = sum(count for cell, count in cells.items() if cell.lower() in _PLAIN_WORDS)
+    if len(cells) > MOST_PARTS and not plain:
+        return name == "split"
     words = {cell: count for cell, count in cells.items() if not _is_blank(cell)}
-    plain = sum(count for cell, count in words.items() if cell.lower() in _PLAIN_WORDS)
     if name == "split" or ("split" in name and plain) or 2 * plain > sum(words.values()):
         return True
     is_known = all(_split_of_cell(cell, meanings) is not None for cell in words)

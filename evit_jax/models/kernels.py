@@ -181,14 +181,14 @@ def _product_gradients(factors: tuple[Array, Array], gradient: Array) -> tuple[A
         return jnp.einsum("...i,...o->io", a, b)
 
     def on_cpu(a: Array, b: Array) -> Array:
-        """XLA's quick CPU kernels refuse a transposed left factor, so the smaller one is really turned.
-
-        The barriers keep the compiler from folding that back into the product.
+        """XLA's quick CPU kernels refuse a transposed left factor, so one is really turned: `a`, or else `b`
+        and the result, if that moves fewer numbers. Barriers keep the compiler from folding it back in.
         """
-        if a.shape[-1] > b.shape[-1]:
-            return on_cpu(b, a).T
         barrier = jax.lax.optimization_barrier
-        return barrier(barrier(a.reshape(-1, a.shape[-1]).T) @ b.reshape(-1, b.shape[-1]))
+        a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+        if a.size > b.size + a.shape[1] * b.shape[1]:
+            return barrier(barrier(b.T) @ a).T
+        return barrier(barrier(a.T) @ b)
 
     x, kernel = factors
     return gradient @ kernel.T, jax.lax.platform_dependent(x, gradient, cpu=on_cpu, default=plain)

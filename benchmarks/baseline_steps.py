@@ -18,8 +18,8 @@ from evit_jax.baseline import extract
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.jpeg.rendition import decode, render, resize
 from evit_jax.jpeg.walker import Scan
+from evit_jax.models.fitting import fit_whitening, whiten
 from evit_jax.models.histogram import HistogramConfig, root_histogram
-from evit_jax.models.whitening import fit_whitening, whiten
 
 FULL = extract.STUDIO / np.array([219_000, 224_000, 224_000])[:, None]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 from evit_jax.models.encoder import EncoderConfig, Variables
-from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
+from evit_jax.models.fitting import empty_whitening, fit_whitening, whiten
 from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, LENGTHS, Features
 

@@ -38,7 +38,7 @@ def attention(
     drop: Dropout,
 ) -> Float[Array, "batch queries width"]:
     """Each head's mean of the values under its `attention_weights`."""
-    pooled = _pool(*(_split(array, heads) for array in (query, key, value)), drop)
+    pooled = _pool(_split(query, heads), _split(key, heads), _split(value, heads), drop)
     return pooled.swapaxes(1, 2).reshape(query.shape)
 
 
@@ -91,10 +91,8 @@ def fast_attention(
 
     forms: dict[str, Callable[..., Array]] = {}
     if query.shape[1] > 1 and cudnn:
-        fused, obstacle = (
-            partial(_fused, heads=heads, tokens=tokens),
-            cudnn_obstacle(key, heads, tokens, drop.active),
-        )
+        fused = partial(_fused, heads=heads, tokens=tokens)
+        obstacle = cudnn_obstacle(key, heads, tokens, drop.active)
         if insist and obstacle:
             raise EvitError(f"cuDNN's attention {obstacle}: change that, or set model.attention=auto")
         if insist:
@@ -109,9 +107,10 @@ def fast_attention(
 
 def _by_head(query: Array, key: Array, value: Array, heads: int, drop: Dropout) -> Array:
     """One head of one image fits a core's cache, and separate heads run side by side."""
+    product = jnp.matmul if drop.seeds is None else _product
 
-    def pool(head: int, *parts: Array) -> Array:
-        return _pool(*parts, lambda scores: drop(scores[None], head)[0], _product)
+    def pool(head: int, query: Array, key: Array, value: Array) -> Array:
+        return _pool(query, key, value, lambda scores: drop(scores[None], head)[0], product)
 
     parts = (jnp.split(array[0], heads, axis=-1) for array in (query, key, value))
     return jnp.concatenate(list(map(pool, range(heads), *parts)), axis=-1)[None]
@@ -167,7 +166,10 @@ def _first_line(error: Exception) -> str:
 
 
 def fast_dot_general(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-    """A `dot_general` for `nn.Dense`, whose backward pass is quicker on a CPU. It has no forward mode."""
+    """A `dot_general` for `nn.Dense`, whose backward pass is quicker on a CPU.
+
+    `jax.jvp` cannot differentiate it, so it is used only in training, and not under `model.batching=whole`.
+    """
     return _product(x, kernel)
 
 

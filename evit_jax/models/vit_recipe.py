@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, UInt8
 
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig, Variables
+from evit_jax.models.fitting import empty_whitening, fit_whitening, whiten
 from evit_jax.models.kernels import cudnn_obstacle, fast_attention, fast_dot_general
 from evit_jax.models.sampling import LayerDropout, blocks_at, noise, ranked_blocks, varied_places
 from evit_jax.models.vit import XAVIER, HuffmanToken, ViT
-from evit_jax.models.whitening import empty_whitening, fit_whitening, whiten
 from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 

@@ -12,7 +12,7 @@ from evit_base.text import printable_name
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.models.encoder import Variables, unit
-from evit_jax.models.whitening import fit_whitening
+from evit_jax.models.fitting import fit_whitening
 from evit_jax.objectives.objective import Files, ObjectiveConfig, RunConfig
 from evit_jax.settings import setting
 

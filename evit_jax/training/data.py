@@ -17,7 +17,7 @@ from etils import epath
 from evit_base.atomic import atomic_file
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks
-from evit_jax.models.nearest import nearest
+from evit_jax.models.fitting import nearest
 from evit_jax.objectives.objective import Batch, Files
 from evit_jax.training.cluster import from_leader, is_leader, shared_out, together
 from evit_jax.training.config import Config, ValidationConfig

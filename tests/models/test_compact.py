@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from evit_jax.errors import EvitError
-from evit_jax.models.closed_form import summarise
-from evit_jax.models.compact import CompactConfig
+from evit_jax.models.compact import CompactConfig, summarise
 from evit_jax.models.encoder import in_chunks
 from evit_jax.models.model import Model
 from input_pipeline.records import Tags

@@ -1,11 +1,10 @@
 import jax
 import numpy as np
 
-from evit_jax.models.closed_form import LEAD, fit_metric, fit_summary, log_covariance, summarise
+from evit_jax.models.compact import LEAD, fit_metric, fit_summary, log_covariance, summarise
 from evit_jax.models.encoder import in_chunks
+from evit_jax.models.fitting import fit_whitening, nearest
 from evit_jax.models.histogram import root_histograms
-from evit_jax.models.nearest import nearest
-from evit_jax.models.whitening import fit_whitening
 
 
 def test_the_histogram_matches_plain_counting():

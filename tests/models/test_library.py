@@ -71,6 +71,14 @@ def test_activations_are_the_tokens_and_attention_behind_the_output(model, image
         assert_allclose(attention, scores / scores.sum(axis=-1, keepdims=True), rtol=1e-3)
 
 
+def test_one_image_can_be_differentiated_in_forward_mode(model, images):
+    def encode(lengths):
+        return model.module.apply(model.variables, lengths, images.huffman[:1])
+
+    lengths = images.lengths[:1].astype(np.float32)
+    assert jax.eval_shape(lambda: jax.jvp(encode, (lengths,), (lengths,)))[1].shape == (1, 8)
+
+
 def test_a_cpus_quick_backward_pass_gives_the_plain_gradients(images):
     plain = evit.read_config("baseline-arcface", [*TINY, "model.mlp=16", "model.batching=whole"]).model
     random, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), 1)
@@ -105,7 +113,7 @@ def test_a_tpu_fits_and_uses_summaries_in_full_float32(features, images, monkeyp
         fitting.extend(tpu_products(function, fitted, lengths))
         return np.array(jax.jit(function)(fitted, lengths))
 
-    monkeypatch.setattr("evit_jax.models.closed_form.in_chunks", in_chunks)
+    monkeypatch.setattr("evit_jax.models.compact.in_chunks", in_chunks)
     config = evit.read_config("compact-arcface", ["model.summary=8"]).model
     using = tpu_products(config.summarise, config.fit_statistics(features), images.lengths)
     histogram = evit.load_model("histogram")

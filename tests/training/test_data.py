@@ -8,7 +8,7 @@ import pytest
 
 from evit_jax import train
 from evit_jax.errors import EvitError
-from evit_jax.models import nearest
+from evit_jax.models import fitting
 from evit_jax.training.config import ValidationConfig
 from evit_jax.training.data import MOST_HELD_OUT, split_photos
 from input_pipeline.npz_store import ArrayStore
@@ -100,6 +100,6 @@ def test_a_test_row_is_never_read_and_a_held_out_photo_only_to_validate(
 def test_neighbours_are_found_across_a_large_collection(monkeypatch):
     random = np.random.default_rng(0)
     vectors = np.tile(random.normal(size=(400, 16)), (5, 1)) + random.normal(0, 0.05, (2000, 16))
-    exact = nearest.nearest(vectors, 4)
-    monkeypatch.setattr(nearest, "GROUP", 500)
-    assert (nearest.nearest(vectors, 4, np.arange(700, 2000)) == exact[700:]).mean() > 0.99
+    exact = fitting.nearest(vectors, 4)
+    monkeypatch.setattr(fitting, "GROUP", 500)
+    assert (fitting.nearest(vectors, 4, np.arange(700, 2000)) == exact[700:]).mean() > 0.99

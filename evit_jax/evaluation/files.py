@@ -65,7 +65,10 @@ class Embeddings(NamedTuple):
         """Each row's `Batch.marks`, unless there were none, or another program has changed the rows."""
         noted = self.metadata.get("trained_on")
         with suppress(TypeError, KeyError, ValueError, zlib.error):
-            if noted and noted["ids"] == zlib.crc32(_lines(self.ids.tolist())):
+            # An `.npy` that has lost its ids has kept its rows, or it would have no note.
+            if noted and (
+                "numbered" in self.metadata or noted["ids"] == zlib.crc32(_lines(self.ids.tolist()))
+            ):
                 packed = base64.b64decode(noted["marks"])
                 marks = zlib.decompressobj().decompress(packed, len(self.ids))
                 return np.frombuffer(marks, np.uint8, len(self.ids))
@@ -145,7 +148,9 @@ def write_batches(
             yield batch
 
     def note() -> str:
-        noted = {name: value for name, value in (metadata or {}).items() if name != "columns"}
+        noted = {
+            name: value for name, value in (metadata or {}).items() if name not in ("columns", "numbered")
+        }
         if columns:
             noted["columns"] = list(columns)
         if marks:
@@ -452,7 +457,7 @@ class _Parquet:
     @classmethod
     def describe(cls, path: Path) -> tuple[str, int]:
         with cls._opened(path) as (parquet, note):
-            return note, len(next(parquet.iter_batches(1, columns=["embedding"]), {})["embedding"][0])
+            return note, len(parquet.read_row_group(0, ["embedding"])["embedding"][0])
 
     @classmethod
     def columns(cls, path: Path) -> dict[str, list[str]]:
@@ -470,7 +475,7 @@ class _Parquet:
             try:
                 metadata = pq.read_metadata(file)
                 names = metadata.schema.to_arrow_schema().names
-                note = (metadata.metadata or {}).get(_MARK)
+                note = (metadata.metadata or {}).get(_MARK, b"")
                 # A column that someone has added must not be lost.
                 return bool(note) and names == ["id", "embedding", *json.loads(note).get("columns", ())]
             except (OSError, ValueError, pa.ArrowException):

@@ -141,7 +141,7 @@ class Gallery:
             scores[outside] = scores[row] = -np.inf
             levels = self._levels(-np.sort(-scores[relevant(row)]), query, np)
             # What lies below every level need not be sorted.
-            needed = max(np.count_nonzero(scores > levels.min(initial=np.inf)), diffusion.CANDIDATES)
+            needed = max(int(np.count_nonzero(scores > levels.min(initial=np.inf))), diffusion.CANDIDATES)
             rising = (
                 np.partition(scores, -needed)[-needed:] if 3 * needed < 2 * len(scores) else scores.copy()
             )

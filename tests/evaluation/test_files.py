@@ -140,6 +140,18 @@ def test_the_note_is_read_without_the_vectors(suffix, tmp_path):
     assert files.describe_embeddings(GOLDEN / f"v1{suffix}")[1] == 4
 
 
+@each_format
+def test_golden_files_with_marks_open(suffix):
+    file = files.read_embeddings(GOLDEN / f"v1-marked{suffix}")
+    assert (file.ids.tolist(), file.marks.tolist(), file.metadata["model"]) == (IDS, [0, 1, 2], "m")
+    assert files.read_columns(GOLDEN / "v1-marked.parquet")["label"] == ["a", "", "b"]
+
+
+def test_an_array_keeps_its_marks_without_its_ids(tmp_path):
+    (tmp_path / "e.npy").write_bytes((GOLDEN / "v1-marked.npy").read_bytes())
+    assert files.read_embeddings(tmp_path / "e.npy").marks.tolist() == [0, 1, 2]
+
+
 def test_rows_that_float32_cannot_hold_keep_their_direction(tmp_path):
     np.save(tmp_path / "e.npy", np.array([[1e-60], [1e60], [4], [0]]) * [0.5, -1])
     assert files.read_embeddings(tmp_path / "e.npy").embeddings.tolist() == [

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import PRIVATE, make_folder, publish, replace, stage, writing_into
-from evit_base.guard import check_writable, start_of
+from evit_base.atomic import PRIVATE, publish, replace, stage, writing_into
+from evit_base.guard import start_of
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Decrypted, check_path
 from evit_jax.cipher.keys import Key, OwnerKey
-from evit_jax.cipher.report import DONE, SKIPPED, VIEWS, Outcome, Report, attempt, progress
-from evit_jax.cipher.stored import Archive, decrypt_file, try_sync_labels
+from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, progress
+from evit_jax.cipher.stored import Archive, check_place, decrypt_file, opaque_id, try_sync_labels
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from evit_jax.jpeg.header import is_cipher
@@ -115,27 +115,32 @@ class Restoration:
             raise EvitError(f"{obstacle}: choose another output folder, or pass --overwrite to replace it")
 
 
-def save_photo(photo: Decrypted, out: str | Path, *, overwrite: bool = False) -> Path:
-    """Writes one photo under `out` as `decrypt` does, with its time, and returns where it is."""
-    check_writable(out)
-    make_folder(out, PRIVATE)
-    real = os.path.realpath(out)
-    Restoration(real, overwrite).finish(stage_photo(photo, real))
-    return Path(out, photo.path)
+def _displacement(archive: Archive, key: Key, image_id: str, photo: Decrypted) -> str:
+    """What is wrong, if a photo lies under another's id besides its own, as when a server swaps two."""
+    path = photo.record.path
+    if isinstance(key, OwnerKey) and archive.only is None and archive.holds(opaque_id(key, path)):
+        try:
+            check_place(key, image_id, photo.record)
+        except EvitError:
+            return f"it holds {printable_name(path)}, so its own photo may be lost: restore it from a copy"
+    return ""
 
 
 def _stage(archive: Archive, key: Key, out: str, image_id: str) -> Outcome:
     if folder.photo_of(image_id) is None:
         photo = decrypt_file(archive.path(image_id), key)
         if not photo.header.is_view:
-            return Outcome(image_id, DONE, "", stage_photo(photo, out))
+            return Outcome(
+                image_id, DONE, _displacement(archive, key, image_id, photo), stage_photo(photo, out)
+            )
     if archive.only is not None:
         raise EvitError("a training view, which holds no photo: decrypt the photo's own cipher file")
     return Outcome(image_id, SKIPPED, VIEWS)
 
 
-def _finish(restoration: Restoration, staged: Staged, image_id: str) -> Outcome:
-    return Outcome(image_id, DONE, restoration.finish(staged))
+def _finish(restoration: Restoration, staged: Outcome, image_id: str) -> Outcome:
+    note = restoration.finish(staged.value)
+    return Outcome(image_id, FAILED if staged.note else DONE, staged.note or note)
 
 
 def decrypt_tree(
@@ -160,7 +165,7 @@ def decrypt_tree(
         for outcome in progress(outcomes, total, "decrypting"):
             is_staged = outcome.state == DONE
             report.add(
-                attempt(partial(_finish, restoration, outcome.value), outcome.name) if is_staged else outcome
+                attempt(partial(_finish, restoration, outcome), outcome.name) if is_staged else outcome
             )
     # A pull with no key brings only the sealed copy of a folder's labels.csv.
     has_labels = os.path.isfile(f"{src}/{folder.SEALED_LABELS}") and os.access(src, os.W_OK)

@@ -155,6 +155,8 @@ class Encryption:
             return found
         file = _File(found, self.id_of(name), Record.of(found.data, name, found.mtime_ns))
         file.write = self._judge(file.id, file.record, file.picture)
+        if file.write and not file.write.earlier_form:
+            file.record = self._judge.as_before(file.id, file.record)
         if file.write and not file.write.settings.is_sealed and not file.picture() and file.write.search_only:
             cause = file.cause or "not an image that any decoder at hand reads"
             raise EvitError(f"{cause}; or drop --search-only, to back it up as it is")
@@ -185,7 +187,7 @@ class Encryption:
         elif self.options.scheme == SEALED:
             self.unrendered.discard(file.id)
         elif not found.is_picture and not self.settings.is_sealed and not self.unrendered.has(file.id):
-            # A server keeps no marks, and without them a pulled folder counts as sealed.
+            # A server keeps no marks, and push, which has no key, tells a keyless folder by them.
             self.unrendered.add(file.id)
         # What was given up must be named, even if a view then fails.
         outcome = attempt(partial(self._add_views, file, note), name)

@@ -1,17 +1,21 @@
 """The options of `evit encrypt`, and the scheme and quality that they come to in a given folder."""
 
+import io
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from evit_jax.cipher.codec import check_settings
-from evit_jax.cipher.stored import Unrendered, header_of, headers_in
+from evit_jax.cipher.sources import is_meant_as_photo
+from evit_jax.cipher.stored import Unrendered, decrypt_file, header_of, headers_in, read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import photo_of
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SEALED, Header
+from evit_jax.jpeg.rendition import is_picture
 
 MAX_VIEWS = 1000
 
@@ -71,19 +75,39 @@ class Options:
         return Settings(scheme, self.quality or held.quality or DEFAULT_QUALITY)
 
 
+def _may_be_picture(marks: Unrendered, image_id: str, *, by_content: bool) -> bool:
+    """Whether a sealed file's original is named, or else begins, as a picture. A damaged one may be."""
+    path = Path(marks.folder, image_id)
+    with suppress(EvitError, OSError):
+        if by_content:
+            return is_picture(io.BytesIO(decrypt_file(path, marks.key).data))
+        return is_meant_as_photo(read_record(path, marks.key)[1].path.rpartition("/")[2])
+    return True
+
+
 def _held_settings(marks: Unrendered, options: Options) -> Counter[Settings]:
-    """Those of a folder's files, counted until the rest could change nothing. Refuses another key's."""
-    held, other_key, is_ours = Counter[Settings](), None, False
+    """Those of a folder's files, counted until the rest could change nothing. Refuses another key's.
+
+    A keyless folder seals what has no rendition, which says nothing of the folder. Such a file has a mark or,
+    if a pull brought it, is seen to be no picture.
+    """
+    held, other_key, is_ours, unmarked = Counter[Settings](), None, False, []
     for image_id, header in headers_in(marks.folder):
         if header.fingerprint != marks.key.fingerprint:
             other_key = header.fingerprint
             continue
         is_ours, found = True, Settings.of(header)
-        # A keyless folder seals what has no rendition, which says nothing of the folder.
-        if photo_of(image_id) is None and not (found.is_sealed and marks.has(image_id)):
-            held[found] += 1
-            if found == (options.applied_to(found) if options.scheme else Settings(SEALED)):
-                break
+        if photo_of(image_id) or (found.is_sealed and marks.has(image_id)):
+            continue
+        if found.is_sealed and not _may_be_picture(marks, image_id, by_content=False):
+            unmarked.append(image_id)
+            continue
+        held[found] += 1
+        if found == (options.applied_to(found) if options.scheme else Settings(SEALED)):
+            break
+    else:
+        if any(not held or _may_be_picture(marks, image_id, by_content=True) for image_id in unmarked):
+            held[Settings(SEALED)] += 1
     if other_key and not is_ours:
         raise EvitError(
             f"{marks.folder} holds cipher files under another key, {other_key.hex()}: pass that key's file "

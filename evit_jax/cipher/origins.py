@@ -171,7 +171,8 @@ def _likeness(recorded: np.ndarray, seen: np.ndarray) -> tuple[int, int]:
     """Zeros, unless these are the files of one source at two times.
 
     Two cards may well hold copies of some photos, and the same files of their camera's. So it takes the very
-    picture that was recorded; or every recorded file; or most of either side's files, and of their pictures.
+    picture that was recorded; or every recorded file; or most of the recorded files and pictures, and no new
+    picture, since a card that has both lost and gained some could as well be another.
     """
     pictures = [recorded, seen]
     if recorded["is_picture"].any():
@@ -179,7 +180,8 @@ def _likeness(recorded: np.ndarray, seen: np.ndarray) -> tuple[int, int]:
     very_same = np.isin(*(each["id"] ^ each["content"] ^ each["stamp"] for each in pictures)).sum()
     common, has_all, has_most = _overlap(recorded, seen)
     common_pictures, _, has_most_pictures = _overlap(*pictures)
-    is_same = has_all or (has_most and has_most_pictures and common_pictures > 1)
+    has_no_new = np.isin(pictures[1]["content"], recorded["content"]).all()
+    is_same = has_all or (has_most and has_most_pictures and common_pictures > 1 and has_no_new)
     return int(very_same), common if is_same else 0
 
 

@@ -17,6 +17,7 @@ from evit_base.workers import Workers
 from evit_jax.cipher.codec import Record, check_path, decrypt_bytes, seal, seal_original
 from evit_jax.cipher.keys import OwnerKey, WrongKeyError
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
+from evit_jax.cipher.sources import DESKTOPS_OWN
 from evit_jax.cipher.stored import (
     Archive,
     check_place,
@@ -33,7 +34,6 @@ from evit_jax.jpeg.rendition import Rendition
 
 REKEYED, ALREADY_DONE = "rekeyed", "already done"
 _BOOKKEEPING = ".evit-"
-_DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 class Change(NamedTuple):
@@ -216,7 +216,7 @@ def check_new_folder(new: Path, new_key: OwnerKey) -> None:
     check_writable(new)
     for name in _names(new):
         path = new / name
-        if name == LABELS or path.name.startswith(_DESKTOPS_OWN):
+        if name == LABELS or path.name.startswith(DESKTOPS_OWN):
             continue
         # A link could lead into the old folder, and be cut with it.
         if path.is_file() and not path.is_symlink():

@@ -6,15 +6,19 @@ just like another card's photo of that name, or a photo that has rotted, so it t
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from evit_base.text import printable_name
+from evit_base.trash import TRASH
 from evit_base.versions import Copy, Verdict, decide
 from evit_jax.cipher.codec import Record
 from evit_jax.cipher.keys import WrongKeyError, canonical
 from evit_jax.cipher.options import Options, Settings
 from evit_jax.cipher.origins import Recorded
+from evit_jax.cipher.sources import DESKTOPS_OWN
 from evit_jax.cipher.stored import Unrendered, decrypt_file, read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import Checksums, sha256_of
@@ -90,12 +94,28 @@ class Judge:
             return self._other_version(image_id, record, stored, anew)
         return anew if header.is_view else self._same_photo(image_id, header, picture)
 
+    def as_before(self, image_id: str, record: Record) -> Record:
+        """`record` or, for a stale photo whose cipher file a pull has sent to the trash, that file's.
+
+        The photo's time may differ from machine to machine, and would make a new version of an old one.
+        """
+        trash = Path(self._marks.folder, TRASH)
+        if trash.is_dir() and self._recorded.has(image_id, record.digest):
+            for batch in trash.iterdir():
+                with suppress(EvitError, OSError):
+                    if (before := read_record(batch / image_id, self._marks.key)[1]).digest == record.digest:
+                        return record._replace(mtime_ns=before.mtime_ns)
+        return record
+
     def _other_version(self, image_id: str, record: Record, stored: Record, anew: Write) -> Write:
         """The version that a source was last known to have is the one agreed on."""
         agreed = [each.digest.hex() for each in (record, stored) if self._recorded.has(image_id, each.digest)]
         verdict = decide(Copy(record.digest.hex()), Copy(stored.digest.hex()), agreed)
         is_stale = verdict is Verdict.THEIRS or stored.mtime_ns > record.mtime_ns
         write = anew._replace(loss="holds another photo of that name", is_stale=is_stale)
+        if record.path.rpartition("/")[2].startswith(DESKTOPS_OWN):
+            # Merely looking at a folder changes these.
+            return write._replace(loss="holds an earlier state of it", is_stale=False)
         return self._settle(f"{self._marks.folder}/{image_id}", write, cures_of_a_clash(is_stale=is_stale))
 
     def _same_photo(self, image_id: str, header: Header, picture: Callable[[], object]) -> Write | None:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 FOLDER_LINKS = "links to folders"
 
 _OTHER_BACKUP = "a cipher folder, which is not encrypted again: copy it as it is, and --exclude it"
-_DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")
+DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")
 # What a cipher folder holds that its name alone accounts for.
 _OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-.*", re.DOTALL)
 
@@ -247,7 +247,7 @@ class Source:
                 return Outcome(name, DONE, "")
             file.seek(0)
             base = name.rpartition("/")[2]
-            if base.startswith(_DESKTOPS_OWN):
+            if base.startswith(DESKTOPS_OWN):
                 return Outcome(name, SKIPPED, kind_of(base))
             if is_named_as_picture(base) or is_picture(file):
                 raise EvitError("a plain picture inside the cipher folder, and not encrypted: move it out")

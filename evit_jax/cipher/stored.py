@@ -126,12 +126,13 @@ def sync_labels(folder: str | Path, key: OwnerKey) -> None:
     plain, sealed, agreed = Path(folder, LABELS), Path(folder, SEALED_LABELS), agreed_labels(folder)
     ours = plain.read_bytes() if plain.is_file() else None
     try:
-        theirs = gzip.decompress(decrypt_file(sealed, key).data) if sealed.exists() else None
+        held = decrypt_file(sealed, key) if sealed.exists() else None
     except EvitError as error:
         if ours is None or isinstance(error, WrongKeyError):
             raise EvitError(f"{sealed}, the copy of {LABELS}, cannot be opened: {error}") from None
         Trash(folder).keep(SEALED_LABELS)
-        theirs = None
+        held = None
+    theirs = gzip.decompress(held.data) if held else None
     copies = [None if data is None else Copy(hashlib.sha256(data).hexdigest()) for data in (ours, theirs)]
     verdict = decide(copies[0], copies[1], agreed)
     if verdict.is_conflict:
@@ -140,7 +141,10 @@ def sync_labels(folder: str | Path, key: OwnerKey) -> None:
         )
     if ours is not None and verdict is Verdict.OURS:
         packed = gzip.compress(ours, compresslevel=1, mtime=0)
-        parts = seal_original(key, Record.of(packed, f"{LABELS}.gz"), packed)
+        # Labels that return to an earlier state, as after a prune, must not pass for a stale copy. So the
+        # record's time counts the changes that did not lengthen them.
+        changes = held.record.mtime_ns + (len(ours) <= len(theirs)) if held and theirs else 0
+        parts = seal_original(key, Record.of(packed, f"{LABELS}.gz", changes), packed)
         write_cipher_file(Checksums(folder), SEALED_LABELS, parts, replacing=True)
     elif theirs is not None and verdict is Verdict.THEIRS:
         replace_file(plain, theirs)

@@ -101,14 +101,29 @@ def test_a_folder_of_both_kinds_counts_as_sealed(encrypt, cipher):
     assert [scheme for scheme, _ in settings(cipher)] == ["shuffled", "shuffled", "sealed", "sealed"]
 
 
-def test_other_files_do_not_make_a_keyless_folder_sealed(encrypt, folder_of, cipher):
-    folder_of({"clip.mov": b"film"})
+@pytest.mark.parametrize("pulled", [False, True])
+def test_other_files_do_not_make_a_keyless_folder_sealed(pulled, encrypt, folder_of, cipher):
+    folder_of({"clip.mov": b"film", "kind/._0.jpg.xmp": b"fork", "README": b"words"})
     encrypt([0], "--scheme shuffled")
-    encrypt([1])
-    forget(cipher)
-    encrypt([2], "--scheme shuffled")
-    encrypt([3])
-    assert [scheme for scheme, _ in settings(cipher)] == ["sealed", *["shuffled"] * 4]
+    forget(cipher) if pulled else None
+    assert encrypt([1], "--views 1", "card").status == encrypt([2]).status == 0
+    assert sorted(scheme for scheme, _ in settings(cipher)) == ["sealed"] * 3 + ["shuffled"] * 3
+
+
+@pytest.mark.parametrize("name", ["clip.mov", "scan.dat"])
+def test_a_folder_stays_sealed_whatever_its_files_are_called(name, encrypt, run, folder_of, jpegs, cipher):
+    run("encrypt", folder_of({name: jpegs[9] if name == "scan.dat" else b"film"}, "first"), cipher)
+    if name == "scan.dat":
+        encrypt([0], "--scheme shuffled")
+    assert encrypt([1], "--views 1", "card").status == 1
+    assert (encrypt([1], "", "card").status, headers(cipher)["kind/1.jpg"].is_sealed) == (0, True)
+
+
+def test_a_desktops_own_files_change_without_overwrite(encrypt, run, folder_of, cipher):
+    for state in (b"icons", b"list"):
+        photos = folder_of({"kind/.DS_Store": state})
+        assert encrypt([0]).status == run("verify", cipher, "--source", photos).status == 0
+    assert len(list(Trash(cipher).items())) == 1
 
 
 def test_extract_names_the_cure(encrypt, evit, cipher, tmp_path):

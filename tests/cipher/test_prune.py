@@ -95,6 +95,7 @@ def test_each_card_prunes_only_its_own(at, shared, card, encrypt, prune):
         ("1.jpg 2.jpg 3.jpg", "1.jpg"),
         ("1.jpg 2.jpg", "1.jpg 5.jpg"),
         ("1.jpg 2.jpg 3.jpg", "1.jpg 2.jpg 5.jpg 6.jpg"),
+        ("1.jpg 2.jpg 3.jpg", "1.jpg 2.jpg 5.jpg"),
         ("1.jpg 2.mov", "1.jpg"),
     ],
 )

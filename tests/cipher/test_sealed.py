@@ -107,6 +107,17 @@ def test_verify_notices_swapped_and_dropped_files(run, key, photos, vault):
     assert "trip/b.jpg: missing" in result.err
 
 
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_decrypt_notices_a_swap_and_restores_what_is_there(both_ways, run, photos, vault, contents, tmp_path):
+    first, second = sorted(vault.glob("*.jpg"))[:2]
+    data = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(data) if both_ways else None
+    result = run("decrypt", vault, tmp_path / "back")
+    assert (result.status, first.name in result.err) == (1, True)
+    assert len(contents(photos).items() - contents(tmp_path / "back").items()) == (not both_ways)
+
+
 def test_sealing_and_opening_load_no_numba(photos, key_file, tmp_path):
     script = """if True:
         import sys

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from tqdm import tqdm
@@ -33,8 +33,8 @@ from evit_jax.jpeg.folder import (
 )
 from evit_jax.jpeg.header import Header
 from evit_jax.search.parts import is_sealed_index
-from evit_jax.search.protocol import ConflictError, FileState, peek, version_of
-from evit_jax.search.sync import BadFiles, Folder, Ours, Step, attempt, conflict, is_same
+from evit_jax.search.protocol import ConflictError, FileState, Step, Tally, peek, version_of
+from evit_jax.search.sync import BadFiles, Folder, Ours, attempt, conflict, is_same
 
 logger = logging.getLogger(__name__)
 
@@ -42,44 +42,8 @@ _SERVER = "the server"
 _REMARKS = {
     Step.REPAIRED: f"our copy was damaged, so the server's has replaced it, and ours is in {TRASH}",
     Step.REPLACED: "the server's version has replaced ours",
-    Step.DELETED: f"deleted on the server, so ours is now in {TRASH}",
+    Step.REMOVED: f"deleted on the server, so ours is now in {TRASH}",
 }
-
-
-@dataclass
-class PullReport:
-    """How many files were fetched, were already here, or could not be had.
-
-    Attributes:
-        replaced: Those of `fetched` that took the place of another file, which is in the folder's trash.
-        repaired: Those of `fetched` that took the place of a damaged copy.
-        ahead: Those of `present` that have changed or been deleted here, and are still to be pushed.
-        failed: Files that were left, and ways in which the server's files differ from its sealed index.
-        search_only: How many of the server's files hold no original.
-        parts: What was fetched of a sealed index.
-        has_index: Whether the server holds a sealed index.
-        deleted: Our files that went to the trash, because the server has deleted them.
-    """
-
-    fetched: int = 0
-    replaced: int = 0
-    repaired: int = 0
-    present: int = 0
-    ahead: int = 0
-    failed: int = 0
-    search_only: int = 0
-    parts: int = 0
-    has_index: bool = False
-    deleted: int = 0
-
-    def count(self, theirs: FileState, step: Step) -> None:
-        self.present += step in (Step.EQUAL, Step.NEWER) and not theirs.deleted
-        self.fetched += step in (Step.ADDED, Step.REPLACED, Step.REPAIRED)
-        self.replaced += step is Step.REPLACED
-        self.repaired += step is Step.REPAIRED
-        self.ahead += step is Step.NEWER
-        self.deleted += step is Step.DELETED
-        self.search_only += bool(theirs.search_only)
 
 
 def pull(
@@ -96,7 +60,7 @@ def pull(
     key: OwnerKey | None = None,
     delete: bool = False,
     yes: bool = False,
-) -> PullReport:
+) -> Tally:
     """Fetches the files that the folder lacks, has an older version of, or has let rot. It resumes.
 
     A bad file or a conflict is logged and the rest are fetched. The server's files are checked against its
@@ -118,20 +82,20 @@ def pull(
     """
     check_transfer(jobs, retries, delete, yes)
     _check_places(cipher, index)
-    path, report, failures, listed = Path(cipher), PullReport(), BadFiles(), []
+    path, report, failures, listed = Path(cipher), Tally(), BadFiles(), []
     failures.release()
     with Connection(url, token, ca_file, retries) as connection:
         server = RemoteStore(connection)
-        report.has_index = bool(server.info.get("sealed_index"))
+        has_index, labels = server.info.get("sealed_index"), None
         sealed = None if index is None else Download(index, connection, new_index=new_index)
-        if (first := next(listing := server.files(), None)) is None:
+        if not (first := list(islice(listing := server.files(), 1))) and not has_index:
             raise EvitError(f"{server.url} holds no files: check the address")
         receiver = _Receiver(
             Folder(CipherFiles(path), server.id, server.url), server, Trash(path), key, overwrite, yes
         )
         outcomes = read_ahead(
             lambda theirs: (theirs, attempt(receiver.receive, theirs)),
-            *(chain([first], listing), 4 * jobs, ThreadPoolExecutor(jobs)),
+            *(chain(first, listing), 4 * jobs, ThreadPoolExecutor(jobs)),
         )
         total = server.info["images"] + server.info.get("sealed_files", 0)
         try:
@@ -141,19 +105,27 @@ def pull(
                         failures(theirs.id, step)
                     elif step in _REMARKS:
                         logger.info("%s: %s", printable(theirs.id), _REMARKS[step])
-                    if theirs.id != SEALED_LABELS:
-                        listed += [] if theirs.deleted else [theirs]
-                        if not isinstance(step, Exception):
-                            report.count(theirs, step)
+                    if theirs.id == SEALED_LABELS:
+                        labels = step
+                        continue
+                    # A conflict is no fault of the server's copy, as a file that cannot be fetched is.
+                    if not theirs.deleted and isinstance(step, Step | ConflictError):
+                        listed.append(theirs)
+                    if isinstance(step, Step) and (step is not Step.UNCHANGED or not theirs.deleted):
+                        report.count(step)
             report.parts = sealed.run(jobs) if sealed else 0
             faults = check_restore(connection, listed, key, new_index)
         except ServerError as error:
-            hint = f" ({report.fetched} fetched; pull again to resume)" if report.fetched else ""
+            hint = f" ({report.written} fetched; pull again to resume)" if report.written else ""
             raise ServerError(f"{error}{hint}", error.status) from None
     if key and (cause := attempt(sync_labels, path, key)):
         failures(LABELS, cause)
-    elif (path / SEALED_LABELS).exists() and not (path / LABELS).exists():
-        logger.info("%s is here, sealed: evit decrypt, or evit pull --key, opens it", LABELS)
+    elif not key and labels and (labels is Step.REPLACED or not (path / LABELS).exists()):
+        logger.info("the server's %s is here, sealed: evit pull --key, or evit decrypt, opens it", LABELS)
+    if search_only := sum(bool(theirs.search_only) for theirs in listed):
+        logger.info("%d of the server's files are search-only, with no original", search_only)
+    if has_index and not sealed:
+        logger.info("the server also has a sealed index: --index FOLDER fetches it")
     for fault in faults:
         logger.error("%s", fault)
     report.failed = failures.count + len(faults)
@@ -185,14 +157,14 @@ class _Receiver:
         is_reserved = parts[0] in (VIEWS, LABELS) or any(part.startswith(PASSED_OVER) for part in parts)
         if is_reserved and image != SEALED_LABELS:
             if theirs.deleted:
-                return Step.EQUAL
+                return Step.UNCHANGED
             raise EvitError("its id is reserved in a cipher folder: fetch it by GET /images/ID")
         verdict = self.folder.compare(image, ours := self._ours(theirs), theirs)
         # With no digest on either side, only fetching the file shows whether the two differ.
         may_differ = self.overwrite and ours and not (ours.expected or theirs.sha256)
         if verdict is Verdict.EQUAL and not may_differ:
             self.folder.agree(image, theirs.version)
-            return Step.EQUAL
+            return Step.UNCHANGED
         takes_back = self.overwrite and not ours and not self.folder.is_renamed(image)
         if verdict is Verdict.OURS and not takes_back:
             return Step.NEWER
@@ -228,13 +200,13 @@ class _Receiver:
         mark.touch()
         self.trash.put(theirs.id)
         self.folder.agree(theirs.id, theirs.version)
-        return Step.DELETED
+        return Step.REMOVED
 
     def _fetch(self, ours: Ours | None, theirs: FileState) -> Step:
         target = self.folder.path / theirs.id
         with self._downloaded(theirs) as (staged, header, sha256):
             if ours and ours.sha256 == sha256:
-                return Step.EQUAL
+                return Step.UNCHANGED
             self.folder.checksums.add(theirs.id, header.nonce, sha256, verified=False)
             if ours is None:
                 if not publish(staged, str(target)):

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -23,44 +22,13 @@ from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import LABELS, SEALED_LABELS, CipherFiles, has_unsealed_labels, photo_of
 from evit_jax.jpeg.header import Header
 from evit_jax.search.parts import Outline
-from evit_jax.search.protocol import DELETED, MAX_BATCH, FileState, new_deletion, peek
-from evit_jax.search.sync import BadFiles, Folder, Sender, Step, attempt, conflict
+from evit_jax.search.protocol import DELETED, MAX_BATCH, FileState, Tally, new_deletion, peek
+from evit_jax.search.sync import BadFiles, Folder, Sender, attempt, conflict
 
 logger = logging.getLogger(__name__)
 
 _FULL = 507
 _SERVER = "the server"
-
-
-@dataclass
-class PushReport:
-    """How many files were sent, were already there, or were refused.
-
-    Attributes:
-        replaced: Those of `uploaded` that took the place of another file.
-        parts: What was sent of a sealed index.
-        repaired: Those of `uploaded` that took the place of a damaged or lost copy.
-        deleted: The server's files that went because they have left the folder.
-        to_delete: Those that would go, were it confirmed.
-        behind: Those of `present` of which the server has a newer version.
-    """
-
-    uploaded: int = 0
-    replaced: int = 0
-    present: int = 0
-    failed: int = 0
-    parts: int = 0
-    repaired: int = 0
-    deleted: int = 0
-    to_delete: int = 0
-    behind: int = 0
-
-    def count(self, step: Step) -> None:
-        self.present += step in (Step.EQUAL, Step.NEWER, Step.IGNORED)
-        self.uploaded += step in (Step.ADDED, Step.REPLACED, Step.REPAIRED)
-        self.replaced += step is Step.REPLACED
-        self.repaired += step is Step.REPAIRED
-        self.behind += step is Step.NEWER
 
 
 def push(
@@ -78,7 +46,7 @@ def push(
     quick: bool = False,
     delete: bool = False,
     yes: bool = False,
-) -> PushReport:
+) -> Tally:
     """Uploads the files that the server lacks, has an older version of, or has let rot. It resumes.
 
     A bad file or a conflict is logged and the rest are sent. A plain photo never leaves this machine.
@@ -106,7 +74,7 @@ def push(
         raise EvitError(f"{cipher} is one file: give --delete the whole cipher folder")
     photos, is_whole = [image for image in ids if not photo_of(image)], files.only is None
     labels = [SEALED_LABELS] if is_whole and files.holds(SEALED_LABELS) else []
-    report, failures = PushReport(), BadFiles()
+    report, failures = Tally(), BadFiles()
     with (
         tqdm(total=len(photos), unit="file", disable=None, leave=False) as progress,
         Connection(
@@ -126,23 +94,21 @@ def push(
             failures(*failure)
         sender = Sender(folder, server, _SERVER, failures, overwrite, replace, quick)
         try:
-            for image, step in sender.run([*photos, *labels], pool, 4 * jobs):
-                if image != SEALED_LABELS:
-                    report.count(step)
-                    progress.set_postfix_str("", refresh=False)
-                    progress.update()
+            for step in sender.run([*photos, *labels], pool, 4 * jobs):
+                report.count(step)
+                progress.set_postfix_str("", refresh=False)
+                progress.update()
             if sealed:
                 report.parts = sealed.run(pool)
                 if is_whole:
                     sealed.compare({i: version for i, version in sender.versions.items() if i not in labels})
-            failures.finish(bool(report.uploaded or report.present))
+            failures.finish(bool(report.written or report.unchanged or report.newer))
             if delete and failures.count:
                 logger.info("nothing is deleted, since some files failed")
             elif delete:
-                gone = _send_deletions(folder, server, failures, overwrite, yes)
-                report.deleted, report.to_delete = (gone, 0) if yes else (0, gone)
+                report.removed = _send_deletions(folder, server, failures, overwrite, yes)
         except ServerError as error:
-            hints = [f"{report.uploaded} uploaded; push again to resume"] if report.uploaded else []
+            hints = [f"{report.written} uploaded; push again to resume"] if report.written else []
             if error.status == _FULL and server.info.get("trash"):
                 hints.append("evit trash --empty --yes makes room")
             raise ServerError(f"{error}{''.join(f' ({hint})' for hint in hints)}", error.status) from None
@@ -154,7 +120,13 @@ def push(
     if server.unerased:
         cause = f"{server.unerased} keyless or old-key files stay in its trash, since it has no token"
         failures(server.url, EvitError(f"{cause}: run evit trash INDEX --empty --yes on its own folder"))
-    if server.info.get("sealed_index") and not sealed and (report.uploaded or report.deleted):
+    if count := len(sender.keyless_trashed):
+        logger.warning(
+            "warning: %d keyless files gave way to sealed ones that may hold other photos, so they leak from "
+            "the server's trash until: evit trash INDEX --empty --yes",
+            count,
+        )
+    if server.info.get("sealed_index") and not sealed and (report.written or report.removed):
         logger.info("restores are checked against the server's sealed index: update it, and push --index")
     report.failed = failures.count
     return report
@@ -195,7 +167,7 @@ def _refuse_retired_key(server: RemoteStore, folder: Folder, key: str) -> None:
 
 
 def _send_deletions(folder: Folder, server: RemoteStore, fail: BadFiles, overwrite: bool, yes: bool) -> int:
-    """Lists and counts the server's files that have left the folder and, with `yes`, removes them."""
+    """Lists the server's files that have left the folder and, with `yes`, removes and counts them."""
     known = folder.record.agreed.keys() | folder.record.sending.keys() | folder.successors.keys()
     absent = sorted(i for i in known if not folder.files.holds(i) and not os.path.lexists(folder.path / i))
     count = 0
@@ -211,7 +183,7 @@ def _send_deletions(folder: Folder, server: RemoteStore, fail: BadFiles, overwri
         logger.info("%d would go: run again with --yes", count)
     if folder.successors and yes:
         _name_other_keys(folder.files, server)
-    return count
+    return count if yes else 0
 
 
 def _send_deletion(

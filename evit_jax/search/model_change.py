@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -35,7 +34,7 @@ from evit_jax.search.index import (
     own_model,
     resolve_model,
 )
-from evit_jax.search.protocol import version_of
+from evit_jax.search.protocol import Tally, version_of
 from evit_jax.search.sync import BadFiles
 from input_pipeline.records import Features, Tags
 
@@ -43,15 +42,7 @@ _BATCH = 256
 _CHANGING = ".evit-changing"
 
 
-class Change(NamedTuple):
-    """How many images were embedded, needed no new vector, and could not be read."""
-
-    embedded: int
-    unchanged: int
-    failed: int
-
-
-def change_model(index: str | Path, model: ModelSource = None, *, dim: int | None = None) -> Change:
+def change_model(index: str | Path, model: ModelSource = None, *, dim: int | None = None) -> Tally:
     """Embeds an index's files with another model, or at another width. A server may be running on it.
 
     A file that is lost or damaged is logged. It keeps its entry, and can be searched again once it has been
@@ -88,7 +79,7 @@ def change_model(index: str | Path, model: ModelSource = None, *, dim: int | Non
         work.readmit(waiting)
         opened.follow()
         opened.tidy()
-    return Change(work.embedded, unchanged, work.failures.count)
+    return Tally(replaced=work.embedded, unchanged=unchanged, failed=work.failures.count)
 
 
 class _Reembedding:

@@ -4,6 +4,8 @@ import ipaddress
 import os
 import re
 import secrets
+from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,6 +94,55 @@ class Trashed(NamedTuple):
     sha256: str | None
     key: str | None
     time: str
+
+
+class Step(StrEnum):
+    """What became of the copy at the receiving end. Each is a field of `Tally`."""
+
+    ADDED = "added"
+    REPLACED = "replaced"
+    REPAIRED = "repaired"
+    REMOVED = "removed"
+    UNCHANGED = "unchanged"
+    NEWER = "newer"
+
+
+@dataclass
+class Tally:
+    """What a push, a pull or an update of an index did with each file, at the receiving end.
+
+    Attributes:
+        repaired: A damaged or lost copy gave way to a sound one.
+        newer: The receiver's copy, or its deletion, is the later one, and stays.
+        unsearchable: Files that an index passes over: sealed ones if it is keyless, or those with no picture.
+        failed: Bad files, conflicts and other faults. Each has been logged.
+        parts: How many parts of a sealed index were sent or fetched.
+    """
+
+    added: int = 0
+    replaced: int = 0
+    repaired: int = 0
+    removed: int = 0
+    unchanged: int = 0
+    newer: int = 0
+    unsearchable: int = 0
+    failed: int = 0
+    parts: int = 0
+
+    def count(self, step: Step) -> None:
+        vars(self)[step] += 1
+
+    @property
+    def written(self) -> int:
+        return self.added + self.replaced + self.repaired
+
+    def summary(self, verb: str, place: str) -> str:
+        """One line for a transfer, such as "3 fetched, 2 already here"."""
+        kinds = {"replaced another file": self.replaced, "repaired": self.repaired}
+        rest = {f"of them newer {place}": self.newer, "deleted": self.removed, "failed": self.failed}
+        among, tail = ([f"{n} {name}" for name, n in counts.items() if n] for counts in (kinds, rest))
+        head = f"{self.written} {verb}" + (f" ({', '.join(among)})" if among else "")
+        return ", ".join([head, f"{self.unchanged + self.newer} already {place}", *tail])
 
 
 def version_of(header: Header) -> str:

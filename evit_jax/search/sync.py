@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -24,13 +23,14 @@ from evit_base.versions import Copy, Verdict, decide
 from evit_base.workers import read_ahead
 from evit_jax.errors import EvitError
 from evit_jax.features.source import Failures
-from evit_jax.jpeg.folder import Checksums, CipherFiles, check_id, deletion_mark, sha256_of
+from evit_jax.jpeg.folder import SEALED_LABELS, Checksums, CipherFiles, check_id, deletion_mark, sha256_of
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import (
     DELETED,
     MAX_BATCH,
     ConflictError,
     FileState,
+    Step,
     peek,
     refuse_view,
     version_of,
@@ -344,6 +344,8 @@ def conflict(
         cause = f"it has been deleted on {place}, and ours is {ours_is.get(verdict, 'new or edited')}"
     elif ours is None and verdict is Verdict.UNRELATED:
         cause = f"it has been deleted here, but {place} has another photo or edit under this id"
+    elif theirs and theirs.id == SEALED_LABELS and verdict is Verdict.UNRELATED:
+        cause = f"{place} has other labels: to join them, evit pull --overwrite and encrypt with --labels"
     else:
         cause = {
             Verdict.THEIRS: f"ours is not what {place} was given: if damaged, evit pull mends it",
@@ -395,20 +397,6 @@ def attempt(work: Callable[..., _Result], *arguments: Any) -> _Result | Exceptio
         return error
 
 
-class Step(Enum):
-    """What became of the copy at the receiving end."""
-
-    EQUAL = auto()
-    #: It stays, because it is the newer.
-    NEWER = auto()
-    #: It stays, because nothing was to be replaced.
-    IGNORED = auto()
-    ADDED = auto()
-    REPLACED = auto()
-    REPAIRED = auto()
-    DELETED = auto()
-
-
 class Store(Protocol):
     """What an index and a server's client both do."""
 
@@ -423,6 +411,7 @@ class Sender:
 
     Attributes:
         versions: Those of the files that were fit to send.
+        keyless_trashed: The keyless files that gave way to sealed ones which may hold other photos.
     """
 
     folder: Folder
@@ -433,11 +422,10 @@ class Sender:
     replace: bool = True
     quick: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+    keyless_trashed: list[str] = field(default_factory=list)
 
-    def run(
-        self, ids: Iterable[str], pool: Executor | None = None, ahead: int = 1
-    ) -> Iterator[tuple[str, Step]]:
-        """Yields each file that is now in step. The others go to `failures`."""
+    def run(self, ids: Iterable[str], pool: Executor | None = None, ahead: int = 1) -> Iterator[Step]:
+        """Yields what became of each file but the labels. Bad files and conflicts go to `failures`."""
 
         def work(pair: tuple[str, Ours, FileState | None]) -> tuple[str, Step | Exception]:
             return pair[0], attempt(self._send, *pair)
@@ -451,7 +439,8 @@ class Sender:
                 logger.info(
                     "%s: %s's copy was damaged or lost, and is repaired", printable(image), self.place
                 )
-            yield image, step
+            if image != SEALED_LABELS:
+                yield step
 
     def _pairs(self, ids: Iterable[str]) -> Iterator[tuple[str, Ours, FileState | None]]:
         for batch in self._batches(ids):
@@ -484,12 +473,12 @@ class Sender:
         verdict = self.folder.compare(image, ours, theirs)
         if verdict is Verdict.EQUAL:
             self.folder.agree(image, ours.version)
-            return Step.EQUAL
+            return Step.UNCHANGED
         step = Step.ADDED
         if theirs and not theirs.deleted:
             step = Step.REPAIRED if is_same(ours.version, theirs.version) else Step.REPLACED
         if step is Step.REPLACED and (verdict is Verdict.THEIRS or not self.replace):
-            return Step.NEWER if verdict is Verdict.THEIRS else Step.IGNORED
+            return Step.NEWER if verdict is Verdict.THEIRS else Step.UNCHANGED
         if ours.has_rotted:
             raise ConflictError(
                 "damaged, for its SHA-256 is not the one that it was written with: "
@@ -504,6 +493,14 @@ class Sender:
         path, trash = self.folder.files.path(image), not (theirs and self._must_not_linger(ours, theirs))
         self.store.put_file(image, path, replaces=replaces, sha256=ours.sha256, trash=trash)
         self.folder.agree(image, ours.version)
+        if (
+            trash
+            and step is Step.REPLACED
+            and theirs
+            and ours.header
+            and ours.header.is_sealed > theirs.sealed
+        ):
+            self.keyless_trashed.append(image)
         return step
 
     def _must_not_linger(self, ours: Ours, theirs: FileState) -> bool:

@@ -1,9 +1,7 @@
 """Brings an index up to date with a cipher folder."""
 
 import logging
-from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -27,26 +25,13 @@ from evit_jax.search.database import Entry
 from evit_jax.search.index import Index, ModelSource, check_folder, check_quality, resolve_model
 from evit_jax.search.model_change import change_model
 from evit_jax.search.neighbours import SNAPSHOT
-from evit_jax.search.protocol import peek, refuse_view, version_of
-from evit_jax.search.sync import BadFiles, Folder, Sender, Step
+from evit_jax.search.protocol import Tally, peek, refuse_view, version_of
+from evit_jax.search.sync import BadFiles, Folder, Sender
 from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 256
-
-
-@dataclass
-class UpdateReport:
-    """How many images an update touched. The unchanged were not embedded, and `sealed` were passed over."""
-
-    added: int = 0
-    replaced: int = 0
-    removed: int = 0
-    unchanged: int = 0
-    failed: int = 0
-    sealed: int = 0
-    mended: int = 0
 
 
 def update_index(
@@ -58,7 +43,7 @@ def update_index(
     copy: bool = False,
     prune: bool = False,
     overwrite: bool = False,
-) -> UpdateReport:
+) -> Tally:
     """Makes or updates an index from a cipher file or folder, embedding only what is new or changed.
 
     Images whose files have gone from that folder, or are now sealed, are removed. A bad file or a conflict is
@@ -78,12 +63,11 @@ def update_index(
     check_folder(index)
     source = server_folder(Path(cipher))
     if source and Index.exists(index) and source.samefile(index):
-        change = change_model(index, model, dim=dim)
-        return UpdateReport(replaced=change.embedded, unchanged=change.unchanged, failed=change.failed)
+        return change_model(index, model, dim=dim)
     copy = copy or source is not None
     files, ids = list_files(cipher, keyless=not copy)
     _check_places(files, Path(index), prune)
-    photos, report, failures = [image for image in ids if not photo_of(image)], UpdateReport(), BadFiles()
+    photos, report, failures = [image for image in ids if not photo_of(image)], Tally(), BadFiles()
     for failure in files.failures():
         failures(*failure)
     with ExitStack() as stack:
@@ -100,12 +84,8 @@ def update_index(
         to_store = list(headers) if copy else _follow(opened, files, headers, report, failures)
         to_store += [SEALED_LABELS] if copy and files.only is None and files.holds(SEALED_LABELS) else []
         sender = Sender(folder, opened, "the index", failures, overwrite)
-        sent = sender.run(tqdm(to_store, unit="file", disable=None, leave=False, delay=1))
-        steps = Counter(step for image, step in sent if image != SEALED_LABELS)
-        report.added += steps[Step.ADDED]
-        report.replaced += steps[Step.REPLACED]
-        report.unchanged += steps[Step.EQUAL] + steps[Step.NEWER]
-        report.mended = steps[Step.REPAIRED]
+        for step in sender.run(tqdm(to_store, unit="file", disable=None, leave=False, delay=1)):
+            report.count(step)
         if files.only is None and files.is_whole:
             report.removed += _remove(opened, folder, set(photos), copy, prune)
         opened.tidy()
@@ -113,7 +93,7 @@ def update_index(
             some = "1 stored file" if trashed == 1 else f"{trashed:,} stored files"
             logger.info("%s went to the trash: evit trash %s lists or empties it", some, index)
     report.failed = failures.count
-    log_sealed(report.sealed)
+    log_sealed(report.unsearchable)
     return report
 
 
@@ -146,7 +126,7 @@ def _headers(
 
 
 def _follow(
-    index: Index, files: CipherFiles, headers: dict[str, Header], report: UpdateReport, fail: BadFiles
+    index: Index, files: CipherFiles, headers: dict[str, Header], report: Tally, fail: BadFiles
 ) -> list[str]:
     """Notes where each keyless file is, and embeds the new ones. The folder wins, since no file is lost so.
 
@@ -157,14 +137,14 @@ def _follow(
     for image, header in headers.items():
         entry, has_vector = index.entry(image), index.has_vector(image)
         if header.is_sealed and not has_vector:
-            report.sealed += 1
+            report.unsearchable += 1
         elif entry and has_vector and entry.version == version_of(header):
             report.unchanged += 1
             moved += [image] if entry.folder not in (None, folder) else []
         elif entry and entry.stored:
             stored.append(image)
         elif header.is_sealed:
-            report.sealed += 1
+            report.unsearchable += 1
             now_sealed.append(image)
         else:
             if entry and entry.folder not in (None, folder):

@@ -1,8 +1,10 @@
 """Keeping a server in step with a cipher folder: `evit push`, `evit pull` and `evit trash`."""
 
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, Response
@@ -12,9 +14,9 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.pull import pull
-from evit_jax.client.push import PushReport, push
+from evit_jax.client.push import push
 from evit_jax.client.rekey import rekey
-from evit_jax.search.protocol import FileState
+from evit_jax.search.protocol import FileState, Tally
 from evit_jax.search.server import create_app
 from evit_jax.search.sync import RECORDS
 
@@ -44,7 +46,7 @@ def folder(tmp_path, photo):
 def cipher(folder, url, new_machine):
     """Three files that have been pushed."""
     cipher = folder("cipher", {A: 0, B: 1, C: 2})
-    assert push(cipher, url) == PushReport(uploaded=3)
+    assert push(cipher, url) == Tally(added=3)
     return cipher
 
 
@@ -77,7 +79,7 @@ def test_an_edit_replaces_and_a_stale_copy_does_not_undo_it(
     stale = shutil.copytree(cipher, tmp_path / "stale")
     folder("cipher", {A: 3})
     assert evit("push", cipher, url) == (0, "", "1 uploaded (1 replaced another file), 2 already there\n")
-    assert push(folder("stale", {"new.jpg": 4}), url) == PushReport(uploaded=1, present=3, behind=1)
+    assert push(folder("stale", {"new.jpg": 4}), url) == Tally(added=1, unchanged=2, newer=1)
     assert (index.fetch(A), trashed(index)) == (photo(3), [(A, photo(0))])
 
     assert "another photo or edit" in evit("push", folder("stale", {A: 5}), url).err
@@ -88,8 +90,8 @@ def test_an_edit_replaces_and_a_stale_copy_does_not_undo_it(
 def test_with_no_record_nothing_is_replaced_unasked(evit, cipher, url, index, folder, photo):
     outcome = evit("push", card := folder("card", {A: 3}), url)
     assert (outcome.status, outcome.err.startswith(f"{A}: "), index.fetch(A)) == (1, True, photo(0))
-    assert push(card, url, replace=False) == PushReport(present=1)
-    assert push(card, url, overwrite=True) == PushReport(uploaded=1, replaced=1)
+    assert push(card, url, replace=False) == Tally(unchanged=1)
+    assert push(card, url, overwrite=True) == Tally(replaced=1)
     assert (index.fetch(A), trashed(index)) == (photo(3), [(A, photo(0))])
 
 
@@ -127,7 +129,7 @@ def test_push_repairs_only_a_copy_that_fails_its_digest(evit, cipher, url, index
     sound = files(cipher)
     rot(index.file_of(index.entry(A)))
     index.file_of(index.entry(B)).unlink()
-    assert push(cipher, url, quick=True) == PushReport(uploaded=1, repaired=1, present=2)
+    assert push(cipher, url, quick=True) == Tally(repaired=1, unchanged=2)
     outcome = evit("push", cipher, url)
     assert (outcome.status, outcome.err.splitlines()[1]) == (0, "1 uploaded (1 repaired), 2 already there")
     assert outcome.err.startswith(f"{A}: the server's copy was damaged")
@@ -138,11 +140,11 @@ def test_push_repairs_only_a_copy_that_fails_its_digest(evit, cipher, url, index
     (cipher / B).write_bytes(b"\0" * 100)
     (cipher / C).write_bytes(b"")
     mended = pull(url, cipher)
-    assert (mended.fetched, mended.repaired, mended.failed, files(cipher)) == (3, 2, 0, sound)
+    assert (mended.written, mended.repaired, mended.failed, files(cipher)) == (3, 2, 0, sound)
 
     rot(cipher / A)
     index.file_of(index.entry(A)).write_bytes(b"other damage")
-    assert push(cipher, url, overwrite=True) == PushReport(present=2, failed=1)
+    assert push(cipher, url, overwrite=True) == Tally(unchanged=2, failed=1)
     before = files(cipher)
     assert (evit("pull", url, cipher).status, files(cipher)) == (1, before)
 
@@ -173,7 +175,7 @@ def test_a_server_that_has_gone_back_does_not_undo_an_edit(evit, cipher, url, in
 
 def test_push_makes_a_backup_of_what_the_server_only_refers_to(evit, url, index, folder, photo):
     evit("index", cipher := folder("cipher", {A: 0}), index.path)
-    assert push(cipher, url) == PushReport(uploaded=1)
+    assert push(cipher, url) == Tally(added=1)
     shutil.rmtree(cipher)
     assert index.fetch(A) == photo(0)
 
@@ -253,7 +255,7 @@ def test_a_deletion_crosses_only_when_asked_and_stays(evit, cipher, url, index, 
         outcome = evit(*command)
         assert (outcome.status, f"{A}: it has been deleted" in outcome.err) == (1, True)
         assert (A in held(index), A in files(laptop)) == (False, True)
-    assert pull(url, laptop, delete=True, yes=True).deleted == 1
+    assert pull(url, laptop, delete=True, yes=True).removed == 1
     assert (files(laptop), [item.path.read_bytes() for item in Trash(laptop).items()]) == (
         held(index),
         [photo(0)],
@@ -262,7 +264,7 @@ def test_a_deletion_crosses_only_when_asked_and_stays(evit, cipher, url, index, 
     # Not even a folder that never held the photo brings it back unasked.
     pull(url, fresh := tmp_path / "fresh")
     (fresh / A).write_bytes(photo(0))
-    assert (push(fresh, url).failed, push(fresh, url, overwrite=True).uploaded) == (1, 1)
+    assert (push(fresh, url).failed, push(fresh, url, overwrite=True).written) == (1, 1)
 
 
 @pytest.fixture
@@ -289,8 +291,8 @@ def test_pull_fetches_a_lost_file_but_not_a_pruned_one(encrypt, url, tmp_path):
     Trash(encrypt("--prune", "--yes")).empty()
     (vault / "cats/b.jpg").unlink()
     report = pull(url, vault)
-    assert (report.ahead, report.failed, sorted(files(vault))) == (1, 0, ["cats/b.jpg", "dogs/c.jpg"])
-    assert pull(url, vault, overwrite=True).fetched == 1
+    assert (report.newer, report.failed, sorted(files(vault))) == (1, 0, ["cats/b.jpg", "dogs/c.jpg"])
+    assert pull(url, vault, overwrite=True).written == 1
 
 
 @pytest.mark.parametrize("quick", [False, True])
@@ -298,7 +300,7 @@ def test_rot_before_the_first_push_is_not_stored(evit, encrypt, url, index, quic
     sound = files(vault := encrypt())
     rot(vault / "cats/a.jpg")
     assert (push(vault, url, overwrite=True, quick=quick).failed, len(held(index))) == (1, 2)
-    assert (push(encrypt(), url).uploaded, held(index)) == (1, sound)
+    assert (push(encrypt(), url).written, held(index)) == (1, sound)
 
 
 def test_rot_that_a_server_took_for_sound_gives_way_to_the_mended_copy(encrypt, url, index, tmp_path):
@@ -306,9 +308,9 @@ def test_rot_that_a_server_took_for_sound_gives_way_to_the_mended_copy(encrypt, 
     rot(path := shutil.copy(vault / "cats/a.jpg", tmp_path / "rotten"))
     index.put("cats/a.jpg", [path.read_bytes()])
     pull(url, laptop := tmp_path / "laptop")
-    assert (pull(url, vault).fetched, files(vault)) == (0, sound)
+    assert (pull(url, vault).written, files(vault)) == (0, sound)
     assert (push(vault, url).repaired, held(index)) == (1, sound)
-    assert (push(laptop, url).uploaded, pull(url, laptop).repaired, files(laptop)) == (0, 1, sound)
+    assert (push(laptop, url).written, pull(url, laptop).repaired, files(laptop)) == (0, 1, sound)
 
 
 @pytest.mark.parametrize("token", [None, "owner"])
@@ -320,9 +322,7 @@ def test_sealing_erases_the_keyless_copy_of_the_same_photo_alone(
     push(vault, url, token=token)
     pull(url, laptop := tmp_path / "laptop", token=token)
     make_photo(5).save(tmp_path / "Pictures/dogs/c.jpg")
-    assert push(encrypt("--scheme", "sealed", "--overwrite"), url, token=token) == PushReport(
-        uploaded=3, replaced=3
-    )
+    assert push(encrypt("--scheme", "sealed", "--overwrite"), url, token=token) == Tally(replaced=3)
     assert (len(index), trashed(index)) == (0, [("dogs/c.jpg", keyless["dogs/c.jpg"])])
     assert pull(url, laptop, token=token, key=archive.key).replaced == 3
     assert [item.id for item in Trash(laptop).items()] == ["dogs/c.jpg"]
@@ -337,7 +337,7 @@ def test_what_cannot_be_erased_is_a_failure(evit, encrypt, url, index, monkeypat
 
 def test_labels_come_back_and_the_server_cannot_read_them(evit, encrypt, archive, url, index, tmp_path):
     labels = ((vault := encrypt("--labels", "folders")) / "labels.csv").read_bytes()
-    assert push(vault, url) == PushReport(uploaded=3)
+    assert push(vault, url) == Tally(added=3)
     assert not [data for data in held(index).values() if labels.split(b",")[-1].strip() in data]
     assert evit("pull", url, "back", "--key", archive.key_file) == (0, "", "3 fetched, 0 already here\n")
     assert (tmp_path / "back/labels.csv").read_bytes() == labels
@@ -346,16 +346,79 @@ def test_labels_come_back_and_the_server_cannot_read_them(evit, encrypt, archive
     assert (outcome.status, "labels.csv: has no sealed copy" in outcome.err) == (1, True)
 
 
-@pytest.mark.parametrize("harm", ["dropped", "swapped"])
+@pytest.mark.parametrize("harm", ["dropped", "swapped", "lost", "rotted"])
 def test_a_restore_is_checked_against_the_sealed_index(evit, vault, url, index, new_machine, tmp_path, harm):
     push(vault.cipher, url, index=vault.index)
     new_machine()
     assert evit("pull", url, tmp_path / "whole").status == 0
     first, second = map(vault.file, vault.names[:2])
-    index.forget([first.name]) if harm == "dropped" else index.put(first.name, [second.read_bytes()])
+    {
+        "dropped": lambda: index.forget([first.name]),
+        "swapped": lambda: index.put(first.name, [second.read_bytes()]),
+        "lost": index.file_of(index.entry(first.name)).unlink,
+        "rotted": lambda: rot(index.file_of(index.entry(first.name))),
+    }[harm]()
     assert evit("pull", url, tmp_path / "back").status == 1
     outcome = evit("pull", url, tmp_path / "back", "--key", vault.key_file)
     assert (outcome.status, [name for name in vault.names if name in outcome.err]) == (1, vault.names[:1])
+
+
+def test_a_server_that_has_dropped_every_file_has_each_named(evit, vault, url, index, tmp_path):
+    push(vault.cipher, url, index=vault.index)
+    index.forget([entry.id for entry in index.entries()])
+    outcome = evit("pull", url, tmp_path / "back", "--key", vault.key_file)
+    assert (outcome.status, [name for name in vault.names if name in outcome.err]) == (1, vault.names)
+
+
+def test_labels_that_return_to_an_earlier_state_are_no_conflict(encrypt, archive, url, make_photo, tmp_path):
+    labels = ((vault := encrypt("--labels", "folders")) / "labels.csv").read_bytes()
+    push(vault, url)
+    for _ in range(2):
+        make_photo(4).save(extra := tmp_path / "Pictures/dogs/d.jpg")
+        assert push(encrypt("--labels", "folders"), url) == Tally(added=1, unchanged=3)
+        extra.unlink()
+        assert push(encrypt("--prune", "--yes"), url, delete=True, yes=True) == Tally(removed=1, unchanged=3)
+    pull(url, "back", key=archive.key)
+    assert (tmp_path / "back/labels.csv").read_bytes() == labels
+
+
+def test_two_machines_join_their_labels(evit, encrypt, archive, url, make_photo, tmp_path):
+    push(encrypt("--labels", "folders"), url)
+    pull(url, "laptop")
+    for kind, name in enumerate(("Pictures/dogs/d.jpg", "Phone/owls/e.jpg"), 3):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        make_photo(kind).save(name)
+    label = "encrypt", "Phone", "laptop", "--key", archive.key_file, "--keep-names", "--labels", "folders"
+    assert (evit(*label).status, push(encrypt("--labels", "folders"), url).failed) == (0, 0)
+    refused = evit("push", "laptop", url)
+    assert (refused.status, "other labels" in refused.err) == (1, True)
+    assert evit("pull", url, "laptop", "--overwrite").status == evit(*label).status == 0
+    assert (push("laptop", url).failed, pull(url, "vault", key=archive.key).failed) == (0, 0)
+    assert len((tmp_path / "vault/labels.csv").read_text().splitlines()) == 1 + 5
+
+
+def test_a_stale_source_with_other_times_undoes_nothing(evit, encrypt, archive, url, index, make_photo):
+    push(encrypt(), url)
+    for path in shutil.copytree("Pictures", Path("Old")).rglob("*.jpg"):
+        os.utime(path, (1e9, 1e9))
+    pull(url, "laptop")
+    again = "encrypt", "Old", "laptop", "--key", archive.key_file, "--keep-names", "--overwrite"
+    evit(*again)
+    make_photo(5).save("Pictures/cats/a.jpg")
+    os.remove("Pictures/cats/b.jpg")
+    push(encrypt("--overwrite", "--prune", "--yes"), url, delete=True, yes=True)
+    latest = held(index)
+    pull(url, "laptop", delete=True, yes=True)
+    evit(*again)
+    assert (push("laptop", url), held(index)) == (Tally(unchanged=1, failed=2), latest)
+
+
+def test_keyless_files_that_go_to_the_trash_are_pointed_out(evit, encrypt, url, index):
+    push(vault := encrypt("--scheme", "shuffled"), url)
+    shutil.rmtree(vault)
+    assert evit("push", encrypt(), url).status == 1
+    outcome = evit("push", vault, url, "--overwrite")
+    assert (outcome.status, "3 keyless files" in outcome.err, index.trash_files) == (0, True, 3)
 
 
 def test_a_push_that_is_killed_before_it_hears_back_loses_no_agreement(cipher, url, index, folder, photo):
@@ -367,7 +430,7 @@ push(*sys.argv[1:], jobs=1)"""
     killed = subprocess.run([sys.executable, "-c", script, folder("cipher", {A: 3, "z.jpg": 4}), url])
     assert (killed.returncode, index.fetch("z.jpg")) == (-9, photo(4))
     (folder("cipher", {A: 5}) / "z.jpg").unlink()
-    assert push(cipher, url, delete=True, yes=True) == PushReport(1, replaced=1, present=2, deleted=1)
+    assert push(cipher, url, delete=True, yes=True) == Tally(replaced=1, removed=1, unchanged=2)
 
 
 def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url, folder, photo, tmp_path):
@@ -386,9 +449,9 @@ def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url,
 
     push(folder("cipher", {A: 3, C: 4}), url)
     report = pull(url, folder("copy", {B: 5, C: 5}))
-    assert (report.replaced, report.ahead, report.failed) == (1, 1, 1)
+    assert (report.replaced, report.newer, report.failed) == (1, 1, 1)
     assert files(copy) == {A: photo(3), B: photo(5), C: photo(5)}
-    assert push(copy, url) == PushReport(uploaded=1, replaced=1, present=1, failed=1)
+    assert push(copy, url) == Tally(replaced=1, unchanged=1, failed=1)
     assert (pull(url, copy, overwrite=True).replaced, files(copy)) == (1, held(index))
     assert sorted(item.path.read_bytes() for item in Trash(copy).items()) == sorted([photo(0), photo(5)])
 

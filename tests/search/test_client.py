@@ -10,10 +10,10 @@ from fastapi import FastAPI, Request, Response
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import SharedKeys, generate_key, save_key
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.client.push import PushReport, push
+from evit_jax.client.push import push
 from evit_jax.jpeg.folder import view_id
 from evit_jax.jpeg.header import read_header
-from evit_jax.search.protocol import FileState
+from evit_jax.search.protocol import FileState, Tally
 from evit_jax.search.server import create_app
 
 PHOTO, OTHER = "kind2/photo3.jpg", "kind2/photo1.jpg"
@@ -75,14 +75,14 @@ def test_push_sends_only_what_is_missing_or_changed(evit, archive, index, meddle
 
     (cipher / "é #1?%41.jpg").write_bytes(archive.files[PHOTO])
     (cipher / OTHER).write_bytes(archive.files[PHOTO])
-    assert push(cipher, url, replace=False) == PushReport(uploaded=1, present=24)
-    assert push(cipher, url) == PushReport(uploaded=1, replaced=1, present=24)
+    assert push(cipher, url, replace=False) == Tally(added=1, unchanged=24)
+    assert push(cipher, url) == Tally(replaced=1, unchanged=24)
     assert puts[24:] == ["/images/é #1?%41.jpg", f"/images/{OTHER}"]
 
 
 def test_push_retries_passing_failures(archive, index, meddled):
     url, puts = meddled(lambda n: 503 if n in (1, 2, 9) else None)
-    assert push(archive.cipher, url) == PushReport(uploaded=24)
+    assert push(archive.cipher, url) == Tally(added=24)
     assert len(puts) == 27
     assert held(index) == archive.files
 
@@ -94,7 +94,7 @@ def test_push_stops_at_a_full_disk_and_resumes(evit, archive, index, meddled):
     assert (stopped.status, stopped.err.count("\n")) == (1, 1)
     assert "5 uploaded; push again" in stopped.err
     full[0] = False
-    assert push(archive.cipher, url) == PushReport(uploaded=19, present=5)
+    assert push(archive.cipher, url) == Tally(added=19, unchanged=5)
 
 
 def test_push_names_bad_files_and_never_sends_a_plain_photo(evit, archive, meddled, tmp_path):
@@ -272,7 +272,7 @@ def test_a_server_cannot_ask_for_other_files_and_an_old_one_is_refused(evit, arc
     assert ("upgrade" in evit("push", cipher, url).err, any(bodies)) == (True, False)
     lost = FileState("b.jpg", "00", found="")._asdict()
     answers |= {"info": INFO | {"records_deletions": True}, "files": [], "check": [lost], "images": {}}
-    assert push(cipher, url) == PushReport(uploaded=1)
+    assert push(cipher, url) == Tally(added=1)
     assert [body for body in bodies if body][1:] == [archive.files[PHOTO]]
 
 

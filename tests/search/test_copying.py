@@ -11,7 +11,8 @@ import pytest
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.search import index as index_module
 from evit_jax.search.index import Index
-from evit_jax.search.update import UpdateReport, update_index
+from evit_jax.search.protocol import Tally
+from evit_jax.search.update import update_index
 
 
 @pytest.fixture(autouse=True)
@@ -83,10 +84,10 @@ def test_an_edit_replaces_wherever_its_folder_moves_and_a_stale_copy_does_not(
     update_index(card("one", x="a", y="b"), index.path, copy=True)
     stale = shutil.copytree(tmp_path / "one", tmp_path / "stale")
     (tmp_path / "one").rename(tmp_path / "moved")
-    assert update_index(card("moved", x="c"), index.path, copy=True) == UpdateReport(replaced=1, unchanged=1)
+    assert update_index(card("moved", x="c"), index.path, copy=True) == Tally(replaced=1, unchanged=1)
     assert "evit trash" in caplog.text
     stale.rename(tmp_path / "one")
-    assert update_index(tmp_path / "one", index.path, copy=True) == UpdateReport(unchanged=2)
+    assert update_index(tmp_path / "one", index.path, copy=True) == Tally(unchanged=1, newer=1)
     assert holds() == ({"x": "c", "y": "b"}, ["a"])
 
 
@@ -111,7 +112,7 @@ def test_without_copy_the_index_follows_the_last_folder(index, card, holds, capl
     assert update_index(two := card("two", x="b"), index.path, copy=True).failed == 1
     caplog.clear()
     caplog.set_level("INFO")
-    assert update_index(two, index.path) == UpdateReport(replaced=1)
+    assert update_index(two, index.path) == Tally(replaced=1)
     assert (holds(), "x.jpg" in caplog.text) == (({"x": "b"}, []), True)
 
 
@@ -120,15 +121,15 @@ def test_without_copy_a_stored_file_stays_stored(index, card, files, holds):
     index.put("uploaded.jpg", [files["c"]])
     index.put("w.jpg", [files["d"]])
     report = update_index(folder := card("one", w="sealed", x="sealed", y="d"), index.path, prune=True)
-    assert report == UpdateReport(replaced=2, removed=1, failed=1)
+    assert report == Tally(replaced=2, removed=1, failed=1)
     shutil.rmtree(folder)
     assert holds() == ({"w": "d", "x": "sealed", "y": "d"}, ["a", "b", "c"])
 
 
 def test_sealed_files_are_copied_too(index, card, holds):
-    assert update_index(card("vault", v="sealed"), index.path, copy=True) == UpdateReport(added=1)
+    assert update_index(card("vault", v="sealed"), index.path, copy=True) == Tally(added=1)
     update_index(card("one", x="a"), index.path, copy=True)
-    assert update_index(card("one", x="sealed"), index.path, copy=True) == UpdateReport(replaced=1)
+    assert update_index(card("one", x="sealed"), index.path, copy=True) == Tally(replaced=1)
     assert (holds(), len(index)) == (({"v": "sealed", "x": "sealed"}, ["a"]), 0)
 
 
@@ -139,18 +140,16 @@ def test_a_copy_is_mended_only_from_a_source_that_matches_its_digest(index, card
     w.unlink()
     for path in (x, y, folder / "y.jpg", folder / "z.jpg"):
         rot(path)
-    assert update_index(folder, index.path, copy=True) == UpdateReport(failed=2, mended=2)
-    assert update_index(card("one", y="b", z="c"), index.path, copy=True) == UpdateReport(
-        unchanged=3, mended=1
-    )
+    assert update_index(folder, index.path, copy=True) == Tally(failed=2, repaired=2)
+    assert update_index(card("one", y="b", z="c"), index.path, copy=True) == Tally(unchanged=3, repaired=1)
     assert holds() == ({"w": "sealed", "x": "a", "y": "b", "z": "c"}, [])
 
 
 def test_a_file_that_was_damaged_before_it_arrived_can_be_overwritten(index, card, holds, rot):
     rot(card("one", x="a") / "x.jpg")
     update_index(card("one"), index.path, copy=True)
-    assert update_index(card("one", x="a"), index.path, copy=True) == UpdateReport(failed=1)
-    assert update_index(card("one"), index.path, copy=True, overwrite=True) == UpdateReport(mended=1)
+    assert update_index(card("one", x="a"), index.path, copy=True) == Tally(failed=1)
+    assert update_index(card("one"), index.path, copy=True, overwrite=True) == Tally(repaired=1)
     assert holds() == ({"x": "a"}, ["other"])
 
 
@@ -161,7 +160,7 @@ def test_a_copy_with_no_digest_is_compared_with_its_source(index, card, holds, r
     _, y, z = map(index.file_of, index.entries())
     rot(y)
     z.write_bytes(z.read_bytes()[:-1])
-    assert update_index(folder, index.path, copy=True) == UpdateReport(unchanged=1, failed=1, mended=1)
+    assert update_index(folder, index.path, copy=True) == Tally(unchanged=1, failed=1, repaired=1)
     assert [bool(entry.sha256) for entry in index.entries()] == [True, False, True]
     update_index(folder, index.path, copy=True, overwrite=True)
     assert holds() == ({"x": "a", "y": "b", "z": "c"}, ["other", "other"])

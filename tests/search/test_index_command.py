@@ -14,7 +14,8 @@ from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import view_id
 from evit_jax.jpeg.rendition import decode, render
 from evit_jax.search.index import Index
-from evit_jax.search.update import UpdateReport, update_index
+from evit_jax.search.protocol import Tally
+from evit_jax.search.update import update_index
 
 PHOTO = "kind2/photo3.jpg"
 
@@ -75,7 +76,7 @@ def test_the_packaged_model_is_the_default(evit, archive, tmp_path):
 
 
 def test_an_update_embeds_only_what_is_new(archive, cipher, model, tmp_path, monkeypatch):
-    assert update_index(cipher, tmp_path / "i", model) == UpdateReport(added=24)
+    assert update_index(cipher, tmp_path / "i", model) == Tally(added=24)
     (cipher / "kind0/photo0.jpg").rename(cipher / "renamed.jpg")
     (cipher / "kind1/photo0.jpg").write_bytes(archive.files[PHOTO])
     (cipher / "kind3/photo0.jpg").touch()
@@ -84,8 +85,8 @@ def test_an_update_embeds_only_what_is_new(archive, cipher, model, tmp_path, mon
         Embedder, "__call__", lambda self, f: embedded.append(len(f.lengths)) or call(self, f)
     )
 
-    assert update_index(cipher, tmp_path / "i") == UpdateReport(added=1, replaced=1, removed=1, unchanged=22)
-    assert update_index(cipher, tmp_path / "i") == UpdateReport(unchanged=24)
+    assert update_index(cipher, tmp_path / "i") == Tally(added=1, replaced=1, removed=1, unchanged=22)
+    assert update_index(cipher, tmp_path / "i") == Tally(unchanged=24)
     assert embedded == [2]
     assert {hit.id for hit in search(tmp_path / "i", archive.cipher / PHOTO, 2)} == {
         PHOTO,
@@ -96,8 +97,8 @@ def test_an_update_embeds_only_what_is_new(archive, cipher, model, tmp_path, mon
 def test_other_sources_stay_unless_pruned(archive, cipher, index):
     index.put("uploaded.jpg", [archive.files[PHOTO]])
     update_index(cipher / "kind0/photo0.jpg", index.path)
-    assert update_index(cipher, index.path) == UpdateReport(added=24)
-    assert update_index(cipher, index.path, prune=True) == UpdateReport(removed=2, unchanged=24)
+    assert update_index(cipher, index.path) == Tally(added=24)
+    assert update_index(cipher, index.path, prune=True) == Tally(removed=2, unchanged=24)
     assert [item.id for item in index.trashed()] == ["uploaded.jpg"]
     assert index.empty_trash() == 1
     assert not list(index.path.rglob("*.jpg"))
@@ -108,7 +109,7 @@ def test_a_moved_folder_is_found_again_and_a_copy_needs_none(archive, cipher, in
     moved = cipher.rename(tmp_path / "moved")
     with pytest.raises(ValueError, match="run evit index"):
         index.fetch(PHOTO)
-    assert update_index(moved, index.path) == UpdateReport(unchanged=24)
+    assert update_index(moved, index.path) == Tally(unchanged=24)
     assert index.fetch(PHOTO) == archive.files[PHOTO]
     update_index(moved, index.path, copy=True)
     shutil.rmtree(moved)

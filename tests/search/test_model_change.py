@@ -18,7 +18,8 @@ from evit_jax.search import index as index_module
 from evit_jax.search import model_change, neighbours
 from evit_jax.search.database import Database
 from evit_jax.search.index import Index
-from evit_jax.search.model_change import Change, change_model
+from evit_jax.search.model_change import change_model
+from evit_jax.search.protocol import Tally
 from evit_jax.search.update import update_index
 
 A, B = "kind0/photo0.jpg", "kind1/photo0.jpg"
@@ -94,7 +95,7 @@ def test_uploads_and_deletions_during_the_change_are_carried_over(small, archive
         return done
 
     monkeypatch.setattr(model_change._Reembedding, "_embed", busy)
-    assert change_model(small.path, other) == Change(4, 0, 0)
+    assert change_model(small.path, other) == Tally(replaced=4)
     check_vectors(small.path, other, 4)
 
 
@@ -143,7 +144,7 @@ def test_a_kill_leaves_one_model_or_the_other(
         with pytest.raises(KilledError):
             change_model(small.path, other)
     check_vectors(small.path, other if switched else model, 4)
-    assert change_model(small.path, other) == Change(embedded, 4 - embedded, 0)
+    assert change_model(small.path, other) == Tally(replaced=embedded, unchanged=4 - embedded)
     check_vectors(small.path, other, 4)
     assert load_model(small.path).fingerprint == load_model(other).fingerprint
     assert not (small.path / ".evit-next-model").exists()
@@ -160,8 +161,8 @@ def test_damaged_and_lost_files_are_named_and_wait_for_repair(evit, small, archi
     check_vectors(small.path, other, 2)
 
     (tmp_path / "away").rename(paths[B])
-    assert change_model(small.path) == Change(1, 2, 1)
-    assert update_index(archive.cipher, small.path).mended == 1
+    assert change_model(small.path) == Tally(replaced=1, unchanged=2, failed=1)
+    assert update_index(archive.cipher, small.path).repaired == 1
     check_vectors(small.path, other, 24)
 
 

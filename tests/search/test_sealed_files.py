@@ -13,8 +13,8 @@ from evit_jax.evaluation.files import read_embeddings
 from evit_jax.jpeg.header import HEADER_BYTES, DamagedError, SealedError, read_header
 from evit_jax.search.index import Index
 from evit_jax.search.neighbours import SNAPSHOT
-from evit_jax.search.protocol import version_of
-from evit_jax.search.update import UpdateReport, update_index
+from evit_jax.search.protocol import Tally, version_of
+from evit_jax.search.update import update_index
 from input_pipeline.store import open_features
 
 CURE = "evit index CIPHER INDEX --key KEY --model siglip"
@@ -89,9 +89,9 @@ def test_an_update_drops_the_vector_of_a_photo_that_is_now_sealed(archive, vault
     for name in ("b.jpg", "d.jpg"):
         (vault / name).write_bytes(archive.files[PHOTO])
     index.put("a.jpg", [sealed])
-    assert update_index(vault, index.path) == UpdateReport(added=2, sealed=2)
+    assert update_index(vault, index.path) == Tally(added=2, unsearchable=2)
     (vault / "b.jpg").write_bytes(sealed)
-    assert update_index(vault, index.path) == UpdateReport(removed=1, unchanged=1, sealed=3)
+    assert update_index(vault, index.path) == Tally(removed=1, unchanged=1, unsearchable=3)
     assert [entry.id for entry in index.entries()] == ["a.jpg", "d.jpg"]
 
 

@@ -51,18 +51,9 @@ def run(args: argparse.Namespace) -> int:
         yes=args.yes,
         **server_options(args),
     )
-    rest = {
-        "changed here and still to be pushed": report.ahead,
-        "search-only, with no original": report.search_only,
-        "deleted": report.deleted,
-        "failed": report.failed,
-    }
-    tail = "".join(f", {count} {name}" for name, count in rest.items() if count)
-    logger.info("%d fetched, %d already here%s", report.fetched, report.present, tail)
+    logger.info("%s", report.summary("fetched", "here"))
     if args.index:
         logger.info("the sealed index is in %s (new parts: %d)", args.index, report.parts)
         update = shlex.join(["evit", "index", args.cipher, args.index, "--key", "KEY"])
         logger.info("to check it, and tell it where its files now are, run: %s", update)
-    elif report.has_index:
-        logger.info("the server also has a sealed index: --index FOLDER fetches it")
     return 1 if report.failed else 0

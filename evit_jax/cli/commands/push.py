@@ -56,20 +56,7 @@ def run(args: argparse.Namespace) -> int:
         yes=args.yes,
         **server_options(args),
     )
-    among = {"replaced another file": report.replaced, "repaired": report.repaired}
-    kinds = ", ".join(f"{count} {name}" for name, count in among.items() if count)
-    rest = {
-        "of them newer there": report.behind,
-        "deleted": report.deleted,
-        "failed": report.failed,
-    }
-    logger.info(
-        "%d uploaded%s, %d already there%s",
-        report.uploaded,
-        kinds and f" ({kinds})",
-        report.present,
-        "".join(f", {count} {name}" for name, count in rest.items() if count),
-    )
+    logger.info("%s", report.summary("uploaded", "there"))
     if args.index:
         gaps = ", but it may name files that were not sent" if report.failed or args.ignore_existing else ""
         logger.info("the sealed index is in place (new parts: %d)%s", report.parts, gaps)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -44,7 +44,7 @@ from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 from evit_jax.search.parts import MANIFEST, PARTS, Outline, PartStore, digest_of, is_sealed_index
-from evit_jax.search.protocol import peek, version_of
+from evit_jax.search.protocol import Tally, peek, version_of
 
 logger = logging.getLogger(__name__)
 
@@ -178,18 +178,6 @@ class Writer:
                 path.unlink(missing_ok=True)
 
 
-@dataclass
-class SealedReport:
-    """How many photos an update touched. The unsearchable are sound files with no picture to decode."""
-
-    added: int = 0
-    replaced: int = 0
-    removed: int = 0
-    unchanged: int = 0
-    unsearchable: int = 0
-    failed: int = 0
-
-
 def update_sealed_index(
     cipher: str | Path,
     index: str | Path,
@@ -198,7 +186,7 @@ def update_sealed_index(
     *,
     prune: bool = False,
     new_index: bool = False,
-) -> SealedReport:
+) -> Tally:
     """Makes or updates a sealed index, decrypting and embedding in memory only what is new or changed.
 
     Photos whose files have gone from the folder are removed, unless some of it cannot be read, and damaged
@@ -251,7 +239,7 @@ def update_sealed_index(
         if encoder:
             writer.manifest = replace(writer.manifest, model=encoder.name)
         writer.remove(gone | damaged | set(fresh))
-        report = SealedReport(removed=len(gone), unchanged=len(versions) - len(fresh))
+        report = Tally(removed=len(gone), unchanged=len(versions) - len(fresh))
         writer.commit()
         writer.sweep()
         if encoder and fresh:

@@ -73,6 +73,9 @@ def test_in_a_mixed_folder_they_are_passed_over(job, archive, vault, tmp_path, c
         assert (f"passed over {passed} sealed file" in result.err) == bool(passed)
         if shard in ("2/3", "0/1"):
             assert ids_in(tmp_path / out).tolist() == ["b.jpg"]
+            if command == "embed":
+                # A finished output would be skipped.
+                (tmp_path / out).unlink()
 
 
 def test_a_cut_sealed_file_is_a_failure(job, archive, vault, sealed):

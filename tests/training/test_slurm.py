@@ -80,6 +80,7 @@ def test_two_stages_and_two_seeds_end_in_a_table_through_a_requeue(
     workdir = tmp_path / "it's $1"
     launch = [sys.executable, "-m", "evit_jax", "launch", "slurm", experiment_file, "--data", features_file]
     launch += [
+        "--trained-on",
         "--workdir",
         workdir,
         "--name",

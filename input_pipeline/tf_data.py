@@ -6,7 +6,7 @@ no features. TensorFlow has no operation that reads either kind of store by row:
 
 import atexit
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,7 @@ def dataset(
     order = tf.data.Dataset.from_tensor_slices(rows)
     if seed is not None:
         order = order.shuffle(len(rows), seed)
-    batches = _with_features(order.batch(batch_size, drop_remainder), store, batch_size, failures=[])
+    batches = _with_features(order.batch(batch_size, drop_remainder), store.read, store.readers(batch_size))
     labelled = tf.autograph.experimental.do_not_convert(
         lambda batch: batch | {"label": tf.gather(labels, batch["row"])}
     )
@@ -73,6 +73,7 @@ def read_rows(store: FeatureStore, rows: Iterable[np.ndarray]) -> Generator[Feat
     if (first := next(rows, None)) is None:
         return
     tf = import_tensorflow()
+    # TensorFlow would print an error's traceback and raise one of its own, so errors are passed round it.
     failures: list[Exception] = []
 
     def numbers() -> Iterator[np.ndarray]:
@@ -82,23 +83,23 @@ def read_rows(store: FeatureStore, rows: Iterable[np.ndarray]) -> Generator[Feat
         except Exception as error:
             failures.append(error)
 
-    batches = tf.data.Dataset.from_generator(
-        numbers, output_signature=tf.TensorSpec(np.shape(first), tf.int64)
-    )
-    iterators = [
-        _with_features(batches, store, np.size(first), failures).prefetch(BATCHES_AHEAD).as_numpy_iterator()
-    ]
+    def read(batch: np.ndarray) -> Features:
+        try:
+            return store.read(batch)
+        except Exception as error:
+            failures.append(error)
+            return Features.empty(batch.shape)
+
+    order = tf.data.Dataset.from_generator(numbers, output_signature=tf.TensorSpec(np.shape(first), tf.int64))
+    batches = _with_features(order, read, store.readers(np.size(first)))
+    iterators = [batches.prefetch(BATCHES_AHEAD).as_numpy_iterator()]
     # A reading thread that is still running when the interpreter ends would abort the process.
     atexit.register(stop := iterators.clear)
     # By the time that an abandoned stream is closed, the interpreter may have emptied its modules.
     unregister = atexit.unregister
     try:
-        while batch := next(iterators[0], None):
+        while (batch := next(iterators[0], None)) and not failures:
             yield Features(batch["lengths"], batch["huffman"])
-    except Exception:
-        # TensorFlow wraps an error in one of its own, with a traceback for its message.
-        if not failures:
-            raise
     finally:
         stop()
         unregister(stop)
@@ -107,17 +108,10 @@ def read_rows(store: FeatureStore, rows: Iterable[np.ndarray]) -> Generator[Feat
 
 
 def _with_features(
-    batches: "tensorflow.data.Dataset", store: FeatureStore, size: int, failures: list[Exception]
+    order: "tensorflow.data.Dataset", read: Callable[[np.ndarray], Features], readers: int
 ) -> "tensorflow.data.Dataset":
-    """Reads batches of about `size` row numbers, several at once. `failures` gets the store's own errors."""
+    """Reads each batch of row numbers, `readers` of them at once."""
     tf = import_tensorflow()
-
-    def read(rows: np.ndarray) -> Features:
-        try:
-            return store.read(rows)
-        except Exception as error:
-            failures.append(error)
-            raise
 
     @tf.autograph.experimental.do_not_convert
     def fetch(rows: Any) -> dict[str, Any]:
@@ -126,7 +120,7 @@ def _with_features(
         huffman.set_shape([*rows.shape, HUFFMAN])
         return {"lengths": lengths, "huffman": huffman, "row": rows}
 
-    return batches.map(fetch, store.readers(size), deterministic=True)
+    return order.map(fetch, readers, deterministic=True)
 
 
 def import_tensorflow() -> ModuleType:

@@ -116,7 +116,7 @@ def run_named_in(info: bytes) -> str | None:
 
 # Rows come in no order, so reading ahead would be wasted.
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
-_BUFFER_BYTES = 1 << 12
+_BUFFER_BYTES = 1 << 16
 
 
 def committed_run(folder: Location) -> str | None:
@@ -173,9 +173,9 @@ class TfdsStore(FeatureStore):
         features = Features.empty(rows.shape)
         files = np.searchsorted(self._starts, rows, "right") - 1
         # A record at a time is twice as fast as all at once: each is copied while it is in the core's cache.
-        for place, file in np.ndenumerate(files):
+        for place, file in zip(np.ndindex(rows.shape), files.ravel().tolist(), strict=True):
             with self._locks[file]:
-                row = self._row(self._reader(file), file, rows[place] - self._starts[file])
+                row = self._row(self._reader(file), file, int(rows[place] - self._starts[file]))
             features.lengths[place], features.huffman[place] = row
         return features
 

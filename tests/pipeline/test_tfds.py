@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+from array_record.python import array_record_module
 
 from evit_base.errors import DataError
-from input_pipeline import tfds_store
 from input_pipeline.store import open_features
 from input_pipeline.tf_data import import_tensorflow
 
@@ -94,7 +94,9 @@ next(batches)
 
 
 def test_a_full_disk_has_its_cure(tmp_path, write, monkeypatch):
-    writer = tfds_store.ArrayRecordWriter
-    monkeypatch.setattr(tfds_store, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
+    writer = array_record_module.ArrayRecordWriter
+    monkeypatch.setattr(
+        array_record_module, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options)
+    )
     with pytest.raises(DataError, match=r"out: No space left on device: make room, and run again$"):
         write(tmp_path / "out", 3)

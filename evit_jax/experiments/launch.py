@@ -95,10 +95,10 @@ def _checked(job: Job, *, submitting: bool) -> _Checked:
             raise EvitError(message)
         logger.warning("warning: %s", message)
 
-    if job.stage:
-        job, awaited = _chained(job, job.stage.inputs)
-        facts = _check_stage(job, job.stage, awaited, submitting)
-        checked = _Checked(job, list(job.stage.words), (), facts)
+    if stage := job.stage:
+        job, awaited = _chained(job, stage.inputs)
+        facts = _check_stage(job, stage, awaited, submitting)
+        checked = _Checked(job, list(stage.words), (), facts)
     else:
         # Only a run needs JAX.
         from evit_jax.experiments import devices, preflight

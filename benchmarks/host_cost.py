@@ -27,7 +27,7 @@ from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features
 STAGE = 400
 SETTINGS = f"""
     batch_size=512 steps={3 * STAGE + 200} checkpoint_every=10000 validation.fraction=0 optimiser.name=sgd
-    model.width=2 model.depth=1 model.heads=1 model.mlp=2 model.huffman_width=2 model.blocks=1
+    model.width=4 model.depth=1 model.heads=1 model.mlp=2 model.huffman_width=2 model.blocks=1
     model.closing_share=0 model.precondition=false model.huffman_noise=0 model.batching=whole
     moco.queue_size=512 moco.batch_negatives=false optimiser.learning_rate=0
 """

@@ -7,7 +7,7 @@ import math
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -127,11 +127,11 @@ class Examples:
     digest: str | None = None
     neighbours: np.ndarray | None = None
 
-    @property
+    @cached_property
     def photos(self) -> int:
         return len(self.starts) - 1
 
-    @property
+    @cached_property
     def has_views(self) -> bool:
         return len(self.rows) > self.photos
 
@@ -140,7 +140,7 @@ class Examples:
         """In a small collection, a photo's nearest others are seldom of its kind."""
         return min(self.config.objective_config.neighbours, self.photos // 20)
 
-    @property
+    @cached_property
     def sources(self) -> int:
         """Rows read for one example: two if a later view may come from another file."""
         return 2 if self.config.objective_config.views > 1 and (self.has_views or self.neighbour_count) else 1

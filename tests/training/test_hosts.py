@@ -63,8 +63,9 @@ def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
     start, tiny, store, log_of, wait_for, assert_like_one_process, tmp_path
 ):
     hosts = start()
+    # Each save waits for the one before, so by step 9 the first is whole.
     wait_for(
-        lambda: hosts[0].poll() or (len(log_of(tmp_path)) > 4 and any(tmp_path.glob("checkpoints/*tmp*")))
+        lambda: hosts[0].poll() or (len(log_of(tmp_path)) > 8 and any(tmp_path.glob("checkpoints/*tmp*")))
     )
     for host in hosts:
         host.kill()

@@ -40,7 +40,8 @@ class DistilConfig(ObjectiveConfig):
                 f"{self.kind} needs a teacher: --set {self.kind}.teacher=FILE, as evit embed writes"
             )
         ids, vectors, _ = read_embeddings(self.teacher)
-        name, rows = printable_name(self.teacher), {}
+        name = printable_name(self.teacher)
+        rows: dict[str, int] = {}
         for row, each in enumerate(ids.tolist()):
             if rows.setdefault(each, row) != row and not np.array_equal(vectors[rows[each]], vectors[row]):
                 raise EvitError(f"the teacher {name} has two different vectors for {each!r}: keep one")
@@ -51,7 +52,7 @@ class DistilConfig(ObjectiveConfig):
                 f"{missing[0]!r}{example}: embed the cipher folder that the features are from"
             )
         pairs = zip(files.ids.tolist(), files.photo_ids.tolist(), strict=True)
-        vectors = vectors[[rows.get(own, rows[photo]) for own, photo in pairs]]
+        vectors = vectors[[rows[own if own in rows else photo] for own, photo in pairs]]
         if len(bad := files.ids[~(np.isfinite(vectors).all(axis=1) & vectors.any(axis=1))]):
             raise EvitError(
                 f"the teacher {name} has a zero or non-finite vector for {str(bad[0])!r}: embed again"

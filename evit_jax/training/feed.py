@@ -96,7 +96,7 @@ def feed(
     memory = (device.memory_stats() or {}).get("bytes_limit", 0)
     room = room_for_rows(config, device.platform, memory, len(parallel.local_devices))
     # Every host must run the same program.
-    room = float(gather(np.float32(room)).min())
+    room = float(gather(np.array(room, np.float32)).min())
     storage, table = choose_storage(config, examples.table, room), None
     with together():
         if storage != "stream":
@@ -141,7 +141,8 @@ def fed_shapes(config: Config, table: Batch, storage: Storage, share: int, sourc
     if storage != "stream":
         slots = jax.ShapeDtypeStruct((share, DRAWN_STEPS, sources), np.int32)
         return Resident(table_shapes(table, storage), slots)
-    rows, slots = table_shapes(table, storage)._replace(ranks=None), np.zeros((share, sources), np.int32)
+    rows = table_shapes(table, storage)._replace(ranks=None)
+    slots = jax.ShapeDtypeStruct((share, sources), np.int32)
     return Streamed(jax.eval_shape(partial(_picked, config), rows, slots))
 
 

@@ -119,7 +119,8 @@ def _take_steps(
                 rows, served = next(fed)
         profiler.before(step, state)
         step = min(step + pace.count, served, _next_event(config, step, profiler.bounds))
-        state, dispatched = parallel.steps(state, rows, parallel.copies(np.int32([step, pace.wish])))
+        limits = parallel.copies(np.array([step, pace.wish], np.int32))
+        state, dispatched = parallel.steps(state, rows, limits)
         # Each dispatch is read only once the next is queued, so the devices never wait for the host.
         if running:
             monitor.record(*finished(running), {})

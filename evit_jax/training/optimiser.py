@@ -84,7 +84,7 @@ def storable(optimiser: optax.GradientTransformation) -> optax.GradientTransform
             for number, shape in enumerate(shapes)
         ]
         taking_more = optax.with_extra_args_support(optimiser)
-        updates, state = taking_more.update(gradients, structure.unflatten(leaves), params, **more)
+        updates, state = taking_more.update(gradients, jax.tree.unflatten(structure, leaves), params, **more)
         return updates, plain(state)
 
     return optax.GradientTransformationExtraArgs(lambda params: plain(optimiser.init(params)), update)

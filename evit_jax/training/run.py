@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 Data = str | os.PathLike | FeatureStore
 Init = str | os.PathLike | Model | None
-Optimiser = optax.GradientTransformation | None
+Optimiser: TypeAlias = optax.GradientTransformation | None
 
 
 class Inputs(NamedTuple):

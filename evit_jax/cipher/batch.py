@@ -28,7 +28,7 @@ from evit_jax.cipher.pruning import check_prunable, prune_source
 from evit_jax.cipher.replacement import STALE_CURE, Write
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, Report, counted, progress
 from evit_jax.cipher.sources import Photo, Source, check_link, is_cipher_folder, warn_of_idle
-from evit_jax.cipher.stored import header_of, headers_in, kept_id, try_sync_labels
+from evit_jax.cipher.stored import erase_keyless_twins, headers_in, kept_id, try_sync_labels
 from evit_jax.errors import EvitError
 from evit_jax.jpeg import folder
 from evit_jax.jpeg.formats import is_named_as_picture
@@ -220,22 +220,26 @@ def _tally(
     return seen, losses
 
 
-def _warn_of_leaks(job: Encryption, *, labelled: bool, whole: bool) -> None:
-    """Of what a folder shows beyond what its scheme may suggest. `whole` says that a whole source is done."""
+def _warn_of_leaks(job: Encryption, trashed: int, *, labelled: bool, whole: bool) -> None:
+    """Of what a folder shows beyond what its scheme may suggest.
+
+    Args:
+        trashed: How many keyless files its trash holds.
+        whole: A whole source is done.
+    """
     if job.settings.scheme == "paper":
         logger.warning("warning: the paper scheme shows anyone each photo's outlines; use it only to compare")
     if job.settings.scheme != SEALED:
         return
     if job.options.keep_names:
         logger.warning("warning: --keep-names shows the server each photo's name and folder, sealed or not")
-    for path in folder.label_files(job.out) if labelled else ():
+    if labelled and (path := Path(job.out, folder.LABELS)).is_file():
         logger.warning(
             "warning: --labels, or a dataset's own, tell whoever gets %s which photos are of one kind, "
             "and their splits: evit push sends only a sealed copy, and so should you",
             path,
         )
-    in_trash = (header_of(item.path) for item in job.trash.items())
-    if trashed := sum(header is not None and not header.is_sealed for header in in_trash):
+    if trashed:
         logger.warning(
             "warning: the trash leaks what is pictured in %s until you run evit trash %s --empty --yes",
             *(counted(trashed, "keyless file"), job.out),
@@ -382,7 +386,9 @@ def encrypt_tree(
     if is_new and options.scheme is None and job.settings.is_sealed and report.done:
         logger.info(_SEALED_BY_DEFAULT, out)
     if report.done:
-        _warn_of_leaks(job, labelled=rows is not None, whole=complete and report.ok and source.only is None)
+        trashed = erase_keyless_twins(job.trash, key) if job.settings.is_sealed else 0
+        is_whole = complete and report.ok and source.only is None
+        _warn_of_leaks(job, trashed, labelled=rows is not None, whole=is_whole)
     if shard.count == 1:
         warn_of_idle(source.exclusions, report.skipped)
     _log_summary(job, dataset, report, losses)

@@ -200,9 +200,10 @@ def carry_labels(
         return False
     if not old:
         return False
-    labels = [cells["label"] for cells in old.values()]
-    classes = set(labels) - {""}
-    names = class_names(old_key, classes, Labels(str(old_folder / LABELS), list(old), labels, {}), known)
+    classes = {cells["label"] for cells in old.values()} - {""}
+    held = {file: cells["label"] for file, cells in old.items() if os.path.exists(old_folder / file)}
+    table = Labels(str(old_folder / LABELS), list(held), list(held.values()), {})
+    names = class_names(old_key, classes, table, known)
     nameless = {label: opaque_label(new_key, label) for label in {*classes, ""}}
     hidden = nameless | {label: opaque_label(new_key, name) for label, name in names.items()}
     rows, unnamed = dict(read_label_rows(new_folder)), set()

@@ -121,6 +121,22 @@ def write_cipher_file(checksums: Checksums, image_id: str, parts: list[bytes], *
     return store(str(checksums.folder), parts, f"{checksums.folder}/{image_id}", replacing=replacing)
 
 
+def erase_keyless_twins(trash: Trash, key: OwnerKey) -> int:
+    """Erases each keyless file of a trash whose very original its folder holds sealed, and counts the rest.
+
+    A pull leaves such files there, since without a key it cannot tell.
+    """
+    left = 0
+    for item in trash.items():
+        if (header := header_of(item.path)) and not header.is_sealed:
+            with suppress(EvitError, OSError):
+                heir = decrypt_file(trash.folder / item.id, key)
+                if heir.header.is_sealed and heir.record.digest == read_record(item.path, key)[1].digest:
+                    item.path.unlink()
+            left += item.path.exists()
+    return left
+
+
 def sync_labels(folder: str | Path, key: OwnerKey) -> None:
     """Brings a folder's labels.csv and its sealed copy in step: one that is missing or behind is written."""
     plain, sealed, agreed = Path(folder, LABELS), Path(folder, SEALED_LABELS), agreed_labels(folder)

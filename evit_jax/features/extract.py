@@ -27,7 +27,7 @@ from evit_jax.features.source import (
     refuse_mixed,
     unreadable,
 )
-from evit_jax.jpeg.folder import CipherFiles, label_files, photo_of
+from evit_jax.jpeg.folder import CipherFiles, label_file, photo_of
 from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
 from input_pipeline.labels import LabelFile, Labels, read_labels
@@ -116,12 +116,11 @@ def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | No
 
 
 def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
-    files = label_files(cipher) if cipher.is_dir() else []
-    if not files:
+    if (path := label_file(cipher)) is None:
         if split_column:
             raise EvitError(f"{cipher} has no labels.csv to take {split_column} from: give one with --labels")
         return None
-    return read_labels(files[0], split_column)
+    return read_labels(path, split_column)
 
 
 def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits: np.ndarray | None) -> None:

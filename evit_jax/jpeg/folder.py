@@ -260,10 +260,19 @@ def refuse_only_sealed(folder: str | Path | CipherFiles, ids: Iterable[str]) -> 
         raise SealedError(f"all {len(sealed):,} cipher files in {files.folder} are sealed, {SEALED_CAUSE}")
 
 
-def label_files(folder: str | Path) -> list[Path]:
-    """The folder's labels file, if it has one. It lists photos only: a view inherits its photo's row."""
-    path = Path(folder, LABELS)
-    return [path] if path.is_file() else []
+def label_file(folder: str | Path) -> Path | None:
+    """The folder's labels, if it has any. They list photos only: a view inherits its photo's row.
+
+    Raises if a pull has brought them sealed, for without their splits the test photos would be trained on.
+    """
+    if (path := Path(folder, LABELS)).is_file():
+        return path
+    if Path(folder, SEALED_LABELS).is_file() and not agreed_labels(folder):
+        raise EvitError(
+            f"the labels and splits of {folder} are still sealed: open them with evit pull --key or "
+            f"evit decrypt, or delete its {SEALED_LABELS} to do without"
+        )
+    return None
 
 
 def agreed_labels(folder: str | Path) -> list[str]:
@@ -275,7 +284,7 @@ def agreed_labels(folder: str | Path) -> list[str]:
 
 def has_unsealed_labels(folder: str | Path) -> bool:
     """Whether labels.csv is new or edited since a key last sealed it, so that a push cannot back it up."""
-    return any(sha256_of(path) not in agreed_labels(folder) for path in label_files(folder))
+    return (path := Path(folder, LABELS)).is_file() and sha256_of(path) not in agreed_labels(folder)
 
 
 def sha256_of(path: str | Path) -> str:

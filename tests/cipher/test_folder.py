@@ -187,6 +187,15 @@ def test_labels_come_back_from_their_sealed_copy(command, encrypt, run, cipher, 
         assert set(labels.splitlines()) < set((cipher / "labels.csv").read_bytes().splitlines())
 
 
+def test_extract_does_not_overlook_labels_that_are_still_sealed(encrypt, evit, cipher, tmp_path):
+    encrypt([0, 1], "--scheme shuffled --labels folders")
+    (cipher / "labels.csv").unlink()
+    assert evit("extract", cipher, tmp_path / "unlabelled.npz").status == 0
+    forget(cipher, keep=[folder.SEALED_LABELS])
+    result = evit("extract", cipher, tmp_path / "features.npz")
+    assert (result.status, "evit pull --key" in result.err) == (1, True)
+
+
 def test_the_side_of_the_labels_that_changed_wins(key, folder_of, jpegs, cipher, tmp_path):
     encrypt_tree(folder_of({"cat/a.jpg": jpegs[0]}), cipher, key, Options(), labels="folders")
     other = shutil.copytree(cipher, tmp_path / "other")

@@ -328,6 +328,16 @@ def test_sealing_erases_the_keyless_copy_of_the_same_photo_alone(
     assert [item.id for item in Trash(laptop).items()] == ["dogs/c.jpg"]
 
 
+def test_the_next_encrypt_erases_what_a_pull_could_not(evit, encrypt, archive, url, make_photo):
+    push(encrypt("--scheme", "shuffled"), url)
+    pull(url, "laptop")
+    make_photo(5).save("Pictures/dogs/c.jpg")
+    push(encrypt("--scheme", "sealed", "--overwrite"), url)
+    assert pull(url, "laptop").replaced == len(list(Trash("laptop").items())) == 3
+    evit("encrypt", "Pictures", "laptop", "--key", archive.key_file, "--keep-names")
+    assert [item.id for item in Trash("laptop").items()] == ["dogs/c.jpg"]
+
+
 def test_what_cannot_be_erased_is_a_failure(evit, encrypt, url, index, monkeypatch):
     push(encrypt("--scheme", "shuffled"), url)
     monkeypatch.setattr("evit_jax.client.connection.FileStore", lambda path: open(path / "not ours"))  # noqa: SIM115

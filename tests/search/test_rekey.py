@@ -194,6 +194,19 @@ def test_the_trash_and_the_sealed_labels_are_carried_over(evit, run, here, make_
     assert files(here / "back") == {name: first[name] for name in (NAMES[0], NAMES[2])}
 
 
+def test_a_pruned_photo_does_not_cost_its_class_its_name(evit, run, here, make_photo):
+    encrypt = "encrypt", "cats", "old", "--key", "old.key", "--labels", "folders", "--prune", "--yes"
+    (here / "cats/tabby").mkdir(parents=True)
+    names = sorted((f"tabby/{number}.jpg" for number in range(3)), key=lambda name: opaque_id(OLD, name))
+    for kind, name in enumerate(names):
+        make_photo(kind).save(here / "cats" / name)
+    evit(*encrypt)
+    (here / "cats" / names[-1]).unlink()
+    assert evit(*encrypt).status == 0
+    outcome = run()
+    assert (outcome.status, "no name" in outcome.err) == (0, False)
+
+
 def test_the_records_of_sources_and_servers_follow(here, old):
     record = Record(old, "server")
     record.note(image := opaque_id(OLD, NAMES[0]), version := version_of(peek(old / image)))

@@ -192,8 +192,8 @@ def check_restore(
     except EvitError as error:
         return [printable(str(error))]
     return [
-        f"{printable_name(paths.get(image, image))} ({printable(image)}): the sealed index lists it, and the "
-        f"server has {'another version of' if image in held else 'lost'} it: push a sound copy, or "
+        f"{printable_name(paths.get(image, image))}: the sealed index lists it as {printable(image)}, and "
+        f"the server has {'another version of' if image in held else 'lost'} it: push a sound copy, or "
         + _IF_STALE
         for image in wrong
     ]

@@ -253,6 +253,7 @@ _FLAG = re.compile(
 )
 _YES, _NO = ("1", "true", "t", "yes", "y", "x"), ("0", "false", "f", "no", "n")
 _SPLIT_NAME = re.compile(r"split|partition|subset|h[eo]ld.?out|(?<![a-z])(k?fold|set|eval)(?![a-z])")
+_CLASS_NAME = re.compile("class|label|categor|name")
 
 
 class SplitColumn(NamedTuple):
@@ -363,6 +364,9 @@ def _may_be_split(name: str, cells: Counter[str]) -> bool:
     # A note such as `test shot` on a few rows is no split, and `PublicTest` beside `Training` is.
     found = {cell: words_in(cell) for cell in cells if len(cell) <= 40}
     hinted = [cell for cell, (of_splits, _) in found.items() if of_splits]
+    if {*hinted} <= {"train", "Train"} and (len(cells) > 3 or _CLASS_NAME.search(name)):
+        # A vehicle, among the names of classes.
+        return False
     return (
         any(not found[cell][1] for cell in hinted) or 2 * sum(map(cells.__getitem__, hinted)) > cells.total()
     )
@@ -450,15 +454,23 @@ class Labels:
 LabelFile = Location | Labels
 
 
-def read_labels(path: LabelFile, split_column: str | None = None, meanings: Meanings = UNSAID) -> Labels:
+def read_labels(
+    path: LabelFile, split_column: str | None = None, meanings: Meanings = UNSAID, *, needs_split: bool = True
+) -> Labels:
     """Reads a label file. With no `split_column`, keeps every column that holds splits.
 
     What it returns may stand for the file wherever a function takes one.
+
+    Args:
+        needs_split: Whether the file must have the chosen split column, which may else be another source's.
     """
     if isinstance(path, Labels):
         return path
     meanings = replace(meanings, split_column=split_column or meanings.split_column)
-    return labels_in(path, parse_table(path, ("file", meanings.label_column or "label")), meanings)
+    table = parse_table(path, ("file", meanings.label_column or "label"))
+    if not needs_split and meanings.split_column not in (None, *table.columns):
+        meanings = replace(meanings, split_column=NO_COLUMN)
+    return labels_in(path, table, meanings)
 
 
 def labels_in(path: Location, table: Table, meanings: Meanings = UNSAID) -> Labels:

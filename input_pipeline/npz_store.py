@@ -42,7 +42,9 @@ class ArrayStore(FeatureStore):
 
     @cached_property
     def fingerprint(self) -> str:
-        return records.fingerprint(self.catalogue, self.tags, records.row_checksums(self.features))
+        return records.fingerprint(
+            self.as_stored().catalogue, self.tags, records.row_checksums(self.features)
+        )
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
@@ -72,7 +74,9 @@ def read_npz(path: Location) -> ArrayStore:
         raise
     except (TypeError, ValueError) as error:
         raise DataError(f"{path} is not a features file ({error}): make one with evit extract") from None
-    return ArrayStore(catalogue, Features(lengths, huffman), tags)
+    store = ArrayStore(catalogue, Features(lengths, huffman), tags)
+    store.empty_missing_labels(arrays.get("real_labels", ()))
+    return store
 
 
 def write_npz(path: Location, catalogue: Catalogue, features: Features, tags: Tags) -> None:

@@ -1,13 +1,14 @@
 """What a feature store holds, how it is read, and the named arrays in which both kinds keep a catalogue."""
 
+import copy
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -91,11 +92,24 @@ class FeatureStore(ABC):
     catalogue: Catalogue
     tags: Tags
     memory: int = INPUT_MEMORY
+    _stored: Catalogue | None = None
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest of the catalogue and the features, the same wherever the store is moved."""
+        """A digest of the stored catalogue and the features, the same wherever the store is moved."""
+
+    def empty_missing_labels(self, real: Iterable[object]) -> None:
+        """Reads labels such as `-1` and `NA` as none, unless the store lists them as `real`."""
+        if (labels := self.catalogue.labels) is not None:
+            self._stored = self.catalogue
+            self.catalogue = replace(self.catalogue, labels=without_missing(labels, set(map(str, real))))
+
+    def as_stored(self) -> Self:
+        """The same store with every label a class, as earlier releases read it."""
+        store = copy.copy(self)
+        store.catalogue = self._stored or self.catalogue
+        return store
 
     @abstractmethod
     def read(self, rows: np.ndarray) -> Features:
@@ -169,9 +183,7 @@ def from_arrays(path: Location, arrays: Mapping[str, np.ndarray], count: int) ->
             raise DataError(f"{path}: {unknown[0][:80]!r} is not a split; {ADVICE}")
         text["splits"] = np.array(list(map(split_of, words.tolist())), str)[places]
     if "labels" in text:
-        text["labels"] = without_missing(
-            unpack_labels(text["labels"], arrays), set(map(str, arrays.get("real_labels", ())))
-        )
+        text["labels"] = unpack_labels(text["labels"], arrays)
     ids = text["ids"] if "ids" in text else np.array([str(row) for row in range(count)], str)
     return Catalogue(ids, text.get("labels"), text.get("splits"), photos.astype(np.int64)), tags_in(arrays)
 

@@ -142,11 +142,13 @@ class TfdsStore(FeatureStore):
         self._folder, names = locate(folder), set(names_in(folder))
         parts = _whole_set(folder, names)
         described, checksums, file_rows, present = [], [], [], set()
+        real: list[str] = []
         self._files: list[str] = []
         for shard in parts.shards:
             arrays = read_part(folder, parts.run, shard, (*SMALL_MEMBERS, "checksums"))
             described.append(records.from_arrays(folder, arrays, int(arrays["file_rows"].sum())))
             checksums.append(arrays["checksums"])
+            real.extend(arrays.get("real_labels", ()))
             file_rows += arrays["file_rows"].tolist()
             self._files += (
                 own := [records_name(parts.run, f) for f in shard.divide(len(arrays["file_rows"]))]
@@ -155,6 +157,7 @@ class TfdsStore(FeatureStore):
                 present.add(shard.index)
         refuse_incomplete(folder, {parts: present})
         self.catalogue, self.tags = records.join(folder, described)
+        self.empty_missing_labels(real)
         records.common_tags(folder, [self.tags] if len(self.catalogue.ids) else [])
         self._checksums = np.concatenate(checksums)
         self._starts = np.cumsum([0, *file_rows])
@@ -164,7 +167,7 @@ class TfdsStore(FeatureStore):
 
     @cached_property
     def fingerprint(self) -> str:
-        return records.fingerprint(self.catalogue, self.tags, self._checksums)
+        return records.fingerprint(self.as_stored().catalogue, self.tags, self._checksums)
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)

@@ -76,6 +76,7 @@ def _text(value: object) -> str:
 _DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError)
 _LARGEST_SIDECAR = 1 << 24
 _LATEST_SECOND = 1 << 33
+_OTHER_LABELS = "or use --no-labels, or --labels with a split or --split-column none"
 _NO_PICTURES = (".txt", ".xml", ".npy", ".npz", ".pth", ".pyd", ".pkl", ".pickle")
 
 
@@ -120,11 +121,11 @@ class TarReader:
     def names(self) -> Iterator[Member]:
         return (Member(info.name) for _, info in self._entries())
 
-    def labels(self, meanings: Meanings) -> Iterator[Member]:
+    def labels(self, meanings: Meanings, labelled: bool) -> Iterator[Member]:
         """The members, each photo with what its sidecars say, wherever in the file those lie."""
         # A database with no name lies on disk, and is gone once closed.
         with closing(sqlite3.connect("")) as table:
-            samples, damage = _Samples(self.path, meanings, table), None
+            samples, damage = _Samples(self.path, meanings, table, labelled), None
             try:
                 for archive, info in self._entries():
                     samples.add(archive, info)
@@ -171,10 +172,11 @@ class _Samples:
     WebDataset's key is a name up to its first dot. If a tar has `a.1.jpg` with `a.1.cls`, its keys hold dots.
     """
 
-    def __init__(self, path: str, meanings: Meanings, table: sqlite3.Connection) -> None:
+    def __init__(self, path: str, meanings: Meanings, table: sqlite3.Connection, labelled: bool) -> None:
         self._path, self._table, self._positions = path, table, itertools.count()
         self._labels = [meanings.label_column] if meanings.label_column else _LABEL_FIELDS
-        self._chosen, self._may_have_dots = meanings.split_column, False
+        self._sidecars = ("json", meanings.split_column, *(self._labels if labelled else ()))
+        self._may_have_dots = False
         table.execute("CREATE TABLE entries (position INTEGER PRIMARY KEY, family, normal, name, entry)")
         table.execute("CREATE INDEX families ON entries (family, normal)")
         table.execute("CREATE TABLE found (position INTEGER PRIMARY KEY, member)")
@@ -184,7 +186,7 @@ class _Samples:
         # `a.cls.txt` is read as `a.cls`.
         key, _, field = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
         field, is_macs = field.lower(), posixpath.basename(name).startswith("._")
-        is_field = field in ("json", *self._labels, self._chosen) or is_named_as_split(field)
+        is_field = field in self._sidecars or is_named_as_split(field)
         if is_field and not is_macs and "/" not in field and posixpath.basename(key):
             entry = _Entry(next(self._positions), name, False, key, self._said(archive, info, field))
             self._may_have_dots |= len(_keys_of(key)) > 1
@@ -244,7 +246,7 @@ class _Samples:
         self, family: Sequence[_Entry], sidecars_of: Mapping[str, list[str]]
     ) -> Iterator[tuple[int, dict[str, str]]]:
         """By each photo's position. Joined tars repeat their keys, and the nth photo has the nth sidecar."""
-        photos, cure = [entry for entry in family if entry.is_photo], "or use --labels or --no-labels"
+        photos, cure = [entry for entry in family if entry.is_photo], _OTHER_LABELS
         copies, turns = Counter(photo.name for photo in photos), Counter[tuple[str, str]]()
         sharing = Counter(sidecar for photo in photos for sidecar in sidecars_of[photo.name])
         versions_of: dict[str, list[dict[str, str] | None]] = {}
@@ -341,9 +343,10 @@ class TableReader(ABC):
 
     names = photos
 
-    def labels(self, meanings: Meanings) -> Iterator[Member]:
+    def labels(self, meanings: Meanings, labelled: bool) -> Iterator[Member]:
         fields = [name for name, kind in self.kinds.items() if kind in ("Value", "ClassLabel")]
-        column = self._label_column(fields, meanings)
+        column = self._label_column(fields, meanings) if labelled else None
+        fields = [name for name in fields if labelled or name.lower() not in _LABEL_FIELDS]
         names = {name: _distinct(self.class_names.get(name, ())) for name in fields}
         classes = set(names[column].values()) if column else set()
         for member, row in self._read(fields):

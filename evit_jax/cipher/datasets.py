@@ -82,14 +82,18 @@ class Dataset:
         except EvitError as error:
             yield Outcome(file, FAILED, str(error))
 
-    def members(self, meanings: Meanings | None = None) -> Iterator[tuple[str, Member]]:
+    def members(
+        self, meanings: Meanings | None = None, labelled: bool = True
+    ) -> Iterator[tuple[str, Member]]:
         """Each member after the path of its file and, given `meanings`, with its label and other fields.
 
-        It is `photos` that reports any damage.
+        Unless `labelled`, no fault of the labels is refused. It is `photos` that reports any damage.
         """
         for file, reader in self.readers.items():
             with suppress(_Unreadable), _reading():
-                for member in _safely_named(reader.labels(meanings) if meanings else reader.names()):
+                for member in _safely_named(
+                    reader.labels(meanings, labelled) if meanings else reader.names()
+                ):
                     if not self.source.passes_over(f"{file}/{member.name}"):
                         yield file, member
 

@@ -21,7 +21,7 @@ from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import read_record
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
-from input_pipeline.labels import UNSAID, Labels, Meanings, lookalike_message, tidy, words_in
+from input_pipeline.labels import NO_COLUMN, UNSAID, Labels, Meanings, lookalike_message, tidy, words_in
 from input_pipeline.tables import open_table, read_table, write_rows
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def write_label_file(
 ) -> None:
     """Writes a row for each of these photos that has a cipher file, unless that lacks its rendition.
 
-    Rows from earlier runs stay.
+    Rows from earlier runs stay, and so do their splits if this run has none.
     """
     hidden: dict[str, str] = {}
 
@@ -81,11 +81,14 @@ def write_label_file(
     with closing(sqlite3.connect("")) as table:
         table.execute("CREATE TABLE rows (file TEXT PRIMARY KEY, cells TEXT) WITHOUT ROWID")
         for file, cells in itertools.chain(new, read_label_rows(job.out)):
-            if os.path.exists(f"{job.out}/{file}") and not job.unrendered.has(file):
-                added = table.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", (file, json.dumps(cells)))
-                if added.rowcount:
-                    columns |= dict.fromkeys(cells, "")
-                    classes.add(cells["label"])
+            if not os.path.exists(f"{job.out}/{file}") or job.unrendered.has(file):
+                continue
+            if newer := table.execute("SELECT cells FROM rows WHERE file = ?", (file,)).fetchone():
+                kept = json.loads(newer[0])
+                cells = cells | kept if len(kept) == 1 and meanings.split_column != NO_COLUMN else kept
+            table.execute("INSERT OR REPLACE INTO rows VALUES (?, ?)", (file, json.dumps(cells)))
+            columns |= dict.fromkeys(cells, "")
+            classes.add(cells["label"])
         joined = _earlier_spellings(job, hidden, classes - {"", *hidden.values()}, meanings)
         if table.total_changes:
             ordered = table.execute("SELECT file, cells FROM rows ORDER BY file")

@@ -29,6 +29,7 @@ from input_pipeline.labels import (
     UNSAID,
     Labels,
     Meanings,
+    SplitColumn,
     classes_of,
     find_splits,
     read_labels,
@@ -114,6 +115,10 @@ class _Layout:
             is_among_classes = is_open and not has_classes and len(named) < len(children)
             found = set(named) if len({*named.values()}) > 1 and not is_among_classes else set()
         return found | {child for child in words if child.lower() in said and not (outer and split_of(child))}
+
+    @property
+    def is_divided(self) -> bool:
+        return len({split[-1] for split in self._splits}) > 1
 
     def _is_trunk(self, folder: Folder) -> bool:
         return all(len(self._children[folder[:depth]]) == 1 for depth in range(len(folder)))
@@ -272,23 +277,61 @@ def _from_table(table: Labels, names: list[str], short_names: list[str], is_whol
     return Labels(table.source, [name for name, _ in pairs], [table.labels[row] for _, row in pairs], splits)
 
 
+def _with_splits(labels: Labels, splits: Mapping[str, Mapping[str, str]]) -> Labels:
+    """`labels`, with these `splits` by photo and column in place of its own, if they give any."""
+    if not any(any(cells.values()) for cells in splits.values()):
+        return labels
+    if bare := [name for name, cells in splits.items() if not any(cells.values())]:
+        _warn_of_no_split(posixpath.dirname(bare[0]) or ".")
+    logger.info("the splits are the source's own: --split-column %s leaves them out", NO_COLUMN)
+    rows = dict.fromkeys(splits, "") | dict(zip(labels.files, labels.labels, strict=True))
+    names = dict.fromkeys(name for cells in splits.values() for name in cells)
+    columns = {name: [splits.get(file, {}).get(name, "") for file in rows] for name in names}
+    return Labels(labels.source, list(rows), list(rows.values()), columns)
+
+
+def _folder_splits(names: Iterable[str], meanings: Meanings) -> dict[str, dict[str, str]]:
+    """Each photo's split, in a tree that is divided into several."""
+    folders = {name: posixpath.dirname(name) for name in names if _is_photo(name)}
+    if not (layout := _Layout({*folders.values()}, meanings)).is_divided:
+        return {}
+    splits = {folder: (layout.meaning(folder) or ("", ""))[1] for folder in {*folders.values()}}
+    return {name: {"split": splits[folder]} for name, folder in folders.items()}
+
+
+def _dataset_splits(dataset: Dataset, meanings: Meanings, by_path: bool = True) -> dict[str, dict[str, str]]:
+    """Each photo's own splits: those of its fields, or else `by_path` that of its path."""
+    with tempfile.TemporaryFile("w+") as spool:
+        census = _Census(dataset, meanings, spool, labelled=False)
+        columns = _split_columns(dataset, census, meanings)
+        if not (columns or by_path):
+            return {}
+        splits_of = _split_reader(dataset, census, columns, meanings)
+        return {f"{file}/{name}": splits_of(file, name, fields) for file, name, _, fields in census}
+
+
 def match_labels(
     source: Source, labels: str | Path, meanings: Meanings = UNSAID, dataset: Dataset | None = None
 ) -> Labels:
     """The labels of the source's photos, by their exact paths, from a CSV file or from `FOLDERS`.
 
-    A member of a `dataset` also goes by its name in its file.
+    A member of a `dataset` also goes by its name in its file. A CSV file with no split leaves the photos
+    in those of their dataset or their folders.
     """
     if dataset is None:
         names = short_names = list(source.files())
     else:
         members = [(file, member.name) for file, member in dataset.members()]
         names, short_names = list(map("/".join, members)), [name for _, name in members]
+    keeps_splits = meanings.split_column != NO_COLUMN
     if labels != FOLDERS:
         if Path(labels).is_dir() or not Path(labels).exists():
             raise DataError(f"{labels}: no such labels file; give a CSV file, or the word {FOLDERS}")
-        table = read_labels(Path(labels), None, meanings)
+        table = read_labels(Path(labels), None, meanings, needs_split=dataset is None)
         found = _from_table(table, names, short_names, source.only is None)
+        if keeps_splits and not found.split_columns:
+            own = _dataset_splits(dataset, meanings) if dataset else _folder_splits(names, meanings)
+            found = _with_splits(found, own)
     else:
         if dataset is None:
             photos = (name for name in names if _is_photo(name) or _begins_as_picture(source, name))
@@ -296,7 +339,9 @@ def match_labels(
         else:
             places = {f"{file}/{name}": _place_in(dataset, file, name) for file, name in members}
         found = folder_labels(places, meanings)
-        if not found.split_columns and meanings.split_column != NO_COLUMN:
+        if keeps_splits and dataset:
+            found = _with_splits(found, _dataset_splits(dataset, meanings, by_path=False))
+        if keeps_splits and not found.split_columns:
             _check_no_lists(names)
     # A gallery's photos need none.
     known = {name for name, cells in rows_of(found) if cells["label"] or "gallery" in cells.values()}
@@ -323,14 +368,14 @@ class _Census:
         strays: The labels that belong to no photo, by the stem of their name.
     """
 
-    def __init__(self, dataset: Dataset, meanings: Meanings, spool: IO[str]) -> None:
+    def __init__(self, dataset: Dataset, meanings: Meanings, spool: IO[str], labelled: bool = True) -> None:
         self.examples: dict[str, str] = {}
         self.declared: set[str] = set()
         self.values: dict[str, Counter[str]] = {}
         self.places: set[tuple[str, str]] = set()
         self.strays: dict[str, str] = {}
         self._spool, self._sure, self._varied = spool, ("split", meanings.split_column), set[str]()
-        for file, member in dataset.members(meanings):
+        for file, member in dataset.members(meanings, labelled):
             if member.is_stray:
                 self.strays[_stem(member.name)] = f"{file}/{member.name}"
             if member.fields is None:
@@ -376,7 +421,7 @@ def _own_rows(dataset: Dataset, meanings: Meanings) -> Iterator[LabelRow]:
     with tempfile.TemporaryFile("w+") as spool:
         census = _Census(dataset, meanings, spool)
         classes = classes_of(census.examples, census.examples.__getitem__, meanings, census.declared)
-        splits_of = _split_reader(dataset, census, meanings)
+        splits_of = _split_reader(dataset, census, _split_columns(dataset, census, meanings), meanings)
         example_by_kind: dict[bool, str] = {}
         for file, name, label, fields in census:
             example_by_kind.setdefault(any(splits_of(file, name, fields).values()), file)
@@ -397,8 +442,18 @@ def _own_rows(dataset: Dataset, meanings: Meanings) -> Iterator[LabelRow]:
                 yield f"{file}/{name}", {"label": classes[label], **splits}
 
 
+def _is_held_out(dataset: Dataset, file: str) -> bool:
+    splits = {split_of(word) for name in dataset.split_names(file) for word in words_in(name)[0]}
+    return bool(splits) and "train" not in splits
+
+
+def _split_columns(dataset: Dataset, census: _Census, meanings: Meanings) -> dict[str, SplitColumn]:
+    is_divided = any(_is_held_out(dataset, file) for file in dataset.readers)
+    return find_splits("the dataset", census.values, meanings, is_divided=is_divided)
+
+
 def _split_reader(
-    dataset: Dataset, census: _Census, meanings: Meanings
+    dataset: Dataset, census: _Census, columns: Mapping[str, SplitColumn], meanings: Meanings
 ) -> Callable[[str, str, Mapping[str, str]], dict[str, str]]:
     """Gives a photo's splits by column: those of its fields, or else that of its path."""
     layout = _Layout({folder for _, folder in census.places}, meanings)
@@ -414,14 +469,7 @@ def _split_reader(
             (layout.meaning(folder, [*outermost, *names]) or ("", ""))[1] if split in ("", "train") else split
         )
 
-    @cache
-    def is_held_out(file: str) -> bool:
-        splits = {split_of(word) for name in dataset.split_names(file) for word in words_in(name)[0]}
-        return bool(splits) and "train" not in splits
-
-    columns = find_splits(
-        "the dataset", census.values, meanings, is_divided=any(map(is_held_out, dataset.readers))
-    )
+    held_out = {file for file in dataset.readers if _is_held_out(dataset, file)}
     listed = {reader.split for reader in dataset.readers.values() if isinstance(reader, TfdsReader)}
     if len(listed) > 1 and not columns and not any(split_in(name, [name], meanings) for name in listed):
         raise DataError(
@@ -437,7 +485,7 @@ def _split_reader(
                 continue
             place = printable_name(f"{file}/{name}")
             splits[title] = column.read(place, [fields.get(each, "") for each in column.columns], meanings)
-            if splits[title] == "train" and not meanings.split_column and is_held_out(file):
+            if splits[title] == "train" and not meanings.split_column and file in held_out:
                 raise DataError(
                     f"{place} is in train by its {title}, and held out by its path: go by the first with "
                     f"--split-column {column.columns[0]}, or by the second with --split-column {NO_COLUMN}"

@@ -119,7 +119,9 @@ def check(
         arrays = {name: ((rows, *shape[1:]), dtype) for name, (shape, dtype) in few.arrays.items()}
         shape = few._replace(rows=rows, arrays=arrays)
     else:
-        config, _, _, examples, _ = inputs = checked_inputs(config, data, init)
+        config, _, _, examples, _ = inputs = checked_inputs(
+            config, data, init, folder.began_labels if folder else ""
+        )
         shape, photos, has_views = Shape.of(examples), examples.photos, examples.has_views
         if folder:
             folder.check(inputs.identity())

@@ -30,7 +30,7 @@ from evit_jax.features.source import (
 from evit_jax.jpeg.folder import CipherFiles, label_file, photo_of
 from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
-from input_pipeline.labels import LabelFile, Labels, read_labels
+from input_pipeline.labels import NO_COLUMN, LabelFile, Labels, read_labels
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Chunk, Finished, Shard, changed_since, missing_shards, part_name
 from input_pipeline.tables import id_column
@@ -88,7 +88,7 @@ class Plan:
 
 
 def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | None) -> Plan:
-    """Lists `cipher` and matches its photos with `labels`, which default to those in the folder."""
+    """Lists `cipher` and matches its photos with `labels`. The folder's own give what those leave out."""
     files, ids = list_files(cipher, keyless=True)
     photos: list[str] = []
     views: dict[str, list[str]] = {}
@@ -112,6 +112,8 @@ def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | No
         return Plan(files, photos, views, None, np.full(len(photos), ""))
     chosen, splits = table.select(photos)
     _report_matches(table, photos, chosen, splits)
+    if splits is None and labels is not None and (split_column or "").lower() != NO_COLUMN:
+        splits = _own_splits(Path(cipher), photos)
     return Plan(files, photos, views, chosen, splits)
 
 
@@ -121,6 +123,18 @@ def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
             raise EvitError(f"{cipher} has no labels.csv to take {split_column} from: give one with --labels")
         return None
     return read_labels(path, split_column)
+
+
+def _own_splits(cipher: Path, photos: list[str]) -> np.ndarray | None:
+    if (own := _own_labels(cipher, None)) is None or not own.split_columns:
+        return None
+    if own.split_is_ambiguous:
+        raise EvitError(
+            f"the labels have no split, and {own} has several ({', '.join(own.split_columns)}): "
+            f"copy one into the labels, or train on every photo with --split-column {NO_COLUMN}"
+        )
+    logger.info("the splits are those of %s: --split-column %s leaves them out", own, NO_COLUMN)
+    return own.select(photos)[1]
 
 
 def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits: np.ndarray | None) -> None:

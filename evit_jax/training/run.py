@@ -41,7 +41,7 @@ from evit_jax.training.log import Logbook
 from evit_jax.training.optimiser import storable
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.step import TrainState
-from evit_jax.training.workdir import Identity, Workdir, differences, identify
+from evit_jax.training.workdir import Identity, Workdir, differences, identify, labelled_as
 from input_pipeline.records import FeatureStore, Tags
 from input_pipeline.store import open_features
 
@@ -99,11 +99,12 @@ def open_run(
     stack: ExitStack,
 ) -> tuple[Run, TrainState]:
     """Returns the run and its state, the same on every host. `stack` closes what is opened."""
+    began_labels = gather_text(workdir.began_labels if is_leader() else "")[0]
     with together():
         if is_leader():
             workdir.check_writable()
             check_finished(init, workdir)
-        config, store, model, examples, held_out = inputs = checked_inputs(config, data, init)
+        config, store, model, examples, held_out = inputs = checked_inputs(config, data, init, began_labels)
         parallel, classes = Parallel(config, devices), len(examples.classes)
         shapes = partial(state_shapes, config, classes, optimiser)
         identity = inputs.identity(None if optimiser is None else _digest(shapes().opt_state))
@@ -157,7 +158,7 @@ def fit_only(config: Config, data: Data, workdir: Workdir, init: Init) -> None:
     with together():
         if is_leader():
             workdir.check_writable()
-            _, store, _, examples, _ = inputs = checked_inputs(config, data, init)
+            _, store, _, examples, _ = inputs = checked_inputs(config, data, init, workdir.began_labels)
             with workdir.held():
                 workdir.claim(inputs.identity())
                 write_provenance(workdir.path, store, examples.rows, data, None)
@@ -165,13 +166,14 @@ def fit_only(config: Config, data: Data, workdir: Workdir, init: Init) -> None:
                 workdir.offer(model, 0, {}, config.validation.metric)
 
 
-def checked_inputs(config: Config, data: Data, init: Init) -> Inputs:
+def checked_inputs(config: Config, data: Data, init: Init, began_labels: str = "") -> Inputs:
     """Makes every check of the data and of `init`. It writes nothing, and needs no accelerator."""
     ENCODERS.check(config.model)
     AUGMENTATIONS.check(config.augment)
     store = (
         open_features(os.fspath(data), config.input_memory) if isinstance(data, str | os.PathLike) else data
     )
+    store = labelled_as(store, began_labels)
     if not config.model.learns:
         if init is not None:
             raise EvitError(f"the {config.model.kind} is fitted from the data alone: leave out --init")

@@ -90,6 +90,13 @@ def differences(old: Identity, new: Identity, free: tuple[str, ...] = FREE_FIELD
     return found
 
 
+def labelled_as(store: FeatureStore, began_labels: str) -> FeatureStore:
+    """`store`, but with `-1` and the like as classes for a run that an earlier release began so."""
+    stored = store.as_stored()
+    is_same = stored.catalogue.labels is store.catalogue.labels
+    return stored if not is_same and _digest(stored.catalogue.labels) == began_labels else store
+
+
 def _digest(column: np.ndarray | None) -> str | None:
     if column is None:
         return None
@@ -154,6 +161,15 @@ class Workdir:
             " and ".join(config.corrected),
         )
         return config.uncorrected
+
+    @property
+    def began_labels(self) -> str:
+        """The digest of the labels that the run here has results from; empty if there is no such run."""
+        # A record that cannot be understood is for `check` to explain.
+        with suppress(EvitError, OSError, KeyError, TypeError):
+            if saved_steps(self.checkpoints) or self.has_model:
+                return str(self._read(self._record)["data"]["labels"])
+        return ""
 
     def check(self, identity: Identity) -> Identity:
         """What `claim` would record. Refuses the run if the folder holds the results of a different one."""

@@ -174,7 +174,8 @@ class _Samples:
 
     def __init__(self, path: str, meanings: Meanings, table: sqlite3.Connection, labelled: bool) -> None:
         self._path, self._table, self._positions = path, table, itertools.count()
-        self._labels = [meanings.label_column] if meanings.label_column else _LABEL_FIELDS
+        # The number in a `.cls` tells apart two classes to which a `.json` gives one name.
+        self._labels = [meanings.label_column] if meanings.label_column else ["cls", *_LABEL_FIELDS]
         self._sidecars = ("json", meanings.split_column, *(self._labels if labelled else ()))
         self._may_have_dots = False
         table.execute("CREATE TABLE entries (position INTEGER PRIMARY KEY, family, normal, name, entry)")

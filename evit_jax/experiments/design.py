@@ -50,6 +50,8 @@ class Stage:
         init: An earlier stage, whose model this one starts from.
         table: The title of the table that it goes in.
         data: Reads the features given as `DATASET-data` in place of the dataset's own.
+        teacher: An earlier stage, whose vectors of the training photos are this one's `distil.teacher`.
+        published: By dataset, a score to print beside ours, or one for each point of this stage's grid.
     """
 
     name: str
@@ -59,6 +61,34 @@ class Stage:
     grid: dict[str, list[Any]] = field(default_factory=dict)
     table: str = ""
     data: str = ""
+    teacher: str = ""
+    published: dict[str, float | list[float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.init and self.teacher not in ("", self.init):
+            raise EvitError(f"the stage {self.name} has one stage as init and another as teacher: keep one")
+        points = math.prod(map(len, self.grid.values()))
+        for dataset in self.published:
+            if len(scores := self._published(dataset)) != points or {*map(type, scores)} - {int, float}:
+                raise EvitError(
+                    f"in the stage {self.name}, published.{dataset} must be one number for each point of "
+                    f"its grid, which has {points}"
+                )
+
+    @property
+    def earlier(self) -> str:
+        """The stage that it follows, if any."""
+        return self.init or self.teacher
+
+    def _published(self, dataset: str) -> list[float]:
+        scores = self.published[dataset]
+        return scores if isinstance(scores, list) else [scores]
+
+    def published_for(self, dataset: str, point: Fields) -> float | None:
+        own = {name: point[name] for name in self.grid}
+        if dataset not in self.published:
+            return None
+        return self._published(dataset)[list(grid_points(self.grid)).index(own)]
 
     def config_for(self, dataset: str) -> str:
         if isinstance(self.config, str):
@@ -86,8 +116,8 @@ class Experiment:
         for number, stage in enumerate(self.stages):
             if stage.name in names[:number]:
                 raise EvitError(f"two stages are named {stage.name!r}: give each a name of its own")
-            if stage.init and stage.init not in names[:number]:
-                raise EvitError(f"the stage {stage.name} starts from {stage.init!r}: name an earlier stage")
+            if stage.earlier and stage.earlier not in names[:number]:
+                raise EvitError(f"the stage {stage.name} follows {stage.earlier!r}: name an earlier stage")
         for grid in (self.grid, *(stage.grid for stage in self.stages)):
             if empty := [name for name, values in grid.items() if not values]:
                 raise EvitError(f"the grid has no value for {empty[0]}: list some, or leave it out")
@@ -100,9 +130,10 @@ class Experiment:
 
 # What each key must hold, and the words for it.
 _KINDS: dict[str, tuple[Any, Any, str]] = {
-    **dict.fromkeys(("title", "name", "init", "table", "data"), (str, str, "text in quotes")),
+    **dict.fromkeys(("title", "name", "init", "teacher", "table", "data"), (str, str, "text in quotes")),
     **dict.fromkeys(("set", "grid"), (dict, str, "a table of config fields")),
     "config": (str | dict, str, "a config's name, or a table of them by dataset"),
+    "published": (dict, str, "scores by dataset, such as { a = 0.466, b = 0.295 }"),
     "datasets": (list, str, 'a list such as ["a", "b"]'),
     "seeds": (list, int, "a list such as [0, 1, 2]"),
     "stages": (list, dict, "written as [[stages]]"),
@@ -229,17 +260,19 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Run:
-    """One training run, which starts from the model of `init` if there is one."""
+    """One training run, which may start from the model of `init`, and be taught by that of `teacher`."""
 
     config: Config
     data: Dataset
     init: "Run | None" = None
+    teacher: "Run | None" = None
 
     @cached_property
     def name(self) -> str:
         """Its folder, which differs with whatever changes the result. Equal runs are done once."""
         fields = flat_fields(self.config, late_defaults=False)
         decisive = {name: fields[name] for name in fields if name in _NAMING or name not in FREE_FIELDS}
+        decisive |= {"distil.teacher": self.teacher.name} if self.teacher else {}
         text = json.dumps([decisive, self.data.fingerprint, self.init and self.init.name], sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         return f"{self.config.model.kind}-{self.config.objective}-{digest}"
@@ -247,13 +280,14 @@ class Run:
     @property
     def ancestors(self) -> list["Run"]:
         """The runs that lead to this one, first to last."""
-        return [*self.init.ancestors, self.init] if self.init else []
+        earlier = self.init or self.teacher
+        return [*earlier.ancestors, earlier] if earlier else []
 
 
 class Trial(NamedTuple):
     """One stage on one dataset, with one seed, at one `point` of the experiment's grid and of the stage's.
 
-    It has no `run` if its features are not given. `init` is the trial that it starts from.
+    It has no `run` if its features are not given. `earlier` is the trial that it follows.
     """
 
     stage: Stage
@@ -261,7 +295,7 @@ class Trial(NamedTuple):
     point: Fields
     config: Config
     run: Run | None
-    init: "Trial | None"
+    earlier: "Trial | None"
 
     @property
     def settings(self) -> dict[str, str]:
@@ -281,7 +315,12 @@ class Trial(NamedTuple):
 
     @property
     def ancestors(self) -> list["Trial"]:
-        return [*self.init.ancestors, self.init] if self.init else []
+        return [*self.earlier.ancestors, self.earlier] if self.earlier else []
+
+    @property
+    def origin(self) -> "Trial":
+        """The trial that gives its model the architecture: itself, or the first of those it starts from."""
+        return self.earlier.origin if self.earlier and self.stage.init else self
 
     @property
     def label(self) -> str:
@@ -324,22 +363,24 @@ def _trials(
     )
     for stage in experiment.stages:
         starts: Sequence[tuple[str, Fields, Trial | None]] = (
-            [(init.dataset, init.point, init) for init in by_stage[stage.init]]
-            if stage.init
+            [(trial.dataset, trial.point, trial) for trial in by_stage[stage.earlier]]
+            if stage.earlier
             else [(dataset, point, None) for dataset in datasets for point in grid_points(grid)]
         )
         by_stage[stage.name] = []
-        for (dataset, earlier, init), own in itertools.product(starts, grid_points(stage.grid)):
-            point = {name: earlier[name] for name in grid}
+        for (dataset, start, earlier), own in itertools.product(starts, grid_points(stage.grid)):
+            point = {name: start[name] for name in grid}
             config = _config(stage.config_for(dataset), experiment.set, stage.set, given, point, own)
             config = config if corrected else config.uncorrected
-            if init:
-                _check_start(stage, config, init)
+            if earlier:
+                _check_start(stage, config, earlier)
             fields = flat_fields(config)
             unused = {name: unused[name] for name in unused if name not in fields}
             features = data.get(f"{dataset}-{stage.data}" if stage.data else dataset)
-            run = Run(config, features, init and init.run) if features and (not init or init.run) else None
-            by_stage[stage.name].append(Trial(stage, dataset, point | own, config, run, init))
+            before, run = earlier and earlier.run, None
+            if features and (before or not earlier):
+                run = Run(config, features, before if stage.init else None, before if stage.teacher else None)
+            by_stage[stage.name].append(Trial(stage, dataset, point | own, config, run, earlier))
     # This names a field that no stage's model has.
     config_from_fields(flat_fields(config) | unused)
     return [trial for trials in by_stage.values() for trial in trials]
@@ -369,12 +410,14 @@ def _dataset_names(experiment: Experiment, data: Mapping[str, Dataset]) -> list[
     return names
 
 
-def _check_start(stage: Stage, config: Config, init: Trial) -> None:
+def _check_start(stage: Stage, config: Config, earlier: Trial) -> None:
     """A run takes its architecture from the model that it starts from, whatever its own stage asks for."""
+    if stage.teacher and config.objective != "distil":
+        raise EvitError(f"the stage {stage.name} has a teacher: give it a config whose objective is distil")
     if not config.model.learns:
-        raise EvitError(f"the stage {stage.name} is fitted from the data alone: leave out its init")
-    first = [*init.ancestors, init][0]
-    for name, value in first.config.model.architecture.items():
+        raise EvitError(f"the stage {stage.name} is fitted from the data alone: let it follow no other")
+    first = earlier.origin
+    for name, value in first.config.model.architecture.items() if stage.init else ():
         if f"model.{name}" in stage.set | stage.grid and getattr(config.model, name, value) != value:
             raise EvitError(
                 f"the stage {stage.name} cannot change model.{name} of the model that it starts from: "
@@ -385,7 +428,7 @@ def _check_start(stage: Stage, config: Config, init: Trial) -> None:
 def _check_size(experiment: Experiment, first: int) -> None:
     counts = {"": first}
     for stage in experiment.stages:
-        counts[stage.name] = counts[stage.init] * math.prod(map(len, stage.grid.values()))
+        counts[stage.name] = counts[stage.earlier] * math.prod(map(len, stage.grid.values()))
     if (total := sum(counts.values()) - first) > MAX_RUNS:
         raise EvitError(f"the experiment has {total:,} runs, over the limit of {MAX_RUNS:,}: shrink its grid")
 

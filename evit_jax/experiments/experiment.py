@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from evit_jax.experiments.design import Dataset, Experiment, Run, distinct_runs,
 from evit_jax.experiments.results import Row, Scores, check_results, result_rows, summary, write_results
 from evit_jax.models.saved import load_model
 from evit_jax.training.cluster import from_leader, is_leader, stop_requests, together
+from evit_jax.training.data import photos_in
 from evit_jax.training.loop import train
 from evit_jax.training.run import Data
 from evit_jax.training.workdir import Workdir
@@ -35,7 +37,7 @@ from input_pipeline.shards import Shard
 
 logger = logging.getLogger(__name__)
 
-SCORES_FILE, FAILURE_FILE = "scores.json", "failure.txt"
+SCORES_FILE, FAILURE_FILE, TEACHER_FILE = "scores.json", "failure.txt", "teacher.npz"
 SCORES_VERSION = 1
 _POLL_SECONDS = 0.1
 
@@ -109,7 +111,7 @@ def run_all(
 ) -> Iterator[tuple[Run, Scores | str]]:
     """Yields each distinct run as it ends, with its scores or with the reason why it failed.
 
-    `inits` adds the runs that these start from. With `jobs` above 1, that many processes share the devices.
+    `inits` adds the runs that these follow. With `jobs` above 1, that many processes share the devices.
     """
     if jobs < 1:
         raise EvitError(f"--jobs is {jobs}: give 1 or more")
@@ -142,7 +144,7 @@ def _in_processes(left: dict[str, Run], workdir: str, jobs: int) -> Iterator[tup
             while (left or running) and not requested():
                 unfinished = {*left, *(run.name for run, _ in running.values())}
                 ready = [
-                    name for name, run in left.items() if not run.init or run.init.name not in unfinished
+                    name for name, run in left.items() if unfinished.isdisjoint(e.name for e in run.ancestors)
                 ]
                 for name in ready[: len(idle)]:
                     run, pool = left.pop(name), idle.pop()
@@ -206,26 +208,35 @@ def _attempt(run: Run, workdir: epath.Path) -> Scores | str:
 
 
 def _train_and_score(run: Run, workdir: epath.Path) -> Scores:
-    folder, init = workdir / run.name, workdir / run.init.name if run.init else None
     with together():
-        if init and not (init / SCORES_FILE).exists():
-            raise EvitError("the run that it starts from failed")
+        if run.ancestors and not (workdir / run.ancestors[-1].name / SCORES_FILE).exists():
+            raise EvitError(f"the run that it {'starts' if run.init else 'learns'} from failed")
         store, start = run.data.reopen(run.config.input_memory), time.monotonic()
     _train(run, store, workdir)
     seconds = time.monotonic() - start
     with together():
-        return _score(run, Workdir(folder)) | {"seconds": seconds} if is_leader() else {}
+        return _score(run, Workdir(workdir / run.name)) | {"seconds": seconds} if is_leader() else {}
 
 
 def _train(run: Run, data: Data, workdir: epath.Path) -> None:
-    """A run that has its scores is not visited again, so this is where a starting model is mended."""
-    init = workdir / run.init.name if run.init else None
-    with together():
-        spoiled = is_leader() and init is not None and not _opens(init)
-    if run.init and from_leader(np.array(spoiled)):
-        _train(run.init, run.init.data.path, workdir)
+    """A run that has its scores is not visited again, so this is where an earlier run's model is mended."""
+    config, folder = run.config, workdir / run.name
+    for earlier in run.ancestors[-1:]:
+        with together():
+            spoiled = is_leader() and not _opens(workdir / earlier.name)
+        if from_leader(np.array(spoiled)):
+            _train(earlier, earlier.data.path, workdir)
+    if run.teacher:
+        config = replace(config, distil=replace(config.distil, teacher=str(folder / TEACHER_FILE)))
+        with together():
+            # A resumed run must meet the very same vectors, which another device would not give.
+            if is_leader() and not (folder / TEACHER_FILE).exists():
+                store = run.teacher.data.reopen(config.input_memory)
+                taught = embed_rows(workdir / run.teacher.name, store, photos_in(store.catalogue, "train"))
+                folder.mkdir(parents=True, exist_ok=True)
+                write_batches(folder / TEACHER_FILE, [taught[:3]])
     with stop_requests() as requested:
-        train(run.config, data, workdir / run.name, init)
+        train(config, data, folder, workdir / run.init.name if run.init else None)
         # A run that is stopped in its last step is finished, but the runs after it must not begin.
         if number := requested():
             raise Stopped(number)

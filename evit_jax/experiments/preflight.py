@@ -101,9 +101,11 @@ def _check_experiment(job: Job, awaited: Mapping[str, Facts]) -> list[Wave]:
     for trial in {(t.stage.table, *t.settings.items()): t for t in trials if t.run}.values():
         config = trial.config
         try:
-            for earlier in trial.ancestors[:1]:
-                config = with_architecture_of(config, earlier.config.model)
-            _check(job, config, stores.get(trial.run.data.path), None, None)  # type: ignore[union-attr]
+            if trial.stage.init:
+                config = with_architecture_of(config, trial.origin.config.model)
+            # A teacher's vectors do not exist yet, so its student is checked without data.
+            store = None if trial.stage.teacher else stores.get(trial.run.data.path)  # type: ignore[union-attr]
+            _check(job, config, store, None, None)
         except EvitError as error:
             raise EvitError(f"{trial.label}: {error}") from error
     runs, waves = distinct_runs(trials), []

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     scores: list[Scores]
     notes: list[str]
     folders: list[str]
+    published: float | None = None
 
     def spread(self, score: str) -> tuple[float | None, float | None]:
         """The mean and the sample standard deviation, where there are enough seeds for them."""
@@ -47,7 +48,8 @@ def result_rows(trials: Sequence[Trial], results: Mapping[str, Scores | str]) ->
         absent = [f"needs --data {seeds[0].dataset}-{seeds[0].stage.data or '...'}=FEATURES"] * (not runs)
         unsplit = any(trial.run and not trial.run.data.split for trial in seeds)
         seen = ["scored on its training photos"] * (unsplit or any(each.get("trained_on") for each in scores))
-        rows.append(Row(table, seeds[0].settings, scores, notes + absent + seen, list(runs)))
+        published = seeds[0].stage.published_for(seeds[0].dataset, seeds[0].point)
+        rows.append(Row(table, seeds[0].settings, scores, notes + absent + seen, list(runs), published))
     values: dict[tuple[str, str], set[str]] = {}
     for row in rows:
         for name, value in row.settings.items():
@@ -103,12 +105,16 @@ def write_results(workdir: Location, title: str, rows: Sequence[Row]) -> None:
         columns[f"{score}_mean"], columns[f"{score}_std"] = map(
             list, zip(*(r.spread(score) for r in rows), strict=True)
         )
+    if _has_published(rows):
+        columns["published"] = [row.published for row in rows]
     columns |= {"note": [_note(row) for row in rows], "folders": [" ".join(row.folders) for row in rows]}
     with atomic_file(folder / "results.csv") as file:
         write_table(file, columns)
     replace_file(folder / "results.txt", as_text(rows).encode() + b"\n")
     body = files(__package__).joinpath("report.html").read_text("utf-8")
-    page = render_page(title, body, tables=_tables(rows), rows=rows, numbers=["seeds", *SCORES.values()])
+    page = render_page(
+        title, body, tables=_tables(rows), rows=rows, numbers=["seeds", *SCORES.values(), "published"]
+    )
     replace_file(folder / "report.html", page.encode(errors="replace"))
 
 
@@ -116,6 +122,10 @@ def _scores_in(rows: Sequence[Row]) -> list[str]:
     return [
         s for s in SCORES if not s.startswith("validation") or any(r.spread(s)[0] is not None for r in rows)
     ]
+
+
+def _has_published(rows: Sequence[Row]) -> bool:
+    return any(row.published is not None for row in rows)
 
 
 def _note(row: Row) -> str:
@@ -127,10 +137,11 @@ def _tables(rows: Sequence[Row]) -> dict[str, list[list[str]]]:
     for title in dict.fromkeys(row.table for row in rows):
         own = [row for row in rows if row.table == title]
         names, scores = dict.fromkeys(name for row in own for name in row.settings), _scores_in(own)
-        noted = any(row.notes for row in own)
-        tables[title] = [[*names, "seeds", *(SCORES[score] for score in scores), *["note"] * noted]]
+        last = ["published"] * _has_published(own) + ["note"] * any(row.notes for row in own)
+        tables[title] = [[*names, "seeds", *(SCORES[score] for score in scores), *last]]
         for row in own:
             spreads = (" ± ".join(f"{n:.3f}" for n in row.spread(score) if n is not None) for score in scores)
             settings = (row.settings.get(name, "") for name in names)
-            tables[title].append([*settings, str(len(row.scores)), *spreads, *[_note(row)] * noted])
+            texts = {"published": "" if row.published is None else f"{row.published:.3f}", "note": _note(row)}
+            tables[title].append([*settings, str(len(row.scores)), *spreads, *(texts[name] for name in last)])
     return tables

@@ -16,7 +16,7 @@ from etils import epath
 from evit_base.locations import Location, borrowed, bucket_path, names_in
 from evit_jax.errors import EvitError
 from evit_jax.models.encoder import encoder_config
-from evit_jax.models.model import Model
+from evit_jax.models.model import Model, Origin
 
 COMMITTED, CHECKSUMS, VERSION = "commit_success.txt", "checksums.json", 1
 UNFINISHED = ".orbax-checkpoint-tmp"
@@ -41,7 +41,9 @@ def checkpoint_model(folder: epath.Path, best: Model) -> Model:
     with opened_checkpoint(folder, "choose another step") as item:
         state = ocp.PyTreeCheckpointer().restore(item)
     vote = best.variables.get("classes", {}).get("vote")
-    return Model.trained(config, state["params"], state["statistics"] or {}, best.tags, vote=vote)
+    model = Model.trained(config, state["params"], state["statistics"] or {}, best.tags, vote=vote)
+    vars(model)["origin"] = Origin(folder, True, "choose another step")
+    return model
 
 
 @contextmanager

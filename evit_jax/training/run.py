@@ -204,7 +204,8 @@ def with_epochs(config: Config, photos: int) -> Config:
 
 def check_finished(init: Init, workdir: Workdir | None) -> None:
     """Refuses to begin from a run that has not ended, unless one of its checkpoints is named."""
-    if not (folder := workdir_of(init)) or Path(str(init)).parent.name == "checkpoints":
+    place = init.origin.folder if isinstance(init, Model) and init.origin else init
+    if not (folder := workdir_of(init)) or Path(str(place)).parent.name == "checkpoints":
         return
     if (left := Workdir(folder).steps_left) and not (workdir and saved_steps(workdir.checkpoints)):
         name, kept = printable_name(str(folder)), saved_steps(Workdir(folder).checkpoints)

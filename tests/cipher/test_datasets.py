@@ -234,8 +234,9 @@ def test_other_labels_or_none_take_the_place_of_its_own(run, noise, tmp_path, ci
     assert not (cipher / "labels.csv").exists()
     for options, rows in [
         ([], [("own", "gallery"), ("", "validation")]),
-        (["--labels", "folders"], [("cat", "train"), ("cat", "validation")]),
-        (["--labels", tmp_path / "l.csv"], [("a", None), ("b", None)]),
+        (["--labels", "folders"], [("cat", "gallery"), ("cat", "validation")]),
+        (["--labels", tmp_path / "l.csv", "--split-column", "none"], [("a", None), ("b", None)]),
+        (["--labels", tmp_path / "l.csv"], [("a", "gallery"), ("b", "validation")]),
     ]:
         assert run("encrypt", source, cipher, *options).status == 0
         assert [row for _, row in sorted(labels_of("own", "cat", "a", "b").items())] == rows

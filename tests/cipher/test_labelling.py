@@ -216,6 +216,7 @@ def test_several_columns_of_classes_need_a_choice(outcome, src):
         ("1.jpg 1.cls=1 1.5.jpg 2.5.jpg 2.5.CLS=2", "- A B"),
         ('x.left.jpg x.right.jpg x.meta.json={"Label":1} y.jpg y.label.txt=2 y.txt=caption', "A A B"),
         ('x.jpg x.jpg.json={"label":3.0} y.jpg y.json={"cls":3} z.jpg z.json={"label":[3,4]}', "A A -"),
+        ('x.jpg x.cls=134 x.json={"label":"crane"} y.jpg y.cls=517 y.json={"label":"crane"}', "A B"),
         ("a/1.jpg b/1.jpg b/1.cls=2 a/1.cls=1 c/1.jpg", "A B -"),
         ("x.jpg x.cls=1 y.jpg y.cls=2 x.jpg x.cls=2", "A B B"),
         ("x.jpg x.cls=1 y.jpg y.cls->x.cls", "A A"),
@@ -384,9 +385,66 @@ def test_a_tar_for_each_class(outcome, src, key, tmp_path):
     assert "one row for both" in outcome("--labels", put(tmp_path / "l.csv", b"file,label\n1.jpg,cat"))
 
 
+def label_file(src, *rows, header="file,label"):
+    return "--labels", put(src.with_suffix(".csv"), "\n".join([header, *rows]).encode())
+
+
+def test_labels_with_no_split_leave_a_dataset_its_own(outcome, src):
+    tar(src / "train-0.tar", "x.jpg", "x.cls=Cat", "x.cls=cat")
+    tfds(src / "more", {"test": ["unknown", "dog"]})
+    names = {"artist": ["a"], "genre": ["b"]}
+    parquet(src / "all.parquet", names, artist=[0, 0], genre=[0, 0], is_val=[False, True])
+    labels = label_file(src, "x.jpg,1", "0.jpg,1", "1.jpg,2", "000000.jpg,2")
+    assert outcome(*labels) == "Atrain Bvalidation Btest -test Atrain"
+    assert outcome(*labels, "--split-column", "none") == "A B B - A"
+    assert outcome(*labels, "--split-column", "is_val") == outcome(*labels)
+    assert outcome(*label_file(src, "x.jpg,1,test", header="file,label,split")) == "- - - - Atest"
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("Test train", "Atest Atrain"),
+        ("a/val/1 a/train/1", "Atrain Avalidation"),
+        ("car test train", "A A A"),
+    ],
+)
+def test_labels_with_no_split_leave_folders_theirs(outcome, src, folders, expected):
+    rows = (f"{put(src / folder / '1.jpg').relative_to(src)},cat" for folder in folders.split())
+    assert outcome(*label_file(src, *rows)) == expected
+
+
+def test_labels_with_no_split_leave_a_cipher_folder_its_own(outcome, evit, src, tmp_path):
+    def extracted(*options):
+        assert evit("extract", tmp_path / "cipher", tmp_path / "f.npz", *labels, *options).status == 0
+        return open_features(tmp_path / "f.npz").catalogue.splits
+
+    put(src / "1.jpg"), put(src / "2.jpg")
+    split = label_file(src, "1.jpg,a,train", "2.jpg,a,test", header="file,label,split")
+    assert outcome(*split, "--keep-names", "--scheme", "shuffled") == "Atrain Atest"
+    labels = label_file(src, "1.jpg,a", "2.jpg,b")
+    assert outcome(*labels, "--keep-names", keep=True) == "Atrain Btest"
+    assert extracted().tolist() == ["train", "test"]
+    assert extracted("--split-column", "none") is None
+    assert outcome(*labels, "--keep-names", "--split-column", "none", keep=True) == "A B"
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "is_split"),
+    [
+        ("class_name", "car train", False),
+        ("seen", "bus car train van", False),
+        ("use", "ood ood train", True),
+    ],
+)
+def test_a_train_among_vehicles_is_no_split(outcome, src, column, cells, is_split):
+    parquet(src / "a.parquet", label=[1] * len(cells.split()), **{column: cells.split()})
+    assert ("may be a split" in outcome()) == is_split
+
+
 def test_a_later_run_does_not_respell_a_class_unasked(outcome, src, tmp_path):
-    def labels(text):
-        return "--labels", put(tmp_path / "l.csv", f"file,label\n{text}".encode())
+    def labels(row):
+        return label_file(src, row)
 
     put(src / "1.jpg"), put(src / "2.jpg")
     assert outcome(*labels("1.jpg,Red Fox")) == "A -"

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
@@ -109,6 +110,47 @@ def test_two_stages_and_two_seeds_end_in_a_table(evit, experiment_file, features
     (folders[0] / "model" / "model.safetensors").write_bytes(b"cut")
     mended = evit("experiment", experiment_file, "--data", f"b={features_file}", "--workdir", tmp_path)
     assert (mended.status, mended.out, "made again" in mended.err) == (0, done.out, True)
+
+
+def test_a_stage_teaches_the_next_and_published_scores_stand_beside_ours(
+    evit, tiny_file, features_file, tmp_path
+):
+    (file := tmp_path / "e.toml").write_text(f"""
+        [[stages]]
+        name = "teacher"
+        config = "histogram"
+        grid = {{ model.width = [4, 8] }}
+        published = {{ b = [0.25, 0.5], a = [0.1, 0.2] }}
+        [[stages]]
+        name = "student"
+        config = "{tiny_file}"
+        set = {{ objective = "distil", steps = 1 }}
+        teacher = "teacher"
+    """)
+    options = file, "--data", f"b={features_file}", "--workdir", tmp_path
+    assert evit("launch", "slurm", "--dry-run", *options).status == 0
+    done = evit("experiment", *options)
+    assert (done.status, "| published |" in done.out, "| 0.250 " in done.out) == (0, True, True), done.err
+    rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert [row["published"] for row in rows] == ["0.25", "0.5", "", ""]
+    taught = [np.load(tmp_path / row["folders"] / "teacher.npz")["embeddings"].shape for row in rows[2:]]
+    assert taught == [(48, 4), (48, 8)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('teacher = "moco"', "objective is distil"),
+        ('teacher = "arcface"', "one stage as init and another"),
+        ("published = { a = [0.1, 0.2] }", "which has 1"),
+        ('published = { a = "high" }', "one number"),
+        ("published = 0.5", "by dataset"),
+    ],
+)
+def test_a_wrong_teacher_or_published_score_is_refused(grid, line, cause):
+    grid.write_text(GRID + line)
+    with pytest.raises(EvitError, match=cause):
+        expand(read_experiment(grid), DATA)
 
 
 @pytest.mark.parametrize("name", ["results.csv", "results.txt", "report.html"])

@@ -3,7 +3,7 @@ import logging
 import shutil
 import signal
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,12 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from evit_jax import read_config
+from evit_jax import embed, evaluate, read_config
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.metrics import retrieval_scores
+from evit_jax.experiments.plan import check
 from evit_jax.models.saved import load_model
 from evit_jax.objectives.objective import ObjectiveConfig
 from evit_jax.training.loop import Outcome, train
+from input_pipeline.npz_store import ArrayStore
+from input_pipeline.records import to_arrays
+from input_pipeline.store import open_features
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 
@@ -234,6 +238,32 @@ def test_an_unfinished_start_is_refused_unless_a_checkpoint_is_named(
             assert f"{finished}/checkpoints/4" in refused.err
     assert not (tmp_path / "run").exists()
     assert evit("train", "--workdir", tmp_path / "run", *run, finished / "checkpoints" / "4").status == 0
+
+
+def test_an_opened_checkpoint_may_start_a_run_and_knows_its_training_photos(
+    tiny, features_file, finished, tmp_path
+):
+    shutil.rmtree(finished / "checkpoints" / "8")
+    with pytest.raises(EvitError, match="unfinished"):
+        check(tiny(), init=load_model(finished), data=features_file)
+    check(tiny(), init=(model := load_model(finished / "checkpoints" / "4")), data=features_file)
+    embed(features_file, tmp_path / "e.parquet", model)
+    with pytest.raises(EvitError, match="--trained-on"):
+        evaluate(tmp_path / "e.parquet")
+
+
+def test_a_run_that_began_with_minus_one_as_a_class_goes_on_so(tiny, store, tmp_path):
+    labels = np.where(store.catalogue.labels == "0", "-1", store.catalogue.labels)
+    earlier = ArrayStore(replace(store.catalogue, labels=labels), store.features, store.tags)
+    arrays = to_arrays(earlier.catalogue, store.tags) | store.features._asdict()
+    del arrays["real_labels"]
+    np.savez(features := tmp_path / "f.npz", **arrays)
+    train(tiny("objective=arcface", "steps=1"), earlier, tmp_path / "old")
+    assert open_features(features).fingerprint == earlier.fingerprint
+    for name, classes in (("old", 4), ("new", 3)):
+        assert train(tiny("objective=arcface", "steps=2"), features, tmp_path / name).step == 2
+        assert classes in load_model(tmp_path / name).head["centres"].shape
+        assert evaluate(tmp_path / name, trained_on=True)["classes"] == 3
 
 
 def test_without_checkpoints_the_log_tells_whether_a_start_is_finished(evit, tiny_file, finished):

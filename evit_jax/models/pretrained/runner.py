@@ -16,6 +16,8 @@ from evit_jax.models.pretrained.towers import Params, Stage
 # On a CPU, larger batches are slower: their buffers outgrow the allocator's pool and are paged in anew.
 PER_CPU = 2
 PER_ACCELERATOR = 64
+# More would only take memory.
+_MOST_USUAL_BATCHES = 16
 
 
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("rows")
@@ -28,7 +30,9 @@ def batch_size(wanted: int | None) -> int:
     """The rows of a full batch, which is shared evenly among the devices."""
     devices = jax.local_devices()
     usual = PER_CPU if devices[0].platform == "cpu" else PER_ACCELERATOR
-    return (usual if wanted is None else -(-wanted // len(devices))) * len(devices)
+    return (usual if wanted is None else min(-(-wanted // len(devices)), _MOST_USUAL_BATCHES * usual)) * len(
+        devices
+    )
 
 
 class Runner:

@@ -2,8 +2,8 @@
 
 Each block of code runs in a folder of its own, on 24 small photos. What it reads and does not make is copied
 there first. Training is cut to two steps, the pretrained models are tiny ones, `URL` is a server on loopback,
-and a launch is a dry run. A command is only parsed if it never ends, names another machine, or has a word in
-capitals for the reader to fill in.
+and a launch is a dry run. A command is only parsed if it never ends, names another machine or a download, or
+has a word in capitals for the reader to fill in.
 """
 
 import re
@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+import evit_jax
 from evit_jax.cli.main import build_parser, main
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +32,8 @@ MADE = {
     "vault": "encrypt Pictures vault --key owner.key",
     "features.npz": "extract cipher features.npz",
     "features": "extract cipher features",
+    "a.npz": "extract cipher a.npz",
+    "b.npz": "extract cipher b.npz",
     "run": "train vit-small-arcface --data features.npz --workdir run",
     "photos.npz": "embed cipher photos.npz",
     "wanted.npz": "embed cipher wanted.npz",
@@ -52,6 +55,9 @@ FUNCTIONS = {
 }
 SEALED_PAGES = "sealed.md", "rekey.md", "shield.md"
 ENDLESS = "serve", "browse"
+ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$|^weights/dinov2$")
+SHORT = "steps=2", "batch_size=8"
+EXPERIMENT = '[[stages]]\nname = "h"\nconfig = "histogram"\nset = { model.width = 4 }\n'
 
 
 class Block(NamedTuple):
@@ -79,9 +85,11 @@ def commands(block):
 
 
 def tiny(words, siglip):
-    words = [str(siglip) if word == "siglip" else word for word in words]
+    words = [{"siglip": str(siglip), "256": "16"}.get(word, word) for word in words]
     if words[0] == "train":
-        return [*words, "--set", "steps=2", "--set", "batch_size=8"]
+        return [*words, *(f"--set={each}" for each in SHORT)]
+    if words[0] == "audit":
+        return [*words, "--steps=2", "--puzzles=1"]
     return [*words[:2], "--dry-run", *words[2:]] if words[0] == "launch" else words
 
 
@@ -102,6 +110,8 @@ def inputs(tmp_path_factory, photo_folder, tiny_siglip):
     (root / "splits.csv").write_text("\n".join(["file,label,split", *splits]))
     for name in ("faces", "wanted"):
         np.save(root / f"{name}.npy", np.random.default_rng(0).normal(size=(200, 96)))
+    (root / "faces.csv").write_text("identity\n" + "".join(f"p{row % 20}\n" for row in range(200)))
+    (root / "depth.toml").write_text(EXPERIMENT)
     zipfile.ZipFile(ROOT / "tests" / "cipher" / "published.zip").extractall(root / "published")
     (root / "published" / "wds").rename(root / "shards")
     shutil.copytree(ROOT / "examples", root / "examples")
@@ -151,6 +161,8 @@ def server(tmp_path):
 
 
 def makes(words, name):
+    if words[words.index(name) - 1] == "--workdir":
+        return True
     maker = MADE.get(name, "").split()
     kind = 2 if words[0] == "shield" else 1
     return maker[:kind] == words[:kind] and words.index(name) >= maker.index(name)
@@ -168,7 +180,7 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
         build_parser().parse_args([re.sub(r"^N$", "1", word) for word in words])
         words = ["URL" if word == "http://127.0.0.1:8000" else word for word in words]
         # What follows such a command may need what it would have made.
-        complete &= not any(re.search(r"[A-Z]{3}|://|^0\.0\.0\.0$", word) for word in set(words) - {"URL"})
+        complete &= not any(map(ELSEWHERE.search, set(words) - {"URL"}))
         if not complete:
             continue
         for word in words[1:]:
@@ -185,13 +197,14 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
 @pytest.mark.parametrize(
     "block", [each for each in blocks("python") if not re.search(r"browse\(|psycopg", each.code)], ids=str
 )
-def test_the_examples_run(block, provide, tiny_siglip):
+def test_the_examples_run(block, provide, tiny_siglip, monkeypatch):
+    read = evit_jax.read_config
+    monkeypatch.setattr(evit_jax, "read_config", lambda name, changes=(): read(name, [*changes, *SHORT]))
     for name in re.findall(r'"([^"]+)"', block.code):
         function = FUNCTIONS.get(MADE.get(name, " ").split(" ")[0])
         if not (function and re.search(rf'{re.escape(function)}.*"{re.escape(name)}"', block.code)):
             provide(name)
-    code = re.sub(r'"steps=\d+"', '"steps=2", "batch_size=8"', block.code)
-    exec(compile(code.replace('"siglip"', repr(str(tiny_siglip))), str(block), "exec"), {})
+    exec(compile(block.code.replace('"siglip"', repr(str(tiny_siglip))), str(block), "exec"), {})
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

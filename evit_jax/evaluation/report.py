@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import textwrap
@@ -90,7 +91,7 @@ def read_log(workdir: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     if not path.is_file():
         raise EvitError(f"{workdir} has no {LOG_NAME}: give the --workdir of a training run")
     series: dict[str, dict[int, float]] = defaultdict(dict, loss={})
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+    with io.StringIO(path.read_bytes().decode("utf-8-sig", "replace"), None) as lines:
         for number, line in enumerate(lines, 1):
             try:
                 record = dict(json.loads(line))

@@ -47,7 +47,7 @@ _FILLER = re.compile(r"(?:data)?(?:sets?|splits?|images?|imgs?|photos|pictures|j
 _WORD = re.compile(r"(?i:h[eo]ld[ _-]?out|trainval)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+")
 
 _NO_VALUE = re.compile(
-    r"(?i:#N/?[AV]|#(?:VALUE|REF|NAME|NUM|NULL|DIV/0)[!?]|[<(](?:NA|null|none|blank)[>)]|N/A|n\.a\.|unlabell?ed)"
+    r"(?i:#N/?[AV]|#(?:VALUE|REF|NAME|NUM|NULL|DIV/0)[!?]|[<(](?:NA|null|none|blank)[>)]|N/A|n\.a\.|_?unlabell?ed)"
     r"|\\N|NULL|null|-?(?:nan|NaN|NAN)|NaT"
 )
 _PERHAPS_NO_VALUE = re.compile(r"(?i:na|nan|null|none|nil|unknown|undefined|missing)|[-\u2013\u2014?.]+")
@@ -462,14 +462,16 @@ def read_labels(
     What it returns may stand for the file wherever a function takes one.
 
     Args:
-        needs_split: Whether the file must have the chosen split column, which may else be another source's.
+        needs_split: Without it, a file with no split may lack the chosen column, which is another source's.
     """
     if isinstance(path, Labels):
         return path
     meanings = replace(meanings, split_column=split_column or meanings.split_column)
     table = parse_table(path, ("file", meanings.label_column or "label"))
-    if not needs_split and meanings.split_column not in (None, *table.columns):
-        meanings = replace(meanings, split_column=NO_COLUMN)
+    if not needs_split and meanings.split_column not in (None, NO_COLUMN, *table.columns):
+        unsplit = labels_in(path, table, replace(meanings, split_column=None))
+        if not unsplit.split_columns:
+            return unsplit
     return labels_in(path, table, meanings)
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import IO
 
@@ -43,12 +43,15 @@ logger = logging.getLogger(__name__)
 FOLDERS = "folders"
 
 _HIDDEN = re.compile(
-    r"\..*|__MACOSX|__pycache__|\$RECYCLE\.BIN|[#@](recycle|snapshot|Recently-Snapshot)|lost\+found", re.I
+    r"\..*|__MACOSX|__pycache__|\$RECYCLE\.BIN|RECYCLER|System Volume Information|lost\+found"
+    r"|[#@](recycle|snapshot|Recently-Snapshot)",
+    re.I,
 )
 _CONTAINER = re.compile(r"(jpe?g|png)?[ _-]?(images?|imgs?|photos|pictures|data)?", re.I)
 _ANNOTATIONS = re.compile(
     r"(annotation|mask|trimap|label)s?|seg(mim|ments|mentation\w*)?|gt|ground.?truth", re.I
 )
+_PART = re.compile(r"train(ing)?([ _-]?(set|data))?|(fold|split|partition|subset)[ _-]?\d+", re.I)
 _LIST = re.compile(r"([^.]+)\.(txt|lst|csv|tsv|json|jsonl|mat|pkl)", re.I)
 _SHARD = re.compile(r"\d-of-\d|(?<![a-z])(shard|part|chunk|data)s?[ _.-]?\d", re.I)
 # A lone `gallery`, `training` or `valid` is as likely someone's album or class.
@@ -118,7 +121,20 @@ class _Layout:
 
     @property
     def is_divided(self) -> bool:
-        return len({split[-1] for split in self._splits}) > 1
+        """Whether the tree has several splits, or may have."""
+        return len({split[-1] for split in self._splits}) > 1 or bool(self._parts)
+
+    @cached_property
+    def _parts(self) -> list[tuple[str, str]]:
+        """Folders such as `train` or `fold1`, in no split, each with a sibling that has its classes."""
+        parts = []
+        for folder, children in self._children.items() if not self._splits else ():
+            if folder and _PART.fullmatch(folder[-1]) and folder[-1] not in self._meanings.real:
+                classes = {child for child in children if not _CONTAINER.fullmatch(child)}
+                for sibling in sorted(self._children[folder[:-1]] - {folder[-1]}):
+                    if classes & self._children.get((*folder[:-1], sibling), set()):
+                        parts.append((folder[-1], sibling))
+        return sorted(parts)
 
     def _is_trunk(self, folder: Folder) -> bool:
         return all(len(self._children[folder[:depth]]) == 1 for depth in range(len(folder)))
@@ -149,6 +165,12 @@ class _Layout:
             is_class = False
         place = printable_name("/".join([*outer, *parts]))
         split = split_in(place, [*outer, *splits], self._meanings)
+        if self._parts and not split:
+            part, sibling = (printable_name(name) for name in self._parts[0])
+            raise DataError(
+                f"{part} and {sibling} hold folders of the same names, so they may be splits: "
+                f"say which with --split-word FOLDER=SPLIT, or give --real-label {part}"
+            )
         if split == "train" or not (split or self._splits):
             self._check_not_held_out(place, kept)
         return "/".join(kept) * is_class, split

@@ -49,8 +49,8 @@ def meanings_in(args: argparse.Namespace) -> "Meanings":
     )
 
 
-def labels_in(args: argparse.Namespace) -> "Labels | None":
+def labels_in(args: argparse.Namespace, needs_split: bool = True) -> "Labels | None":
     """The file given as `--labels`, read as the options say."""
     from input_pipeline.labels import read_labels
 
-    return read_labels(args.labels, None, meanings_in(args)) if args.labels else None
+    return read_labels(args.labels, None, meanings_in(args), needs_split=needs_split) if args.labels else None

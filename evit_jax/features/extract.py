@@ -100,41 +100,37 @@ def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | No
     photos.sort()
     if orphans := sorted(set(views).difference(photos)):
         logger.warning("left out the views of %d photos that are gone, such as %s", len(orphans), orphans[0])
-    table = _own_labels(Path(cipher), split_column) if labels is None else read_labels(labels, split_column)
-    if table is None:
+    table = None if labels is None else read_labels(labels, split_column, needs_split=False)
+    has_none = (split_column or "").lower() == NO_COLUMN
+    own = None if table and (table.split_columns or has_none) else _own_labels(Path(cipher), split_column)
+    if not (table := table or own):
         return Plan(files, photos, views, None, None)
-    if labels is None and table.split_is_ambiguous:
+    splits = None
+    if own and own.split_is_ambiguous:
         # No labels are needed to embed or index. With no split at all, the test photos would train.
         logger.warning(
             "%s has several splits (%s), so no photo is in any: to train, choose one with --split-column",
-            *(table.source, ", ".join(table.split_columns)),
+            *(own.source, ", ".join(own.split_columns)),
         )
-        return Plan(files, photos, views, None, np.full(len(photos), ""))
-    chosen, splits = table.select(photos)
-    _report_matches(table, photos, chosen, splits)
-    if splits is None and labels is not None and (split_column or "").lower() != NO_COLUMN:
-        splits = _own_splits(Path(cipher), photos)
-    return Plan(files, photos, views, chosen, splits)
+        splits = np.full(len(photos), "")
+        if table is own:
+            return Plan(files, photos, views, None, splits)
+    elif own and own.split_columns and table is not own:
+        logger.info("the splits are those of %s: --split-column %s leaves them out", own, NO_COLUMN)
+        splits = own.select(photos)[1]
+    chosen, its_splits = table.select(photos)
+    _report_matches(table, photos, chosen, its_splits)
+    return Plan(files, photos, views, chosen, splits if its_splits is None else its_splits)
 
 
 def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:
     if (path := label_file(cipher)) is None:
         if split_column:
-            raise EvitError(f"{cipher} has no labels.csv to take {split_column} from: give one with --labels")
+            raise EvitError(
+                f"{cipher} has no labels.csv to take {split_column} from: give --labels that have it"
+            )
         return None
     return read_labels(path, split_column)
-
-
-def _own_splits(cipher: Path, photos: list[str]) -> np.ndarray | None:
-    if (own := _own_labels(cipher, None)) is None or not own.split_columns:
-        return None
-    if own.split_is_ambiguous:
-        raise EvitError(
-            f"the labels have no split, and {own} has several ({', '.join(own.split_columns)}): "
-            f"copy one into the labels, or train on every photo with --split-column {NO_COLUMN}"
-        )
-    logger.info("the splits are those of %s: --split-column %s leaves them out", own, NO_COLUMN)
-    return own.select(photos)[1]
 
 
 def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits: np.ndarray | None) -> None:

@@ -333,6 +333,10 @@ def test_the_first_shard_refuses_before_it_works(outcome, src):
         ("test/cat train/cat train/cat/val", "'val'"),
         ("test/cat train/train/cat train/val/cat", "train, val"),
         ("holdout/cat train/cat", "holdout"),
+        ("ood/cat train/cat train/dog", "train and ood"),
+        ("x/fold1/cat x/fold2/cat", "fold1 and fold2"),
+        ("car/images train/images", "A B"),
+        ("RECYCLER _unlabeled cat", "- - A"),
     ],
 )
 def test_folders(outcome, src, folders, expected):
@@ -340,6 +344,14 @@ def test_folders(outcome, src, folders, expected):
         put(src / folder / "1.jpg")
     found = outcome("--labels", "folders")
     assert found == expected if expected[0] in "A-" else expected in found
+
+
+def test_the_owner_says_what_a_train_beside_an_unknown_word_is(outcome, src):
+    put(src / "ood/cat/1.jpg"), put(src / "train/cat/1.jpg")
+    assert outcome("--labels", "folders", "--real-label", "train") == "A B"
+    for labels in (("--labels", "folders"), label_file(src, "ood/cat/1.jpg,a", "train/cat/1.jpg,a")):
+        assert "may be splits" in outcome(*labels)
+        assert outcome(*labels, "--split-word", "ood=test") == "Atest Atrain"
 
 
 def test_places_training_folder_is_named_by_the_owner(outcome, src):
@@ -424,7 +436,7 @@ def test_labels_with_no_split_leave_a_cipher_folder_its_own(outcome, evit, src, 
     assert outcome(*split, "--keep-names", "--scheme", "shuffled") == "Atrain Atest"
     labels = label_file(src, "1.jpg,a", "2.jpg,b")
     assert outcome(*labels, "--keep-names", keep=True) == "Atrain Btest"
-    assert extracted().tolist() == ["train", "test"]
+    assert extracted().tolist() == extracted("--split-column", "split").tolist() == ["train", "test"]
     assert extracted("--split-column", "none") is None
     assert outcome(*labels, "--keep-names", "--split-column", "none", keep=True) == "A B"
 

@@ -159,7 +159,8 @@ def test_unlabelled_photos_are_counted(evit, pristine, tmp_path):
     err = evit("extract", pristine, tmp_path / "f.npz", "--labels", tmp_path / "few.csv").err
     assert "23 of 24 photos have no label" in err
     catalogue = open_features(tmp_path / "f.npz").catalogue
-    assert (catalogue.labels.tolist(), catalogue.splits) == (["cat"] * 3 + [""] * 69, None)
+    assert (catalogue.labels.tolist(), set(catalogue.splits)) == (["cat"] * 3 + [""] * 69, {""})
+    assert "several splits" in err
 
 
 def test_the_cipher_folder_is_no_place_for_a_dataset(evit, cipher):

@@ -37,9 +37,8 @@ def run(args: argparse.Namespace) -> int:
     from input_pipeline.shards import Shard
 
     shard = None if args.shard is None else Shard.parse(args.shard)
-    done = extract(
-        args.cipher, args.out, labels_in(args), args.split_column, shard, fork=True, compress=args.compress
-    )
+    labels = labels_in(args, needs_split=False)
+    done = extract(args.cipher, args.out, labels, args.split_column, shard, fork=True, compress=args.compress)
     logger.info(
         "%sextracted %d photos%s to %s%s%s",
         f"skipped shard {shard}: it has already " * done.skipped,

@@ -201,7 +201,9 @@ def _check_extract(args: argparse.Namespace, shards: int, is_here: bool) -> "Fac
         stem, ending = os.path.splitext(args.out)
         _check_parts(args.out, shards, stem if ending.lower() == ".npz" else f"{args.out}/{CATALOGUE}")
     return (
-        {"photos": len(make_plan(args.cipher, labels_in(args), args.split_column).photos)} if is_here else {}
+        {"photos": len(make_plan(args.cipher, labels_in(args, False), args.split_column).photos)}
+        if is_here
+        else {}
     )
 
 

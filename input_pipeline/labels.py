@@ -26,6 +26,8 @@ ADVICE = "write train, validation, test, query or gallery"
 NO_COLUMN = "none"
 #: A column with more values than this is no split, unless it is named or chosen as one.
 MOST_PARTS = 20
+#: The name of a column that numbers the classes, beside one that names them.
+CLASS_NUMBERS = re.compile(r"(class|label)[ _]?(id|idx|index|number)|wnid|synset")
 
 # Words that are seldom anything but a split.
 _PLAIN_WORDS = {
@@ -147,6 +149,18 @@ def classes_of(
                 raise DataError(lookalike_message(where(spelled[second]), first, second))
             classes |= {text: first for text in group if text not in known}
     return {label: classes[text] for label, text in texts.items()}
+
+
+def check_one_number(source: str, numbered: Iterable[tuple[str, str, str]], meanings: Meanings) -> None:
+    """Refuses a name that two classes may share. `numbered` has a label, a column and its number there."""
+    first: dict[tuple[str, str], str] = {}
+    for label, column, cell in numbered if not meanings.label_column else ():
+        number = tidy(cell)
+        if label and number and (other := first.setdefault((label, column), number)) != number:
+            raise DataError(
+                f"{source}: the label {label[:80]!r} has {column} {other[:40]!r} and {number[:40]!r}, so "
+                f"it may be one class or two: choose with --label-column label or --label-column {column}"
+            )
 
 
 def lookalike_message(place: str, first: str, second: str) -> str:
@@ -498,6 +512,12 @@ def labels_in(path: Location, table: Table, meanings: Meanings = UNSAID) -> Labe
                 read[cells] = column.read(f"{path}, line {line}", cells, meanings)
         splits[name] = [read[cells] for cells in rows]
     classes = classes_of(labels, lambda label: f"{path}, line {table.lines[labels.index(label)]}", meanings)
+    numbered = (
+        (classes[label], name, cell)
+        for name in filter(CLASS_NUMBERS.fullmatch, columns)
+        for label, cell in zip(labels, columns[name], strict=True)
+    )
+    check_one_number(str(path), numbered, meanings)
     found = Labels(str(path), list(map(file_key, files)), [classes[label] for label in labels], splits)
     return _distinct(found, table.lines)
 

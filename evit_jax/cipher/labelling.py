@@ -24,12 +24,14 @@ from evit_jax.cipher.report import counted
 from evit_jax.cipher.sources import Source, is_meant_as_photo
 from evit_jax.jpeg.rendition import is_picture
 from input_pipeline.labels import (
+    CLASS_NUMBERS,
     MOST_PARTS,
     NO_COLUMN,
     UNSAID,
     Labels,
     Meanings,
     SplitColumn,
+    check_one_number,
     classes_of,
     find_splits,
     read_labels,
@@ -386,6 +388,7 @@ class _Census:
         examples: For each label, the first photo that has it.
         declared: The labels that are names from the dataset's list of classes.
         values: How often each field has each value, but for fields with too many to be a split.
+        numbered: Each label that is not declared, with a field of class numbers and a number in that.
         places: Each file, with each folder in it.
         strays: The labels that belong to no photo, by the stem of their name.
     """
@@ -394,6 +397,7 @@ class _Census:
         self.examples: dict[str, str] = {}
         self.declared: set[str] = set()
         self.values: dict[str, Counter[str]] = {}
+        self.numbered: set[tuple[str, str, str]] = set()
         self.places: set[tuple[str, str]] = set()
         self.strays: dict[str, str] = {}
         self._spool, self._sure, self._varied = spool, ("split", meanings.split_column), set[str]()
@@ -406,6 +410,9 @@ class _Census:
                 self.examples[member.label] = printable_name(f"{file}/{member.name}")
             if member.is_declared:
                 self.declared.add(member.label)
+            else:
+                names = filter(CLASS_NUMBERS.fullmatch, member.fields)
+                self.numbered.update((member.label, name, member.fields[name]) for name in names)
             self.places.add((file, posixpath.dirname(member.name)))
             fields = {field: text for field, text in member.fields.items() if self._count(field, text)}
             spool.write(json.dumps([file, member.name, member.label, fields]) + "\n")
@@ -443,6 +450,8 @@ def _own_rows(dataset: Dataset, meanings: Meanings) -> Iterator[LabelRow]:
     with tempfile.TemporaryFile("w+") as spool:
         census = _Census(dataset, meanings, spool)
         classes = classes_of(census.examples, census.examples.__getitem__, meanings, census.declared)
+        numbered = ((classes[label], name, number) for label, name, number in sorted(census.numbered))
+        check_one_number("the dataset", numbered, meanings)
         splits_of = _split_reader(dataset, census, _split_columns(dataset, census, meanings), meanings)
         example_by_kind: dict[bool, str] = {}
         for file, name, label, fields in census:

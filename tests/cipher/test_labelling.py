@@ -192,6 +192,22 @@ def test_each_number_in_a_list_of_classes_is_a_class(outcome, src, kind):
     assert outcome("--missing-label", "255") == "A B C D E F - -"
 
 
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_name_with_two_class_numbers_needs_a_choice(outcome, src, kind):
+    def source(*numbers):
+        names = ["crane", "crane", "NULL", "NULL"]
+        if kind == "parquet":
+            parquet(src / "a.parquet", label=names, class_id=numbers)
+            return ()
+        rows = (f"{put(src / f'{n}.jpg').name},{names[n]},{numbers[n]}" for n in range(4))
+        return label_file(src, *rows, header="file,label,class_id")
+
+    assert outcome(*source(134, 134, 1, 2)) == "A A - -"
+    assert "--label-column class_id" in outcome(*(options := source(134, 517, 1, 1)))
+    assert outcome(*options, "--label-column", "class_id") == "A B C C"
+    assert outcome(*options, "--label-column", "label") == "A A - -"
+
+
 def test_parquet_files_share_their_classes(outcome, src):
     parquet(src / "0.parquet", {"label": ["cat", "dog"]}, label=[0, 1])
     parquet(src / "1.parquet", {"label": ["dog", "cat"]}, label=[0, 1])

@@ -415,7 +415,8 @@ def _check_start(stage: Stage, config: Config, earlier: Trial) -> None:
     if stage.teacher and config.objective != "distil":
         raise EvitError(f"the stage {stage.name} has a teacher: give it a config whose objective is distil")
     if not config.model.learns:
-        raise EvitError(f"the stage {stage.name} is fitted from the data alone: let it follow no other")
+        key = "init" if stage.init else "teacher"
+        raise EvitError(f"the stage {stage.name} is fitted from the data alone: leave out its {key}")
     first = earlier.origin
     for name, value in first.config.model.architecture.items() if stage.init else ():
         if f"model.{name}" in stage.set | stage.grid and getattr(config.model, name, value) != value:

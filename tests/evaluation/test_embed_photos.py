@@ -108,3 +108,7 @@ def test_mistakes_are_told_before_a_download(evit, tiny_siglip, photo_folder, ci
         assert (status, len(err.splitlines())) == (1, 1)
         assert message in err
     assert not out.exists()
+
+
+def test_a_huge_batch_size_does_not_hold_a_whole_folder_in_memory(tiny_siglip):
+    assert load_pretrained(tiny_siglip, batch_size=100_000).batch_size < 10_000

@@ -111,7 +111,8 @@ def load_pretrained(
 
     Args:
         model: A folder that has one of those names is given as `./siglip`, or as a `Path`.
-        batch_size: Photos in one call over all devices, rounded up to a multiple of their number.
+        batch_size: Photos in one call over all devices, rounded up to a multiple of their number. A
+            CPU takes at most 32, and an accelerator 1,024.
         dtype: What the dense layers multiply in, `float32` or `bfloat16`. The result is always float32.
     """
     if batch_size is not None and batch_size < 1:

@@ -36,6 +36,7 @@ MADE = {
     "b.npz": "extract cipher b.npz",
     "run": "train vit-small-arcface --data features.npz --workdir run",
     "photos.npz": "embed cipher photos.npz",
+    "vectors.parquet": "embed features.npz vectors.parquet",
     "wanted.npz": "embed cipher wanted.npz",
     "photos.index": "index cipher photos.index",
     "sealed.index": "index vault sealed.index --key owner.key --model siglip",

@@ -53,7 +53,7 @@ def workdir_of(model: object) -> epath.Path | None:
         return None
     if path.name == "model" and (path / "model.json").exists():
         path = path.parent
-    elif path.parent.name == "checkpoints":
+    elif path.parent.name == "checkpoints" and not (path / "run.json").exists():
         path = path.parent.parent
     return path if any((path / name).exists() for name in ("run.json", "metrics.jsonl")) else None
 

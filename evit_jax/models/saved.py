@@ -14,7 +14,6 @@ from evit_base.atomic import replace_file
 from evit_base.locations import locate
 from evit_jax.errors import EvitError
 from evit_jax.models.model import DamagedModelError, Model, Origin, damaged
-from evit_jax.models.pretrained import is_pretrained
 from input_pipeline.records import Tags
 
 FORMAT = "evit-model"
@@ -45,11 +44,6 @@ def load_model(source: str | Path | epath.Path | None = None) -> Model:
     A model whose files have changed raises `DamagedModelError`.
     """
     name = "default" if source is None else str(source)
-    if name not in ("default", "histogram") and is_pretrained(name):
-        raise EvitError(
-            f"{name} is a pretrained model, which reads plain photos and not cipher files: give a workdir or "
-            "a saved model here, or use it with evit index CIPHER INDEX --key KEY or evit embed PHOTOS OUT"
-        )
     folder = locate(PACKAGED / name if name in ("default", "histogram") else name)
     if folder.parent.name == "checkpoints" and (folder.parent.parent / "run.json").exists():
         from evit_jax.models.checkpoint import checkpoint_model
@@ -58,11 +52,22 @@ def load_model(source: str | Path | epath.Path | None = None) -> Model:
     if (folder / "model" / "model.json").exists():
         folder /= "model"
     if not (folder / "model.json").exists():
-        raise EvitError(f"{name} holds no model: give a trained workdir, a saved model, default or histogram")
+        raise _no_model(name)
     description, weights, origin = read_files(folder)
     model = _decode(folder, description, weights)
     vars(model)["origin"] = origin
     return model
+
+
+def _no_model(name: str) -> EvitError:
+    from evit_jax.models.pretrained import is_pretrained
+
+    if is_pretrained(name):
+        return EvitError(
+            f"{name} is a pretrained model, which reads plain photos and not cipher files: give a workdir or "
+            "a saved model here, or use it with evit index CIPHER INDEX --key KEY or evit embed PHOTOS OUT"
+        )
+    return EvitError(f"{name} holds no model: give a trained workdir, a saved model, default or histogram")
 
 
 def model_files(model: str | Path | None) -> list[Path]:

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
-from evit_jax.evaluation.files import read_embeddings
 from evit_jax.models.encoder import Variables, unit
 from evit_jax.models.fitting import fit_whitening
 from evit_jax.objectives.objective import Files, ObjectiveConfig, RunConfig
@@ -39,6 +38,9 @@ class DistilConfig(ObjectiveConfig):
             raise EvitError(
                 f"{self.kind} needs a teacher: --set {self.kind}.teacher=FILE, as evit embed writes"
             )
+        # Every config has this section, and only a run that distils needs the readers of embeddings.
+        from evit_jax.evaluation.files import read_embeddings
+
         ids, vectors, _ = read_embeddings(self.teacher)
         name = printable_name(self.teacher)
         rows: dict[str, int] = {}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -34,12 +34,10 @@ from evit_jax.models.checkpoint import (
 )
 from evit_jax.models.model import Model
 from evit_jax.models.saved import DESCRIPTION, WEIGHTS, DamagedModelError, load_model, save_model
+from evit_jax.training.step import TrainState
 from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
-
-# A tree of NumPy arrays that has a `step`.
-State = Any
 
 _ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 # Of an array's largest number. Other hardware may have folded the preconditioner in, with other rounding.
@@ -103,7 +101,7 @@ class Checkpoints:
         """The newest of those, or 0."""
         return max(self.steps, default=0)
 
-    def save(self, state: State) -> None:
+    def save(self, state: TrainState) -> None:
         """Begins to save `state`, once the save before it has ended well. Its arrays must not change."""
         self.wait()
         self._pending = self._worker.submit(self._save, state)
@@ -114,7 +112,7 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def restore(self, like: State, step: int | None = None) -> State:
+    def restore(self, like: TrainState, step: int | None = None) -> TrainState:
         """The state at `step`, or the newest. It must have the structure of `like`."""
         steps = self.steps
         step = step or max(steps, default=0)
@@ -123,13 +121,13 @@ class Checkpoints:
             state = self._handler.restore(epath.Path(item), args=ocp.args.StandardRestore(like))
             state = jax.tree.map(lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), like, state)
             # Neither is ever saved, and these are all that shows damage where there are no checksums.
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+            if not state.is_finite:
                 raise ValueError("it holds NaN or infinity")
             if state.step != step:
                 raise ValueError(f"it holds step {state.step}")
         return state
 
-    def _save(self, state: State) -> None:
+    def _save(self, state: TrainState) -> None:
         step = int(state.step)
         try:
             with without_tracebacks():
@@ -184,8 +182,8 @@ class Checkpoints:
 def mend_model(
     workdir: Workdir,
     checkpoints: Checkpoints,
-    newest: State,
-    make_model: Callable[[State], Model],
+    newest: TrainState,
+    make_model: Callable[[TrainState], Model],
     metric: str,
 ) -> None:
     """Leaves a sound model alone. Otherwise the kept checkpoint with the best `metric` takes its place."""
@@ -198,7 +196,7 @@ def mend_model(
     def rank(step: int) -> tuple[float, int]:
         return scores.get(step, {}).get(metric, -math.inf), step
 
-    def state_at(step: int) -> State | None:
+    def state_at(step: int) -> TrainState | None:
         with suppress(EvitError):
             return newest if step == newest.step else checkpoints.restore(newest, step)
         return None
@@ -247,7 +245,7 @@ def mend_model(
     )
 
 
-def _agrees(found: Model, made: Model, state: State, whole: bool) -> bool:
+def _agrees(found: Model, made: Model, state: TrainState, whole: bool) -> bool:
     """For a model without checksums. Unless `whole`, `state` is another step's, with the same statistics."""
     copied = set(map(id, jax.tree.leaves(state)))
     theirs, ours = (flatten_dict({**model.variables, "head": model.head}) for model in (found, made))

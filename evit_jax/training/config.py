@@ -50,7 +50,8 @@ class Config(Section):
     """One run's settings.
 
     `plugin` is the section of an objective that is not built in. `corrected` names the fields whose values
-    come from a recipe's `[corrected]` table, which a run that began without them goes on without.
+    come from a recipe's `[corrected]` table, or that a plug-in takes from its base's section. A run that
+    began without those values goes on without them.
     """
 
     objective: str = setting("arcface", "`moco`, `arcface`, `distil`, or the kind of a plug-in.")
@@ -92,8 +93,8 @@ class Config(Section):
         if self.plugin is None and self.objective not in OBJECTIVES.built_in:
             base = _built_in_base(self.objective)
             given = vars(getattr(self, base)) if base else {}
-            changed = {name: given[name] for name in given if given[name] != getattr(OBJECTIVES[base], name)}
-            object.__setattr__(self, "plugin", OBJECTIVES[self.objective](**changed))
+            inherited = {name: given[name] for name in _inherited_fields(self.objective)}
+            object.__setattr__(self, "plugin", OBJECTIVES[self.objective](**inherited))
         if self.plugin is not None and self.plugin.kind != self.objective:
             raise EvitError(
                 f"plugin is a {self.plugin.kind} and objective is {self.objective}: change either"
@@ -117,14 +118,21 @@ class Config(Section):
     @property
     def uncorrected(self) -> "Config":
         """What the same recipe and options gave before its corrections."""
-        flat = flat_fields(self)
-        return config_from_fields({name: flat[name] for name in flat if name not in self.corrected})
+        defaults = flat_fields(Config(self.objective))
+        return config_from_fields(flat_fields(self) | {name: defaults[name] for name in self.corrected})
 
 
 def _built_in_base(objective: str) -> str:
     """The built-in objective that this one is or builds on, if any. What its section sets holds for both."""
     bases = (kind for kind in OBJECTIVES.built_in if issubclass(OBJECTIVES[objective], OBJECTIVES[kind]))
     return next(bases, "")
+
+
+def _inherited_fields(objective: str) -> list[str]:
+    """The fields that an objective has from that base, and has not declared again."""
+    base = _built_in_base(objective)
+    theirs = fields(OBJECTIVES[base]) if base else ()
+    return [each.name for each in fields(OBJECTIVES[objective]) if each in theirs]
 
 
 def flat_fields(section: Any, prefix: str = "", *, late_defaults: bool = True) -> Fields:
@@ -188,8 +196,16 @@ def config_from_fields(flat: Fields) -> Config:
         if name.startswith(f"{base}.") and name not in flat
     }
     flat = flat | corrections
-    inherited = {f"{default.objective}.{name}": value for name, value in _table(flat, base).items()}
-    return replace(_build(default, inherited | flat), corrected=tuple(corrections))
+    # A default that a plug-in declares again wins over a recipe, but not over `--set`.
+    inherited = {
+        f"{default.objective}.{name}": value
+        for name, value in _table(flat, base).items()
+        if name in _inherited_fields(default.objective) or isinstance(value, Typed)
+    }
+    config = _build(default, inherited | flat)
+    built = flat_fields(config)
+    taken = [name for name in inherited if name not in flat and built.get(name) != known.get(name)]
+    return replace(config, corrected=(*corrections, *taken))
 
 
 def overlay(under: Fields, over: Fields) -> Fields:
@@ -286,9 +302,10 @@ def _on_hardware(recipe: Fields, hardware: str) -> Fields:
         "optimiser.reference_batch": config.optimiser.reference_batch or config.batch_size,
     }
     if hasattr(config.objective_config, "queue_size"):
-        scaled[f"{config.objective}.queue_size"] = max(
-            config.objective_config.queue_size, 4 * line["batch_size"]
-        )
+        section = config.objective
+        if "queue_size" in _inherited_fields(section) and f"{section}.queue_size" not in plain:
+            section = _built_in_base(section)
+        scaled[f"{section}.queue_size"] = max(config.objective_config.queue_size, 4 * line["batch_size"])
     return plain | line | scaled | _table(recipe, "hardware.any") | _table(recipe, f"hardware.{hardware}")
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -28,8 +28,6 @@ from evit_jax.training.config import Config
 from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
-
-Callback = Callable[[int, dict[str, float]], object]
 
 # How long the newest events, and a bucket's lines, may stay out of sight.
 EVENT_SECONDS, UPLOAD_SECONDS = 5, 60
@@ -76,9 +74,10 @@ class Logbook:
             self.close = stack.pop_all().close
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        """Adds one line."""
+        """Adds one line. JSON has only null for a number that is not finite."""
+        line = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with _naming(self._paths[0]), self._paths[0].open("a") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+            file.write(json.dumps({"step": step, **line}) + "\n")
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
         self._add_event(step=step, summary={"value": scalars})
         if time.monotonic() > self._synced + (UPLOAD_SECONDS if self._bucket else EVENT_SECONDS):
@@ -133,15 +132,8 @@ class Monitor:
     Only the leading host has a `logbook`, and the others say nothing.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        devices: Sequence[Any],
-        start: int,
-        logbook: Logbook | None,
-        callback: Callback | None,
-    ) -> None:
-        self._config, self._logbook, self._callback = config, logbook, callback
+    def __init__(self, config: Config, devices: Sequence[Any], start: int, logbook: Logbook | None) -> None:
+        self._config, self._logbook = config, logbook
         self._peak = peak_flops(config, devices)
         self._bar = tqdm(total=config.steps, initial=start, unit="step", disable=None if logbook else True)
         self._step, self._since, self._waited = start, time.perf_counter(), 0.0
@@ -161,12 +153,12 @@ class Monitor:
         yield
         self._since += time.perf_counter() - start
 
-    def record(self, step: int, metrics: dict[str, float], scores: dict[str, float]) -> None:
-        """Takes note of a step that has just finished, and writes its line if it is one to log."""
+    def record(self, step: int, metrics: dict[str, float], scores: dict[str, float]) -> dict[str, float]:
+        """Takes note of a step that has just finished. If it is one to log, writes and returns its line."""
         config = self._config
         self._bar.update(step - self._bar.n)
         if not self._logbook or (step % config.log_every and step != config.steps):
-            return
+            return {}
         line = metrics | self._rates(step) | scores
         self._logbook.write(step, line)
         self._watch_collapse(step, line["spread"])
@@ -179,8 +171,7 @@ class Monitor:
                 words += [f"{duration(seconds_left(config, step, pace))} left"]
             self._bar.clear()
             logger.info("step %d of %d: %s", step, config.steps, ", ".join(words))
-        if self._callback:
-            self._callback(step, line)
+        return line
 
     def close(self) -> None:
         """Ends the progress bar."""

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,13 +24,15 @@ from evit_jax.models.compilation import cached_compilation
 from evit_jax.training.cluster import StopSignal, abandon, is_leader, shared_out, stop_requests, together
 from evit_jax.training.config import Config, read_config
 from evit_jax.training.feed import feed
-from evit_jax.training.log import Callback, Monitor, Profiler
+from evit_jax.training.log import Monitor, Profiler
 from evit_jax.training.parallel import Progress
 from evit_jax.training.run import Data, Init, Run, fit_only, open_run
 from evit_jax.training.step import TrainState
 from evit_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
+
+Callback = Callable[[int, dict[str, float]], object]
 
 # One dispatch runs while the next is queued, so a signal is answered within twice this time.
 DISPATCH_SECONDS = 0.5
@@ -103,14 +105,18 @@ def _take_steps(
         logger.info("resuming from step %d", step)
     state, validator, pace = parallel.copies(state), Validator(run), Pace(step)
     fed, served = stack.enter_context(closing(feed(run.examples, run.store, parallel, step))), step
-    monitor = stack.enter_context(closing(Monitor(config, parallel.devices, step, run.logbook, callback)))
+    monitor = stack.enter_context(closing(Monitor(config, parallel.devices, step, run.logbook)))
     traces = run.workdir.tensorboard if is_leader() else None
     profiler = stack.enter_context(closing(Profiler(traces, range(step, config.steps * profile))))
 
     def finished(dispatched: Progress) -> tuple[int, dict[str, float]]:
         progress = parallel.fetch(dispatched)
         pace.note(int(progress.step), int(progress.count))
-        return int(progress.step), _checked_metrics(run, progress)
+        return int(progress.step), _checked_metrics(progress, state.own_optimiser)
+
+    def call_back(step: int, line: dict[str, float]) -> None:
+        if callback and line:
+            callback(step, line)
 
     running = None
     while True:
@@ -123,7 +129,8 @@ def _take_steps(
         state, dispatched = parallel.steps(state, rows, limits)
         # Each dispatch is read only once the next is queued, so the devices never wait for the host.
         if running:
-            monitor.record(*finished(running), {})
+            earlier, metrics = finished(running)
+            call_back(earlier, monitor.record(earlier, metrics, {}))
         running, stop = dispatched, stop_signal()
         ending = bool(stop) or step == config.steps
         saving = ending or step % config.checkpoint_every == 0
@@ -132,9 +139,11 @@ def _take_steps(
             with monitor.paused():
                 fetched = _checked_state(parallel.fetch(state))
                 scores = validator(fetched) if step in validator.steps else {}
-            monitor.record(step, metrics, scores)
+            line = monitor.record(step, metrics, scores)
             with monitor.paused():
                 _keep(run, fetched, scores, saving, ending)
+            # After the save, which a callback that raises must not cost.
+            call_back(step, line)
             pace.resume()
         if ending:
             return Outcome(step, stop if step < config.steps else 0)
@@ -205,28 +214,27 @@ def _keep(run: Run, state: TrainState, scores: dict[str, float], saving: bool, e
                 run.checkpoints.wait()
 
 
-def _checked_metrics(run: Run, progress: Progress) -> dict[str, float]:
+def _checked_metrics(progress: Progress, own_optimiser: bool) -> dict[str, float]:
     metrics = {name: float(value) for name, value in progress.metrics.items()}
     if not math.isfinite(metrics["loss"]):
-        raise _diverged(progress.step, f"loss ({metrics['loss']})")
-    if not math.isfinite(metrics["gradient_norm"]):
-        raise _diverged(progress.step, "gradients of the loss")
-    if run.own_optimiser:
-        del metrics["learning_rate"]
+        raise _diverged(progress.step, f"loss ({metrics['loss']})", own_optimiser)
+    if not (own_optimiser or math.isfinite(metrics["gradient_norm"])):
+        raise _diverged(progress.step, "gradients of the loss", own_optimiser)
     return metrics
 
 
 def _checked_state(state: TrainState) -> TrainState:
     """A step's loss is from before its update, so it cannot vouch for the weights."""
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-        raise _diverged(state.step, "weights")
+    if not state.is_finite:
+        raise _diverged(state.step, "weights", state.own_optimiser)
     return state
 
 
-def _diverged(step: Any, what: str) -> EvitError:
+def _diverged(step: Any, what: str, own_optimiser: bool) -> EvitError:
+    cure = "your optimiser's rate" if own_optimiser else "optimiser.learning_rate or set optimiser.clip"
     return EvitError(
         f"non-finite {what} at step {step}, so the run stopped and earlier checkpoints are kept: "
-        "lower optimiser.learning_rate or set optimiser.clip, in a new --workdir"
+        f"lower {cure}, in a new --workdir"
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -65,26 +66,54 @@ def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda array: array.ndim > 1, params)
 
 
-def storable(optimiser: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Any transformation, with its state as numbered plain arrays: it may hold any class, or random keys."""
-    if not (hasattr(optimiser, "init") and hasattr(optimiser, "update")):
-        raise EvitError(f"optimiser is {optimiser!r}: give an Optax transformation, such as optax.adam(1e-3)")
+class OwnOptimiser:
+    """Any Optax transformation. Its state may hold any class, or random keys, so is kept as plain arrays."""
 
-    def is_key(leaf: Any) -> bool:
-        return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+    def __init__(self, optimiser: optax.GradientTransformation) -> None:
+        if not (hasattr(optimiser, "init") and hasattr(optimiser, "update")):
+            raise EvitError(
+                f"optimiser is {optimiser!r}: give an Optax transformation, such as optax.adam(1e-3)"
+            )
+        self._optimiser = optax.with_extra_args_support(optimiser)
 
-    def plain(state: Any) -> dict[str, Any]:
-        leaves = (jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
-        return {str(number): leaf for number, leaf in enumerate(leaves)}
+    def init(self, params: Any) -> dict[str, Any]:
+        return _numbered(self._optimiser.init(params))
 
-    def update(gradients: Any, stored: Any, params: Any = None, **more: Any) -> tuple[Any, Any]:
-        shapes, structure = jax.tree.flatten(jax.eval_shape(optimiser.init, params))
+    def update(self, gradients: Any, stored: Any, params: Any, **more: Any) -> tuple[Any, dict[str, Any]]:
+        updates, state = self._optimiser.update(gradients, self._state(stored, params), params, **more)
+        return updates, _numbered(state)
+
+    def model_params(self, stored: Any, params: Any) -> Any:
+        """A schedule-free optimiser takes its gradients at one point, and means the model to be another."""
+
+        def is_schedule_free(node: Any) -> bool:
+            return isinstance(node, optax.contrib.ScheduleFreeState)
+
+        def is_masked(node: Any) -> bool:
+            return isinstance(node, optax.MaskedNode)
+
+        def averaged(state: Any, z: Any, y: Any) -> Any:
+            return y if is_masked(z) else optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
+
+        for node in jax.tree.leaves(self._state(stored, params), is_schedule_free):
+            if is_schedule_free(node):
+                # Under `optax.partition`, it holds a placeholder for each weight that is another's.
+                params = jax.tree.map(partial(averaged, node), node.z, params, is_leaf=is_masked)
+        return jax.device_get(params)
+
+    def _state(self, stored: Any, params: Any) -> Any:
+        shapes, structure = jax.tree.flatten(jax.eval_shape(self._optimiser.init, params))
         leaves = [
-            jax.random.wrap_key_data(stored[str(number)]) if is_key(shape) else stored[str(number)]
+            jax.random.wrap_key_data(stored[str(number)]) if _is_key(shape) else stored[str(number)]
             for number, shape in enumerate(shapes)
         ]
-        taking_more = optax.with_extra_args_support(optimiser)
-        updates, state = taking_more.update(gradients, jax.tree.unflatten(structure, leaves), params, **more)
-        return updates, plain(state)
+        return jax.tree.unflatten(structure, leaves)
 
-    return optax.GradientTransformationExtraArgs(lambda params: plain(optimiser.init(params)), update)
+
+def _numbered(state: Any) -> dict[str, Any]:
+    leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
+    return {str(number): leaf for number, leaf in enumerate(leaves)}
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)

@@ -58,7 +58,9 @@ def _many_steps(config: Config, state: TrainState, rows: Any, limits: Any) -> tu
 
     def unfinished(carried: tuple[TrainState, Metrics]) -> jax.Array:
         state, metrics = carried
-        return (state.step < last) & jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["gradient_norm"])
+        # A caller's optimiser may skip such gradients. If it does not, the next loss shows it.
+        usable = state.own_optimiser | jnp.isfinite(metrics["gradient_norm"])
+        return (state.step < last) & jnp.isfinite(metrics["loss"]) & usable
 
     zeros = jax.tree.map(jnp.zeros_like, step.eval_shape(state, rows)[1])
     state, metrics = jax.lax.while_loop(unfinished, lambda carried: step(carried[0], rows), (state, zeros))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -38,7 +37,7 @@ from evit_jax.training.data import (
     training_examples,
 )
 from evit_jax.training.log import Logbook
-from evit_jax.training.optimiser import storable
+from evit_jax.training.optimiser import OwnOptimiser
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.step import TrainState
 from evit_jax.training.workdir import Identity, Workdir, differences, identify, labelled_as
@@ -74,7 +73,6 @@ class Run:
     examples: Examples
     held_out: np.ndarray
     parallel: Parallel
-    own_optimiser: bool
     workdir: Workdir
     checkpoints: Checkpoints | None
     logbook: Logbook | None
@@ -142,9 +140,7 @@ def open_run(
         key = _digest([decisive, identity["data"]])
         examples = prepared(examples, store, state.statistics, workdir.path / "prepared.npz", key)
     vote = cache(partial(fit_vote, examples, store, state.statistics))
-    run = Run(
-        config, store, examples, held_out, parallel, bool(optimiser), workdir, checkpoints, logbook, vote
-    )
+    run = Run(config, store, examples, held_out, parallel, workdir, checkpoints, logbook, vote)
     with together():
         if checkpoints and state.step:
             mend_model(workdir, checkpoints, state, run.model, run.metric)
@@ -205,7 +201,7 @@ def with_epochs(config: Config, photos: int) -> Config:
 def check_finished(init: Init, workdir: Workdir | None) -> None:
     """Refuses to begin from a run that has not ended, unless one of its checkpoints is named."""
     place = init.origin.folder if isinstance(init, Model) and init.origin else init
-    if not (folder := workdir_of(init)) or Path(str(place)).parent.name == "checkpoints":
+    if not (folder := workdir_of(init)) or Workdir(str(place)).path.parent == Workdir(folder).checkpoints:
         return
     if (left := Workdir(folder).steps_left) and not (workdir and saved_steps(workdir.checkpoints)):
         name, kept = printable_name(str(folder)), saved_steps(Workdir(folder).checkpoints)
@@ -279,8 +275,8 @@ def _first_state(
             kept[name] = encoder.from_saved({"params": kept[name]}, statistics)["params"]
     params = {"encoder": variables["params"], **_adopted(objective.head(config, head_key, classes), kept)}
     memory = _adopted(objective.memory(config, head_key, variables["params"]), kept)
-    optimiser = config.optimiser.build(config.steps, config.batch_size, config.dtype)
-    optimiser = optimiser if own is None else storable(own)
+    built = config.optimiser.build(config.steps, config.batch_size, config.dtype)
+    optimiser = built if own is None else OwnOptimiser(own)
     opt_state = jax.jit(optimiser.init)(params)
     return TrainState(jnp.int32(0), params, variables["statistics"], opt_state, memory, optimiser)
 
@@ -305,7 +301,10 @@ def state_model(config: Config, state: TrainState, tags: Tags, vote: Variables |
     for name in objective.encoder_copies:
         saved = config.model.to_saved({"params": memory[name], "statistics": state.statistics})
         memory[name] = saved["params"]
-    return Model.trained(config.model, state.params, state.statistics, tags, memory, vote)
+    params = (
+        state.optimiser.model_params(state.opt_state, state.params) if state.own_optimiser else state.params
+    )
+    return Model.trained(config.model, params, state.statistics, tags, memory, vote)
 
 
 def _other_architecture(config: Config, init: EncoderConfig) -> Variables:

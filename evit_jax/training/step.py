@@ -12,6 +12,7 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
@@ -20,6 +21,7 @@ from evit_jax.errors import EvitError
 from evit_jax.models.encoder import Variables, unit
 from evit_jax.objectives.objective import AXIS, Batch, Loss, Metrics
 from evit_jax.training.config import Config
+from evit_jax.training.optimiser import OwnOptimiser
 
 _OUR_METRICS = (
     *("step", "loss", "learning_rate", "gradient_norm", "spread"),
@@ -39,6 +41,9 @@ def train_step(
     # A mean over examples is differentiated part by part. Any other loss must see all the parts at once.
     loss_parts, encoder_parts = (config.accumulate, 1) if objective.separable else (1, config.accumulate)
 
+    if clash := (state.params.keys() | shared.keys()) & batch.arrays.keys():
+        raise EvitError(f"the objective's head has two entries named {min(clash)!r}: rename its array")
+
     def loss_of(params: Variables, examples: Any) -> tuple[Array, tuple[Metrics, Array]]:
         views, labels, arrays = examples
         encoded = jnp.stack(
@@ -57,8 +62,9 @@ def train_step(
         gradients, state.opt_state, state.params, value=metrics["loss"]
     )
     params = optax.apply_updates(state.params, updates)
+    if not state.own_optimiser:
+        metrics["learning_rate"] = config.optimiser.schedule(config.steps, config.batch_size)(state.step)
     metrics |= {
-        "learning_rate": config.optimiser.schedule(config.steps, config.batch_size)(state.step),
         "gradient_norm": optax.tree.norm(gradients),
         # The collapse monitor: near 1 when embeddings fill the sphere, 0 when they are all one point.
         "spread": jnp.sqrt(jnp.maximum(1 - jnp.sum(centroid**2), 0)),
@@ -162,6 +168,19 @@ class TrainState:
     @property
     def memory(self) -> Variables:
         return self.moco
+
+    @property
+    def own_optimiser(self) -> bool:
+        """Whether the optimiser is a caller's, and not the config's."""
+        return isinstance(self.optimiser, OwnOptimiser)
+
+    @property
+    def is_finite(self) -> bool:
+        """Of a fetched state. A caller's optimiser may hold infinity, as its best loss or as a limit."""
+        strict = replace(self, opt_state=None) if self.own_optimiser else self
+        return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(strict)) and not any(
+            np.isnan(leaf).any() for leaf in jax.tree.leaves(self.opt_state)
+        )
 
     def remembering(self, memory: Variables) -> "TrainState":
         return replace(self, moco=memory)

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -72,6 +73,40 @@ def test_a_given_optimiser_is_the_one_that_moves_the_weights(tiny, store, tmp_pa
     assert first.fingerprint == second.fingerprint
 
 
+@dataclass(frozen=True)
+class Spiky(ArcFaceConfig):
+    """Its loss is always finite, and its gradients are not at step 2."""
+
+    kind: ClassVar[str] = "spiky"
+
+    def step(self, config, state, batch):
+        return state.train_step(config, batch, smooth=state.step != 1)
+
+    def loss(self, config, head, encoded, labels):
+        return super().loss(config, head, encoded, labels) + jnp.sqrt(head["smooth"] * (encoded**2).sum())
+
+
+def test_an_optimiser_may_skip_a_step_hold_infinity_and_average_its_weights(tiny, store, log_of, tmp_path):
+    unclipped = optax.inject_hyperparams(optax.clip)(np.inf)
+    inner = optax.chain(unclipped, optax.contrib.schedule_free_sgd(0.05))
+    parts = {"encoder": inner, "centres": optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation()}
+    optimiser = optax.apply_if_finite(optax.partition(parts, {name: name for name in parts}), 2)
+    config = tiny(*PLAIN, "objective=spiky", "steps=4", "checkpoint_every=3")
+
+    def fail(step, metrics):
+        if step == 3:
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        train(config, store, tmp_path, optimiser=optimiser, callback=fail, devices=jax.devices()[:1])
+    assert (tmp_path / "checkpoints" / "3").exists()
+    assert train(config, store, tmp_path, optimiser=optimiser, devices=jax.devices()[:1]).step == 4
+    assert [line["gradient_norm"] is None for line in log_of(tmp_path)] == [False, True, False, False]
+    kept, last = load_model(tmp_path), load_model(tmp_path / "checkpoints" / "4")
+    assert kept.fingerprint != last.fingerprint
+    assert np.array_equal(kept.head["centres"], last.head["centres"])
+
+
 def test_epochs_win_over_a_recipes_steps_and_can_be_raised(tiny, store, tmp_path):
     assert train(tiny(*PLAIN, "epochs=0.3"), store, tmp_path).step == 3
     assert train(tiny(*PLAIN, "epochs=0.5"), store, tmp_path).step == 4
@@ -114,6 +149,44 @@ def test_a_subclass_takes_its_bases_section_unless_its_own_says_otherwise():
     assert (own.plugin.scale, own.plugin.margin) == (recipe.arcface.scale, 0.1)
     assert replace(recipe, objective="spread_arcface").plugin.scale == recipe.arcface.scale != 32
     assert read_config("paper-moco", ["objective=spread_moco"]).plugin.shuffle_key_huffman
+
+
+@dataclass(frozen=True)
+class Sharp(ArcFaceConfig):
+    kind: ClassVar[str] = "sharp"
+    scale: float = 64.0
+
+
+def test_a_default_that_a_subclass_declares_wins_over_the_recipe_and_not_over_set():
+    recipe = read_config("vit-arcface")
+    for config in (read_config("vit-arcface", ["objective=sharp"]), replace(recipe, objective="sharp")):
+        assert (config.plugin.scale, config.plugin.margin) == (64, recipe.arcface.margin)
+    assert read_config("vit-arcface", ["objective=sharp", "arcface.scale=9"]).plugin.scale == 9
+
+
+def test_a_subclass_takes_its_bases_queue_on_any_hardware(tmp_path):
+    (tmp_path / "mine.toml").write_text('base = "vit-moco"\nobjective = "spread_moco"')
+    assert read_config(tmp_path / "mine-tpu").plugin.queue_size == read_config("vit-moco-tpu").moco.queue_size
+    assert read_config(tmp_path / "mine-tpu", ["moco.queue_size=9000"]).plugin.queue_size == 9000
+
+
+def test_a_subclass_that_began_without_its_bases_settings_goes_on_without(tiny, store, tmp_path):
+    settings = *PLAIN, "objective=spread_arcface", "arcface.scale=5"
+    config = tiny(*settings)
+    train(replace(config, plugin=SpreadArcFace()), store, tmp_path)
+    assert train(config, store, tmp_path).step == 2
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["spread_arcface.scale"] == 32
+    with pytest.raises(EvitError, match="scale is 6"):
+        train(tiny(*settings, "spread_arcface.scale=6"), store, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["checkpoints/moco", "checkpoints/4", "checkpoints"])
+def test_an_unfinished_start_is_known_whatever_its_folders_are_called(name, tiny, store, finished, tmp_path):
+    shutil.rmtree(finished / "checkpoints" / "8")
+    moved = shutil.copytree(finished, tmp_path / name)
+    for start in (moved, moved / "model"):
+        with pytest.raises(EvitError, match="unfinished"):
+            train(tiny(), store, tmp_path / "new", start)
 
 
 @dataclass(frozen=True)
@@ -234,6 +307,7 @@ def test_an_augmentation_is_part_of_the_config_and_of_the_run(tiny, store, finis
         ({"loss": lambda *given: given[3].sum(axis=(1, 2))}, "loss has shape"),
         ({"loss": lambda *given: (given[3].sum(), {"spread": 0})}, "'spread', which the log has"),
         ({"arrays": lambda *_: {"few": np.zeros(3)}}, "'few'.*each of the 64 files"),
+        ({"arrays": lambda *_: {"centres": np.zeros(64)}}, "two entries named 'centres'"),
     ],
 )
 def test_what_a_hook_returns_wrongly_is_named(hooks, cause, tiny, store, tmp_path):

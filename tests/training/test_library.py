@@ -83,7 +83,8 @@ class Spiky(ArcFaceConfig):
         return state.train_step(config, batch, smooth=state.step != 1)
 
     def loss(self, config, head, encoded, labels):
-        return super().loss(config, head, encoded, labels) + jnp.sqrt(head["smooth"] * (encoded**2).sum())
+        zero = encoded[0, 0, 0] - jax.lax.stop_gradient(encoded[0, 0, 0])
+        return super().loss(config, head, encoded, labels) + jnp.sqrt(head["smooth"] + zero)
 
 
 def test_an_optimiser_may_skip_a_step_hold_infinity_and_average_its_weights(tiny, store, log_of, tmp_path):

@@ -105,22 +105,21 @@ def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | No
     own = None if table and (table.split_columns or has_none) else _own_labels(Path(cipher), split_column)
     if not (table := table or own):
         return Plan(files, photos, views, None, None)
-    splits = None
+    chosen = splits = None
+    if table is not own or not table.split_is_ambiguous:
+        chosen, splits = table.select(photos)
+        _report_matches(table, photos, chosen, splits)
     if own and own.split_is_ambiguous:
         # No labels are needed to embed or index. With no split at all, the test photos would train.
         logger.warning(
             "%s has several splits (%s), so no photo is in any: to train, choose one with --split-column",
             *(own.source, ", ".join(own.split_columns)),
         )
-        splits = np.full(len(photos), "")
-        if table is own:
-            return Plan(files, photos, views, None, splits)
-    elif own and own.split_columns and table is not own:
+        splits = np.full(len(photos), "") if splits is None else splits
+    elif own and own.split_columns and splits is None:
         logger.info("the splits are those of %s: --split-column %s leaves them out", own, NO_COLUMN)
         splits = own.select(photos)[1]
-    chosen, its_splits = table.select(photos)
-    _report_matches(table, photos, chosen, its_splits)
-    return Plan(files, photos, views, chosen, splits if its_splits is None else its_splits)
+    return Plan(files, photos, views, chosen, splits)
 
 
 def _own_labels(cipher: Path, split_column: str | None) -> Labels | None:

@@ -100,6 +100,14 @@ def test_a_cut_jpeg_is_damaged_however_it_ends(kind, ending):
             decode(whole[:size] + tail)
 
 
+def test_a_jpeg_that_ends_well_and_lacks_only_its_last_rows_is_read_as_viewers_show_it():
+    whole = saved(NOISE, "JPEG")
+    short = whole[: len(whole) * 9 // 10]
+    assert error(short + b"\xff\xd9", Image.open(io.BytesIO(short + b"\xff\xd9"))) == 0
+    with pytest.raises(EvitError, match="cut short"):
+        decode(short)
+
+
 def test_a_jpeg_that_is_cut_between_scans_or_restarts_is_damaged():
     for kind, marker in (("progressive", b"\xff\xda"), ("restarts", b"\xff\xd3")):
         with pytest.raises(EvitError, match="cut short"):
@@ -478,3 +486,8 @@ from evit_jax.jpeg.rendition import decode
 for path in pathlib.Path(sys.argv[1]).iterdir(): decode(path.read_bytes())
 print([name for name in sys.modules if name.endswith(("jpeg.decoders", "imagecodecs", "tifffile"))])"""
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("name", ["0_4.jpg", "58_5873.jpg"])
+def test_the_two_incomplete_photos_of_corel10k_stay_in_the_benchmark(shared_data, name):
+    assert decode((shared_data("corel10k") / "images" / name).read_bytes()).size == (187, 126)

@@ -48,9 +48,10 @@ class ArrayStore(FeatureStore):
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
-        features = Features(
-            self.features.lengths[rows], self.features.huffman[rows].astype(np.int32, copy=False)
-        )
+        features = Features.empty(rows.shape)
+        # This checks the rows, which `take` does only through a second copy.
+        features.huffman[...] = self.features.huffman[rows]
+        np.take(self.features.lengths, rows, 0, features.lengths, "wrap")
         self.release()
         return features
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ ROW_BYTES = BLOCKS * LENGTHS + 4 * HUFFMAN
 INPUT_MEMORY = 2048
 BATCHES_AHEAD = 2
 _MOST_READERS = 8
+_HUGE_PAGE = 2 << 20
 
 
 class Features(NamedTuple):
@@ -36,7 +38,13 @@ class Features(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Features":
-        return cls(np.empty((*shape, BLOCKS, LENGTHS), np.uint8), np.empty((*shape, HUFFMAN), np.int32))
+        """Room for rows of `shape`. TensorFlow takes lengths that are so aligned without a copy."""
+        size = math.prod(shape) * BLOCKS * LENGTHS
+        # A batch that starts on a huge page takes a few page faults in place of hundreds.
+        alignment = _HUGE_PAGE if size > _HUGE_PAGE else 64
+        room = np.empty(size + alignment, np.uint8)
+        lengths = room[-room.ctypes.data % alignment :][:size].reshape(*shape, BLOCKS, LENGTHS)
+        return cls(lengths, np.empty((*shape, HUFFMAN), np.int32))
 
 
 @dataclass(frozen=True)

@@ -174,25 +174,30 @@ class TfdsStore(FeatureStore):
         if rows.size and not 0 <= rows.min() <= rows.max() < self._starts[-1]:
             raise IndexError(f"{self._folder} has rows 0 to {self._starts[-1] - 1}")
         features = Features.empty(rows.shape)
-        files = np.searchsorted(self._starts, rows, "right") - 1
-        # A record at a time is twice as fast as all at once: each is copied while it is in the core's cache.
-        for place, file in zip(np.ndindex(rows.shape), files.ravel().tolist(), strict=True):
+        files = np.searchsorted(self._starts, rows.ravel(), "right") - 1
+        numbers = rows.ravel() - self._starts[files]
+        for file in dict.fromkeys(files.tolist()):
+            places = np.flatnonzero(files == file)
             with self._locks[file]:
-                row = self._row(self._reader(file), file, int(rows[place] - self._starts[file]))
-            features.lengths[place], features.huffman[place] = row
+                self._fill(features, places.tolist(), self._reader(file), file, numbers[places].tolist())
         return features
 
-    def _row(self, reader: Any, file: int, number: int) -> Features:
+    def _fill(
+        self, features: Features, places: list[int], reader: Any, file: int, numbers: list[int]
+    ) -> None:
+        """Copies records of one file to `places` in `features`."""
         from google.protobuf.message import DecodeError
         from tensorflow_datasets.proto import tf_example_pb2
 
+        # Unlike NumPy, a memoryview copies without handing the interpreter's lock to the other readers.
+        lengths, huffman = (array.data.cast("B") for array in features)
+        parts = ("lengths", lengths, BLOCKS * LENGTHS), ("huffman", huffman, 4 * HUFFMAN)
         try:
-            fields = tf_example_pb2.Example.FromString(reader.read([number])[0]).features.feature
-            lengths, huffman = (fields[name].bytes_list.value[0] for name in Features._fields)
-            return Features(
-                np.frombuffer(lengths, np.uint8).reshape(BLOCKS, LENGTHS),
-                np.frombuffer(huffman, "<i4").reshape(HUFFMAN),
-            )
+            # ArrayRecord would pass several records through a pool of threads, at twice the cost.
+            for place, number in zip(places, numbers, strict=True):
+                fields = tf_example_pb2.Example.FromString(reader.read([number])[0]).features.feature
+                for name, target, size in parts:
+                    target[place * size : (place + 1) * size] = fields[name].bytes_list.value[0]
         except (RuntimeError, DecodeError, IndexError, ValueError) as error:
             raise self._damaged(file) from error
 
@@ -207,8 +212,8 @@ class TfdsStore(FeatureStore):
             raise self._damaged(file)
         # ArrayRecord checks each record against its own hash, but cannot tell that a whole file is another's.
         if reader.num_records():
-            first = records.row_checksums(Features(*(part[None] for part in self._row(reader, file, 0))))
-            if first[0] != self._checksums[self._starts[file]]:
+            self._fill(first := Features.empty((1,)), [0], reader, file, [0])
+            if records.row_checksums(first)[0] != self._checksums[self._starts[file]]:
                 raise self._damaged(file)
         return reader
 

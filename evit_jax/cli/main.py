@@ -17,8 +17,8 @@ from evit_jax.errors import EvitError
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and takes flags only in full."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options, allow_abbrev=False)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")

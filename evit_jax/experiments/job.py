@@ -40,12 +40,14 @@ class Stage:
         inputs: The paths that it reads.
         output: The path that it writes, if any. Only such a command is run in shards.
         check: Refuses what the command must fail on. It is given the inputs that are still to be written.
+        report: The page that a command with no `output` writes, if any.
     """
 
     words: Sequence[str]
     inputs: Sequence[str]
     output: str | None
     check: Callable[[Mapping[str, Facts]], Facts]
+    report: str | None = None
 
 
 @dataclass(frozen=True)

@@ -112,9 +112,10 @@ def _checked(job: Job, *, submitting: bool) -> _Checked:
         logger.warning("warning: %s has no meaning for %s, so it is left out", option, job.target)
     if job.target == "tpu" and job.accelerator_type and not job.image:
         doubt("a new TPU has no evit, so the run would fail there: give --image")
-    output = job.stage.output if job.stage else job.workdir
+    output = (job.stage.output or job.stage.report) if job.stage else job.workdir
     if output and not job.outlasts_host(output) and (job.target == "k8s" or job.accelerator_type):
         cure = "give a gs:// path" + " or one on a --volume" * (job.target == "k8s")
+        cure = "give a path on a --volume" if job.stage and job.stage.report else cure
         doubt(f"{output} will be lost with its host: {cure}")
     return checked
 
@@ -164,7 +165,11 @@ def _make_way(earlier: Launched, job: Launched) -> bool:
                 f"the {earlier.target} job {earlier.id} is still writing {job.output}, in {earlier.shards} "
                 f"shard{'s' * (earlier.shards > 1)}: wait for it, or cancel it"
             )
-        logger.info("job %s is under way with the same command, so nothing is submitted", earlier.id)
+        logger.info(
+            "job %s is under way with the same command, so nothing is submitted: to change its image or "
+            "resources, cancel it first",
+            earlier.id,
+        )
         return False
     if earlier.target == "k8s":
         # A Job that has ended cannot be started again.
@@ -233,8 +238,8 @@ def _filled(checked: _Checked) -> str:
         restarts=(2 if job.target == "local" else 20) if job.restarts is None else job.restarts,
         folder=os.getcwd(),
         notes=str(records_of(job.output)),
-        # It ends a script within a script, so no argument may hold it.
-        fence="END_" + hashlib.sha256(repr([command, _variables(job)]).encode()).hexdigest()[:16],
+        # It tells one command from another, and can end a script within a script, since no argument holds it.
+        digest=hashlib.sha256(repr([command, _variables(job)]).encode()).hexdigest()[:16],
         variables=_variables(job),
         environments=[_local_environment(job, process) for process in range(processes)],
         volumes=[volume.split(":", 1) for volume in job.volumes],

@@ -135,6 +135,22 @@ def test_a_command_that_gcloud_sends_again_finds_its_trainer(dry_run, stand_in, 
     ]
 
 
+def test_the_end_of_another_commands_trainer_does_not_pass_for_ours(dry_run, stand_in, gcloud):
+    gcloud("send 2>> told")
+    sudo = stand_in(
+        "sudo",
+        "[[ $* == *second* ]] && exit 2; touch began\n"
+        "for _ in {1..200}; do [[ -s told ]] || /bin/sleep 0.01; done",
+    )
+    first, second = (
+        dry_run("tpu", *RUN[:3], "--workdir", workdir, "--name=one", "--image=evit")
+        for workdir in ("/first", "/second")
+    )
+    with subprocess.Popen(["bash", "-c", first]) as earlier:
+        assert bash(f"until [[ -e began ]]; do /bin/sleep 0.01; done\n{second}") == 2
+    assert (earlier.returncode, len(sudo())) == (0, 2)
+
+
 @pytest.mark.parametrize(
     ("ssh", "status", "attempts"),
     [
@@ -154,6 +170,8 @@ def test_a_created_tpu_outlasts_faults_and_is_deleted_once_its_results_are_safe(
     done = subprocess.run(["bash", "-c", dry_run("tpu", *NEW_TPU)], capture_output=True, text=True)
     assert [call[3] for call in calls()] == ["create", "create", *["ssh"] * attempts, *["delete"] * in_bucket]
     assert "--version=v2-alpha-tpuv5-lite" in calls()[0]
+    # A later launch deletes any TPU with this label.
+    assert ("--labels=created-by=evit" in calls()[0]) == in_bucket
     assert (done.returncode, "is billed" in done.stderr) == (status, not in_bucket)
 
 

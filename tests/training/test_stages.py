@@ -233,3 +233,12 @@ def test_a_key_that_no_pod_would_get_is_refused(evit, stand_in, options, cause):
     refused = evit("launch", "k8s", *options, "--", *IN_PODS)
     assert (refused.status, cause in refused.err) == (1, True)
     assert all("apply" not in call for call in calls())
+
+
+@pytest.mark.parametrize(("option", "cause"), [("--report", "will be lost"), ("--workdir", "is not sent")])
+def test_a_report_and_its_runs_must_be_on_a_volume(evit, stand_in, option, cause):
+    calls = stand_in("kubectl")
+    launch = "launch", "k8s", *PODS[:2], "--", "evaluate", "/shared/vectors.npz", option
+    refused = evit(*launch, "elsewhere")
+    assert (refused.status, cause in refused.err, calls()) == (1, True, [])
+    assert evit(*launch, "/shared/there").status == 0

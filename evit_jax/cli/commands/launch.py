@@ -131,12 +131,13 @@ def _stage(words: list[str], shards: int) -> "Stage":
         )
     args = build_parser().parse_args(words)
     paths = [getattr(args, name, None) for name in ("src", "cipher", "data", "key", "names")]
-    paths += getattr(args, "embeddings", [])
+    paths += [*getattr(args, "embeddings", []), *getattr(args, "workdir", [])]
     paths += [args.labels] if getattr(args, "labels", None) != "folders" and "labels" in args else []
     paths += [args.model] if "model" in args and args.model not in _NAMED_MODELS else []
     inputs = [os.fspath(path) for path in paths if path]
     output = os.fspath(args.out) if "out" in args else None
-    return Stage(words, inputs, output, partial(_check, words[0], args, inputs, shards))
+    report = os.fspath(args.report) if getattr(args, "report", None) else None
+    return Stage(words, inputs, output, partial(_check, words[0], args, inputs, shards), report)
 
 
 def _check(

@@ -88,7 +88,9 @@ def changed_since(output: Location, inputs: Iterable[Location]) -> bool:
     written = os.stat(output).st_mtime_ns
     for path in inputs:
         with suppress(OSError):
-            if os.stat(path).st_mtime_ns >= written:
+            # A copy may keep its source's time of modification, but never its time of change.
+            found = os.stat(path)
+            if max(found.st_mtime_ns, found.st_ctime_ns) >= written:
                 return True
     return False
 

@@ -73,7 +73,8 @@ def test_a_finished_shard_is_skipped_unless_its_output_or_input_has_changed(evit
     flip(largest())
     assert skipped(0, 1, 0, 1) == [False, False, True, True]
     sharded = content(command[2])
-    cipher[0].touch()
+    # As if a copy of an old file had taken its place.
+    os.utime(cipher[0], (0, 0))
     assert not skipped(0, 1)[0]
     assert skipped(0, 1) == [True, True]
     assert evit(*command).status == 0

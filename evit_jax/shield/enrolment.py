@@ -39,7 +39,7 @@ from evit_jax.shield.files import (
     write_manifest,
 )
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.transforms import Projection, principal_projection
+from evit_jax.shield.projection import Projection, principal_projection
 from evit_jax.shield.vectors import Photos, Vectors, load_vectors, name_rows, pack_block, unpack_block
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from evit_base.errors import DataError
 from evit_jax.errors import EvitError
-from evit_jax.shield.transforms import Projection, check_dim
+from evit_jax.shield.projection import Projection, check_dim
 from evit_jax.shield.vectors import Vectors
 from input_pipeline.labels import UNSAID, Labels, Meanings, classes_of, file_key, without_missing
 from input_pipeline.tables import read_table, text_column

@@ -13,8 +13,8 @@ from evit_jax.shield.enrolment import enroll, open_legend, roll_of
 from evit_jax.shield.keys import OwnerKeys
 from evit_jax.shield.matching import match
 from evit_jax.shield.polyprotect import PolyProtect
+from evit_jax.shield.projection import load_projection
 from evit_jax.shield.scores import reveal
-from evit_jax.shield.transforms import load_projection
 from evit_jax.shield.vectors import as_vectors, pack_block
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "shield"

@@ -21,6 +21,7 @@ from evit_jax.shield.keys import OwnerKeys, generate_keys
 from evit_jax.shield.matching import match
 from evit_jax.shield.matryoshka import fit_projection, identity_groups, prefixes, read_annotations
 from evit_jax.shield.polyprotect import HashSettings, PolyProtect
+from evit_jax.shield.projection import Projection
 from evit_jax.shield.queries import encrypt_queries
 from evit_jax.shield.scores import reveal
 from evit_jax.shield.study.measures import (
@@ -39,7 +40,7 @@ from evit_jax.shield.study.measures import (
     target_rows,
     unshuffle_units,
 )
-from evit_jax.shield.transforms import DEFAULT_DIM, Projection
+from evit_jax.shield.transforms import DEFAULT_DIM
 from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors, normalise, tile_query
 from input_pipeline.labels import UNSAID, Meanings
 

@@ -1,7 +1,7 @@
 """Runs the commands and the Python examples of the README and the manual, as they are written there.
 
 Each block of code runs in a folder of its own, on 24 small photos. What it reads and does not make is copied
-there first. Training is cut to two steps, the pretrained models are tiny ones, `URL` is a server on loopback,
+there first. Training is two steps of a tiny model, the pretrained models are tiny ones, `URL` is a server on loopback,
 and a launch is a dry run. A command is only parsed if it never ends, names another machine or a download, or
 has a word in capitals for the reader to fill in.
 """
@@ -55,9 +55,10 @@ FUNCTIONS = {
     "index": "_index(",
 }
 SEALED_PAGES = "sealed.md", "rekey.md", "shield.md"
-ENDLESS = "serve", "browse"
+# Two never end, and a dry run leaves no status.
+ONLY_PARSED = "serve", "browse", "status"
 ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$|^weights/dinov2$")
-SHORT = "steps=2", "batch_size=8"
+SMALL_VIT = "width=16", "depth=1", "heads=1", "mlp=16", "huffman_width=16"
 EXPERIMENT = '[[stages]]\nname = "h"\nconfig = "histogram"\nset = { model.width = 4 }\n'
 
 
@@ -85,10 +86,15 @@ def commands(block):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+def shortening(config):
+    sizes = [f"model.{size}" for size in SMALL_VIT] if config.startswith("vit") else []
+    return ["steps=2", "batch_size=8", *sizes]
+
+
 def tiny(words, siglip):
     words = [{"siglip": str(siglip), "256": "16"}.get(word, word) for word in words]
     if words[0] == "train":
-        return [*words, *(f"--set={each}" for each in SHORT)]
+        return [*words, *(f"--set={each}" for each in shortening(words[1]))]
     if words[0] == "audit":
         return [*words, "--steps=2", "--puzzles=1"]
     return [*words[:2], "--dry-run", *words[2:]] if words[0] == "launch" else words
@@ -187,7 +193,7 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
         for word in words[1:]:
             if not makes(words, word):
                 provide(word)
-        if words[0] in ENDLESS:
+        if words[0] in ONLY_PARSED:
             serving = tuple(words[1:])
             continue
         done = evit(*(server(*serving) if word == "URL" else word for word in tiny(words, tiny_siglip)))
@@ -200,7 +206,9 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
 )
 def test_the_examples_run(block, provide, tiny_siglip, monkeypatch):
     read = evit_jax.read_config
-    monkeypatch.setattr(evit_jax, "read_config", lambda name, changes=(): read(name, [*changes, *SHORT]))
+    monkeypatch.setattr(
+        evit_jax, "read_config", lambda name, changes=(): read(name, [*changes, *shortening(name)])
+    )
     for name in re.findall(r'"([^"]+)"', block.code):
         function = FUNCTIONS.get(MADE.get(name, " ").split(" ")[0])
         if not (function and re.search(rf'{re.escape(function)}.*"{re.escape(name)}"', block.code)):

@@ -45,7 +45,13 @@ def test_a_shipped_name_resolves_as_it_did_but_for_mocos_corrections(name):
         assert changed == ({"moco.mask_own_keys": True} if name == "compact-moco" else {})
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+def case(name):
+    """The quick suite trains every recipe, and one of them on every line of hardware."""
+    slow = name.endswith(("gpu", "tpu")) and not name.startswith("vit-moco")
+    return pytest.param(name, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("name", list(map(case, CONFIGS)))
 def test_a_shipped_config_keeps_its_fields_and_its_losses(name, log_of, tmp_path):
     config, then = read_config(name).uncorrected, CONFIGS[name]
     assert flat_fields(config) | then["fields"] == flat_fields(config)

@@ -1,9 +1,9 @@
 """Runs the commands and the Python examples of the README and the manual, as they are written there.
 
 Each block of code runs in a folder of its own, on 24 small photos. What it reads and does not make is copied
-there first. Training is two steps of a tiny model, the pretrained models are tiny ones, `URL` is a server on loopback,
-and a launch is a dry run. A command is only parsed if it never ends, names another machine or a download, or
-has a word in capitals for the reader to fill in.
+there first. Every model is tiny, training takes two steps, `URL` is a server on loopback, and a launch is a
+dry run. A command is only parsed if it never ends, names another machine or a download, or has a word in
+capitals for the reader to fill in.
 """
 
 import re

@@ -108,9 +108,9 @@ def _is_cut(image: Image.Image, stream: bytes, frame: formats.Frame, ended: bool
     if frame.marker == formats.JPEG_LS:
         # Its own decoder raises.
         return False
-    if frame.marker in _ARITHMETIC:
+    if frame.marker in _ARITHMETIC and ended:
         # Such a scan may rightly stop before its pixels do.
-        return not ended
+        return False
     if not formats.has_every_scan(stream):
         return True
     pixels, filled = image.tobytes(), _decode(stream + _FILLER, frame, margin).tobytes()

@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode, resize
@@ -59,6 +59,11 @@ def gap(photo, reference):
     """The mean difference between the renditions' pixels, of 255."""
     theirs = Image.open(io.BytesIO(reference)).convert("RGBA")
     theirs = Image.alpha_composite(Image.new("RGBA", theirs.size, "white"), theirs).convert("RGB")
+    # FFmpeg and djpeg leave a colour profile unapplied.
+    if photo.startswith(b"\xff\xd8") and b"ICC_PROFILE\0" in photo:
+        stored = Image.open(io.BytesIO(photo))
+        if stored.mode == "RGB" and (profile := stored.info.get("icc_profile")):
+            theirs = ImageCms.profileToProfile(theirs, io.BytesIO(profile), ImageCms.createProfile("sRGB"))
     return np.abs(np.asarray(resize(decode(photo)), float) - np.asarray(resize(theirs))).mean()
 
 

@@ -6,10 +6,11 @@ Run with -s, each test prints the figures of docs/pictures.md.
 import io
 import shutil
 import subprocess
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, UnidentifiedImageError
 
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode, resize
@@ -60,8 +61,8 @@ def gap(photo, reference):
     theirs = Image.open(io.BytesIO(reference)).convert("RGBA")
     theirs = Image.alpha_composite(Image.new("RGBA", theirs.size, "white"), theirs).convert("RGB")
     # FFmpeg and djpeg leave a colour profile unapplied.
-    if photo.startswith(b"\xff\xd8") and b"ICC_PROFILE\0" in photo:
-        stored = Image.open(io.BytesIO(photo))
+    with suppress(UnidentifiedImageError):
+        stored = Image.open(io.BytesIO(photo), formats=["JPEG"])
         if stored.mode == "RGB" and (profile := stored.info.get("icc_profile")):
             theirs = ImageCms.profileToProfile(theirs, io.BytesIO(profile), ImageCms.createProfile("sRGB"))
     return np.abs(np.asarray(resize(decode(photo)), float) - np.asarray(resize(theirs))).mean()

@@ -52,13 +52,10 @@ class ArrayStore(FeatureStore):
         # This checks the rows, which `take` does only through a second copy.
         features.huffman[...] = self.features.huffman[rows]
         np.take(self.features.lengths, rows, 0, features.lengths, "wrap")
-        self.release()
-        return features
-
-    def release(self) -> None:
-        """Keeps the memory of a pass over a mapped file flat. The rows can still be read."""
+        # Keeps the memory of a pass over a mapped file flat.
         for array in self.features:
             drop_pages(array)
+        return features
 
 
 def read_npz(path: Location) -> ArrayStore:

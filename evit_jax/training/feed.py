@@ -21,7 +21,7 @@ from evit_jax.training.cluster import gather, together
 from evit_jax.training.config import Config
 from evit_jax.training.data import Examples
 from evit_jax.training.parallel import Parallel
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, FeatureStore
+from input_pipeline.records import BATCHES_AHEAD, BLOCKS, HUFFMAN, LENGTHS, FeatureStore
 from input_pipeline.sampler import host_slice
 from input_pipeline.tf_data import read_rows
 
@@ -32,7 +32,6 @@ DRAWN_STEPS = 200
 # Of an accelerator's memory. The rest is for the step.
 ROWS_SHARE = 0.5
 _LOADED_AT_ONCE = 256
-_BATCHES_AHEAD = 2
 
 # On the devices as they are; there with two lengths a byte; or on the host.
 Storage = Literal["devices", "packed", "stream"]
@@ -202,6 +201,6 @@ def _streamed(
 
     reader = read_rows(store, (examples.rows[slots_of(step)] for step in steps))
     try:
-        yield from read_ahead(place, steps, _BATCHES_AHEAD)
+        yield from read_ahead(place, steps, BATCHES_AHEAD)
     finally:
         reader.close()

@@ -92,7 +92,7 @@ def _row(name: str, stored: Path, *cells: str) -> None:
 
 
 def cost(folder: Path, items: int) -> None:
-    """Prints rows of the table in docs/shield.md. No time includes the encoder."""
+    """Prints the costs of local and CKKS search, for docs/shield.md. No time includes the encoder."""
     key, query = OwnerKey.generate(), random_vectors(1, SIGLIP_DIM)
     index, gallery, keys = folder / "index", folder / "gallery", folder / "keys"
     synthetic_index(index, key, items, SIGLIP_DIM)

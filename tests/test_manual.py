@@ -54,7 +54,7 @@ FUNCTIONS = {
     "embed": "embed(",
     "index": "_index(",
 }
-SEALED_PAGES = "sealed.md", "rekey.md", "shield.md"
+SEALED_PAGES = "sealed.md", "archive.md", "shield.md"
 # Two never end, and a dry run leaves no status.
 ONLY_PARSED = "serve", "browse", "status"
 ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$|^weights/dinov2$")

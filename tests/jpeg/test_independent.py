@@ -1,6 +1,6 @@
 """Renditions agree with what FFmpeg decodes, which shares no JPEG, TIFF, PNG or Photoshop code with us.
 
-Run with -s, each test prints the figures of docs/pictures.md.
+Run with -s, each test prints its differences, which docs/photos.md sums up.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""The sealed index's manifest, batches and thumbnail packs. docs/sealed.md is the specification."""
+"""The sealed index's manifest, batches and thumbnail packs. docs/format.md is the specification."""
 
 import json
 import secrets

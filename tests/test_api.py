@@ -1,6 +1,6 @@
 """The package as a newcomer meets it: its API, its help, its wheel."""
 
-import pkgutil
+import re
 import runpy
 import subprocess
 import sys
@@ -14,7 +14,6 @@ import evit_jax
 from evit_base.text import printable_name
 from evit_base.workers import read_ahead
 from evit_jax.cipher.batch import Options
-from evit_jax.cli import commands
 from evit_jax.evaluation.files import read_embeddings
 
 ROOT = Path(__file__).parents[1]
@@ -60,10 +59,11 @@ def test_every_name_of_the_api_is_there_and_one_error_catches_all(tmp_path):
 
 
 def test_the_help_lists_every_command_once_and_there_is_a_version(evit):
-    listed = [
-        line.split()[0] for line in evit("--help").out.partition("\nfor ")[2].splitlines() if line[:2] == "  "
-    ]
-    assert sorted(listed) == sorted(found.name for found in pkgutil.iter_modules(commands.__path__))
+    listed = re.findall(r"^  ([a-z]+) ", evit("--help").out, re.MULTILINE)
+    offered = re.findall(r"\w+", evit("absent").err.partition("choose from")[2].partition(")")[0])
+    defined = re.findall(r"def evit_([a-z]+)\(", "".join(map(Path.read_text, ROOT.glob("evit_jax/cli/*.py"))))
+    assert "train" in listed
+    assert sorted(listed) == sorted(offered) == sorted(defined)
     assert evit("--version").out == f"evit {evit_jax.__version__}\n"
 
 

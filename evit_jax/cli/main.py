@@ -1,55 +1,42 @@
-"""The `evit` entry point."""
+"""The `evit` entry point: the list of commands, and what becomes of their errors."""
 
 import argparse
-import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 from evit_base.errors import explained, may_pass
 from evit_jax import __version__
-from evit_jax.cli import commands
+from evit_jax.cli import archive, baseline, embeddings, encryption, launch, shield, training
+from evit_jax.cli.arguments import Parser
 from evit_jax.errors import EvitError
 
-
-class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, and takes flags only in full."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
+COMMANDS = {
+    "Encrypt photos": encryption.COMMANDS,
+    "Train a model, with no key": (*training.COMMANDS, *launch.COMMANDS),
+    "Use a model and its embeddings": (*embeddings.COMMANDS, shield.evit_shield),
+    "Compare with the paper's code": (baseline.evit_baseline,),
+    "Keep and search an archive": archive.COMMANDS,
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Gathers the modules of `commands`. They import their libraries inside `run`, to keep this quick."""
+def build_parser() -> Parser:
     parser = Parser(
         prog="evit",
         description="Search photos that stay encrypted.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"evit {__version__}")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True, help="one of those below")
+    choices = parser.add_subparsers(metavar="COMMAND", required=True, help="one of those below")
     lines = []
-    for title, names in commands.GROUPS.items():
+    for title, commands in COMMANDS.items():
         lines += ["", f"{title}:"]
-        for name in names.split():
-            module = importlib.import_module(f"{commands.__name__}.{name}")
-            subparser = subparsers.add_parser(name, description=module.__doc__)
-            lines.append(f"  {name:12}{str(module.__doc__).splitlines()[0]}")
-            module.add_arguments(subparser)
-            if name in commands.LAUNCHED:
-                subparser.add_argument(
-                    "--mistake-status",
-                    type=int,
-                    choices=range(1, 126),
-                    metavar="N",
-                    help="the exit status for a failure that starting again cannot cure (default: 1)",
-                )
-            subparser.set_defaults(run=module.run, mistake_status=1)
+        for each in commands:
+            lines.append(f"  {each.name:12}{each.summary}")
+            subparser = choices.add_parser(each.name, description=each.description)
+            subparser.set_defaults(run=each.run, mistake_status=1)
+            each.add_to(subparser)
     parser.epilog = "\n".join(lines[1:])
     return parser
 

@@ -1,19 +1,20 @@
-"""Start a run, an experiment or a stage in shards on this machine, Slurm, a TPU or Kubernetes.
+"""The commands that submit jobs and follow them, and the checks that a stage passes before it is submitted.
 
-A stage is `-- encrypt ...`, `-- extract ...`, `-- embed ...` or `-- evaluate ...`. What must fail is refused
-first. A job waits for those that are still to write its inputs, and is started again after an outage.
+The checks are here, and not in `experiments`, because those of `encrypt` need the key.
 """
 
-import argparse
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from evit_jax.cli.commands.train import CONFIG_HELP, add_run_options
-from evit_jax.cli.label_arguments import labels_in
+from evit_jax.cli.arguments import Arg, Args, Group, Parser, command, labels_in
+from evit_jax.cli.embeddings import evit_embed, evit_evaluate
+from evit_jax.cli.encryption import encrypt_arguments, evit_encrypt
+from evit_jax.cli.training import INIT, PROFILE, SET, TRAINED_ON, evit_extract
 from evit_jax.errors import EvitError
 
 if TYPE_CHECKING:
@@ -21,79 +22,82 @@ if TYPE_CHECKING:
 
     Awaited = Mapping[str, Facts]
 
-_STAGES = ("encrypt", "extract", "embed", "evaluate")
+_STAGES = {each.name: each for each in (evit_encrypt, evit_extract, evit_embed, evit_evaluate)}
 _NAMED_MODELS = ("default", "histogram", "siglip", "dinov2")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("target", choices=["local", "slurm", "tpu", "k8s"])
-    add("words", nargs="+", metavar="CONFIG | -- COMMAND", help=f"{CONFIG_HELP}; an experiment; or a stage")
-    add(
-        "--data",
-        action="append",
-        metavar="FEATURES",
-        help="a run's; for an experiment NAME=FEATURES, repeatable",
-    )
-    add("--workdir", metavar="DIR", help="a run's, for checkpoints, logs and the model")
-    add_run_options(parser)
-    add("--trained-on", action="store_true", help="as for evit experiment")
-    add("--shards", type=int, metavar="N", help="cut a stage into N tasks (default: 1)")
-    add("--at-once", type=int, metavar="N", help="shards at a time (default: all, or for local 1)")
-    add("--after", action="append", metavar="JOB", help="also wait for this job of your own; repeatable")
-    add("--dry-run", action="store_true", help="print what would be submitted, and stop")
+@command(
+    Arg("TARGET", "local, slurm, tpu or k8s", choices=["local", "slurm", "tpu", "k8s"]),
+    Arg(
+        "CONFIG | -- COMMAND",
+        "a config or an experiment, by file or name; or a stage",
+        dest="words",
+        nargs="+",
+    ),
+    Arg("--data FEATURES", "a run's features; for an experiment NAME=FEATURES, repeatable", action="append"),
+    Arg("--workdir DIR", "the folder of the run or the experiment"),
+    INIT,
+    SET,
+    PROFILE,
+    TRAINED_ON,
+    Arg("--shards N", "cut a stage into N tasks (default: 1)", type=int),
+    Arg("--at-once N", "how many shards run at a time (default: all, or 1 for local)", type=int),
+    Arg("--after JOB", "also wait for this job of your own; repeatable", action="append"),
+    Arg("--dry-run", "print what would be submitted, and stop"),
+    Group(
+        "resources",
+        Arg("--nodes N", "how many hosts, or for local how many processes (default: 1)", type=int),
+        Arg("--accelerators N", "GPUs on each node", type=int),
+        Arg("--device NAME", "their kind, as evit plan takes it, to check that a step fits in memory"),
+        Arg(
+            "--cpus N",
+            "cores for each task or pod (default on Slurm: 4 for a GPU or shard, else 8)",
+            type=int,
+        ),
+        Arg("--memory GIB", "memory on each node (default on Slurm: 4 a core, or 2 for shards)", type=int),
+        Arg("--name NAME", "the name of the job or the TPU (default: made from the output's)"),
+        Arg("--restarts N", "the most restarts after outages (default: 20, or 2 for local shards)", type=int),
+        Arg("--image IMAGE", "a container image built from the Dockerfile, for tpu and k8s"),
+        Arg(
+            "--port N", "the coordinator's port, for local and k8s (default: made from the workdir)", type=int
+        ),
+    ),
+    Group(
+        "slurm",
+        Arg("--partition NAME", "the partition to submit to"),
+        Arg("--account NAME", "the account to charge"),
+        Arg(
+            "--time LIMIT", "the time limit, as sbatch takes it; the run saves and requeues shortly before it"
+        ),
+        Arg("--tasks-per-node N", "processes on each node (default: one for each GPU, or 1)", type=int),
+    ),
+    Group(
+        "tpu",
+        Arg("--zone ZONE", "the TPU's zone (default: gcloud's own)"),
+        Arg("--project NAME", "the Google Cloud project (default: gcloud's own)"),
+        Arg("--accelerator-type TYPE", "create a spot TPU such as v4-32, and replace it when it is lost"),
+        Arg("--runtime VERSION", "the software of a created TPU (default: the one for its type)"),
+    ),
+    Group(
+        "k8s",
+        Arg("--namespace NAME", "the namespace to submit to"),
+        Arg("--service-account NAME", "the pods' service account, for access to buckets"),
+        Arg("--volume CLAIM:/PATH", "mount a volume claim; repeatable", dest="volumes", action="append"),
+        Arg(
+            "--secret NAME:/PATH",
+            "mount a secret, such as a key; repeatable",
+            dest="secrets",
+            action="append",
+        ),
+    ),
+)
+def evit_launch(args: Args) -> int:
+    """Start a run, an experiment or a stage on this machine, Slurm, a TPU or Kubernetes.
 
-    add = parser.add_argument_group("resources").add_argument
-    add("--nodes", type=int, metavar="N", help="hosts; for local, processes that stand for them (default: 1)")
-    add("--accelerators", type=int, metavar="N", help="GPUs on each node")
-    add("--device", help="their kind, as evit plan takes it, to check that a step fits in memory")
-    add(
-        "--cpus",
-        type=int,
-        metavar="N",
-        help="cores for each task or pod (default on Slurm: 4 a GPU or shard, else 8)",
-    )
-    add(
-        "--memory", type=int, metavar="GIB", help="on each node (default on Slurm: 4 a core, or for shards 2)"
-    )
-    add("--name", help="of the job, or of the TPU (default: made from the output)")
-    add(
-        "--restarts",
-        type=int,
-        metavar="N",
-        help="how often to start again (default: 20, or for local shards 2)",
-    )
-    add("--image", help="a container image built from the Dockerfile, for tpu and k8s")
-    add("--port", type=int, help="the coordinator's, for local and k8s (default: made from the workdir)")
-
-    add = parser.add_argument_group("slurm").add_argument
-    add("--partition")
-    add("--account")
-    add("--time", help="the limit, as sbatch takes it; the run saves and requeues shortly before")
-    add("--tasks-per-node", type=int, metavar="N", help="default: one for each GPU, or 1")
-
-    add = parser.add_argument_group("tpu").add_argument
-    add("--zone", help="default: gcloud's")
-    add("--project", help="default: gcloud's")
-    add(
-        "--accelerator-type", metavar="TYPE", help="create a spot TPU such as v4-32, and replace it when lost"
-    )
-    add("--runtime", metavar="VERSION", help="of a created TPU (default: the one for its type)")
-
-    add = parser.add_argument_group("k8s").add_argument
-    add("--namespace")
-    add("--service-account", metavar="NAME", help="for access to buckets")
-    add("--volume", dest="volumes", action="append", metavar="CLAIM:/PATH", help="mount a claim; repeatable")
-    add(
-        "--secret",
-        dest="secrets",
-        action="append",
-        metavar="NAME:/PATH",
-        help="mount a secret, such as a key",
-    )
-
-
-def run(args: argparse.Namespace) -> int:
+    A stage is one of the commands encrypt, extract, embed and evaluate, written in full after --. A job that
+    is sure to fail is refused before it is submitted. A job waits for the jobs that are still to write its
+    inputs, and is restarted after an outage.
+    """
     from evit_jax.experiments.job import Job
     from evit_jax.experiments.launch import render, submit
 
@@ -120,16 +124,35 @@ def run(args: argparse.Namespace) -> int:
     return submit(job)
 
 
+@command(
+    Arg(
+        "OUT", "a job's output or workdir (default: every job launched from here)", dest="outputs", nargs="*"
+    ),
+    Arg("--json", "print a list of the jobs, each with its shards' numbers by state"),
+)
+def evit_status(args: Args) -> int:
+    """Say which shards of the launched jobs are done, running, queued or failed.
+
+    Its exit status is 1 if any has failed. Repeating the evit launch command then does only what is left.
+    """
+    from evit_jax.experiments.status import FAILED, describe, status
+
+    jobs = status(args.outputs)
+    print(json.dumps(jobs) if args.json else "\n".join(map(describe, jobs)))
+    return int(any(job[FAILED] for job in jobs))
+
+
 def _stage(words: list[str], shards: int) -> "Stage":
     """The command as its own parser reads it, with its paths and its checks."""
-    from evit_jax.cli.main import build_parser
     from evit_jax.experiments.job import Stage
 
     if any(word.partition("=")[0] in ("--shard", "--") for word in words):
         raise EvitError(
             "each task is given its own --shard: leave that and a second -- out, and give --shards N"
         )
-    args = build_parser().parse_args(words)
+    parser = Parser(prog=f"evit {words[0]}")
+    _STAGES[words[0]].add_to(parser)
+    args = parser.parse_args(words[1:])
     paths = [getattr(args, name, None) for name in ("src", "cipher", "data", "key", "names")]
     paths += [*getattr(args, "embeddings", []), *getattr(args, "workdir", [])]
     paths += [args.labels] if getattr(args, "labels", None) != "folders" and "labels" in args else []
@@ -140,9 +163,7 @@ def _stage(words: list[str], shards: int) -> "Stage":
     return Stage(words, inputs, output, partial(_check, words[0], args, inputs, shards), report)
 
 
-def _check(
-    command: str, args: argparse.Namespace, inputs: list[str], shards: int, awaited: "Awaited"
-) -> "Facts":
+def _check(name: str, args: Args, inputs: list[str], shards: int, awaited: "Awaited") -> "Facts":
     """Makes the command's own checks, as far as its inputs are here. A bucket is not opened."""
     for path in inputs:
         if path not in awaited and "://" not in path and not os.path.exists(path):
@@ -152,13 +173,13 @@ def _check(
     source = awaited.get(inputs[0], {})
     if source.get("sealed") and not getattr(args, "key", None):
         raise EvitError(
-            f"{inputs[0]} will be sealed, and {command} needs keyless files: encrypt with --scheme shuffled"
+            f"{inputs[0]} will be sealed, and {name} needs keyless files: encrypt with --scheme shuffled"
         )
     if getattr(args, "key", None):
         _check_key(args.key)
     is_here = not any(path in awaited or "://" in path for path in inputs)
     checks = {"encrypt": _check_encrypt, "extract": _check_extract, "embed": _check_embed}
-    return (checks[command](args, shards, is_here) if command in checks else {}) or source
+    return (checks[name](args, shards, is_here) if name in checks else {}) or source
 
 
 def _check_key(path: os.PathLike) -> None:
@@ -172,10 +193,9 @@ def _check_key(path: os.PathLike) -> None:
         raise EvitError(f"{path} has a passphrase, which no task can ask for: set EVIT_PASSPHRASE") from error
 
 
-def _check_encrypt(args: argparse.Namespace, shards: int, is_here: bool) -> "Facts":
+def _check_encrypt(args: Args, shards: int, is_here: bool) -> "Facts":
     from evit_base.guard import check_writable
     from evit_jax.cipher.batch import check_tree
-    from evit_jax.cli.commands.encrypt import arguments_of
     from evit_jax.jpeg.folder import SHARDS, refuse_address, shard_jobs
 
     refuse_address(args.src)
@@ -187,11 +207,11 @@ def _check_encrypt(args: argparse.Namespace, shards: int, is_here: bool) -> "Fac
     _check_count(args.out, shards, unfinished, args.out / SHARDS)
     if not is_here:
         return {}
-    files, is_sealed = check_tree(**arguments_of(args), shards=shards)
+    files, is_sealed = check_tree(**encrypt_arguments(args), shards=shards)
     return {"photos": files, "sealed": is_sealed}
 
 
-def _check_extract(args: argparse.Namespace, shards: int, is_here: bool) -> "Facts":
+def _check_extract(args: Args, shards: int, is_here: bool) -> "Facts":
     from evit_jax.features.extract import check_output, make_plan
     from evit_jax.jpeg.folder import refuse_address
     from input_pipeline.tfds_store import CATALOGUE
@@ -208,7 +228,7 @@ def _check_extract(args: argparse.Namespace, shards: int, is_here: bool) -> "Fac
     )
 
 
-def _check_embed(args: argparse.Namespace, shards: int, is_here: bool) -> "Facts":
+def _check_embed(args: Args, shards: int, is_here: bool) -> "Facts":
     from evit_jax.evaluation.embed import check_embedding
     from evit_jax.evaluation.files import check_embeddings_output
     from evit_jax.training.cluster import leave_accelerators
@@ -237,3 +257,6 @@ def _check_count(out: object, shards: int, unfinished: list[int], leftovers: obj
             f"{out} is partly written, in {unfinished[0]} shards and not {shards}: give --shards "
             f"{unfinished[0]} again, or delete {leftovers} to start over"
         )
+
+
+COMMANDS = evit_launch, evit_status

@@ -29,7 +29,7 @@ test-lowest: | $(BIN)/uv
 	$(VENV)/lowest/bin/pytest tests/pipeline tests/training/test_checkpoints.py tests/training/test_loop.py
 
 docs: $(VENV)/.dev
-	$(BIN)/python docs/config_page.py > docs/config.md
+	$(BIN)/python docs/reference/generate.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ def setting(default: Any, doc: str = "", **marks: Any) -> Any:
     """A dataclass field. A number, or each number of a tuple, must be finite and within its bounds.
 
     Args:
-        doc: What it means, for docs/config.md.
+        doc: What it means, for the reference.
         marks: The bounds `least` (0 unless given), `above`, `below` and `most`, and their `unit`. `free`
             for an encoder's field that leaves its weights usable, so that `--init` does not take it over.
             `late` for a field newer than version 1 of the workdir, which at its default changes no digest.

@@ -84,9 +84,11 @@ def test_a_model_embeds_pictures_as_embed_does_their_cipher_files(photo_folder, 
             model.embed_images(bad)
 
 
-def test_the_page_of_config_fields_is_up_to_date():
-    page = runpy.run_path(ROOT / "docs" / "config_page.py")["page"]()
-    assert (ROOT / "docs" / "config.md").read_text() == page + "\n", "run make docs"
+def test_the_reference_is_up_to_date_and_has_every_top_level_name():
+    folder = ROOT / "docs" / "reference"
+    pages = runpy.run_path(str(folder / "generate.py"))["pages"]()
+    assert {page.name: page.read_text("utf-8") for page in folder.glob("*.md")} == pages, "run make docs"
+    assert set(re.findall(r"from evit_jax import (\w+)", pages["api.md"])) == set(evit_jax.__all__)
 
 
 def test_reading_ahead_keeps_the_order_and_a_bounded_lead():

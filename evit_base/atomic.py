@@ -114,13 +114,12 @@ def make_folder(folder: Location, mode: int = 0o666) -> None:
 
 
 @contextmanager
-def published(
-    target: Location, *, sweep: bool = True, durable: bool = True, mode: int = 0o666
-) -> Iterator[Path]:
+def published(target: Location, *, durable: bool = True, mode: int = 0o666) -> Iterator[Path]:
     """Yields an empty local file to write in place. It replaces `target` if the block ends well.
 
+    It first removes what killed writers left in the folder, and nothing of one that is alive.
+
     Args:
-        sweep: First removes what killed writers left in the folder, and nothing of one that is alive.
         durable: Waits for the disk, so that the file outlives a power cut as well as a killed process.
     """
     if "://" in os.fspath(target):
@@ -137,12 +136,11 @@ def published(
     if path.parts[:1] == ("gs:",):
         raise DataError(f"{path.name} cannot be written to a bucket by this command: give a local path")
     make_folder(path.parent, mode)
-    if sweep:
-        sweep_beside(path)
+    sweep_beside(path)
     with claimed(path, mode) as partial:
         try:
             yield partial
-            (replace if durable else Path.replace)(partial, path)
+            (replace_durably if durable else Path.replace)(partial, path)
         except OSError as error:
             if error.errno and error.filename in (None, partial, str(partial)):
                 raise OSError(error.errno, error.strerror, str(path)) from error
@@ -164,7 +162,7 @@ def replace_file(path: Location, content: bytes, mode: int = 0o666) -> None:
         file.write(content)
 
 
-def replace(partial: Location, target: Location) -> None:
+def replace_durably(partial: Location, target: Location) -> None:
     """Puts a finished file in another's place. It waits for the disk first, lest a power cut take both."""
     sync_folder(partial)
     Path(partial).replace(target)
@@ -268,7 +266,7 @@ def store(folder: str, parts: Iterable[bytes], target: str, *, replacing: bool) 
     partial, named = stage(folder, parts), False
     try:
         if replacing:
-            replace(partial, target)
+            replace_durably(partial, target)
         named = replacing or publish(partial, target)
     finally:
         if not named:

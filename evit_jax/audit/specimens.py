@@ -22,10 +22,9 @@ from PIL import Image
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.audit.recognition import COPIES, Described, as_file, describe
-from evit_jax.cipher.codec import Record, padme, seal, seal_original
+from evit_jax.cipher.codec import Record, mcu_order, padme, seal, seal_original, unscramble
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
-from evit_jax.cipher.scramble import mcu_order, unscramble
 from evit_jax.cipher.sources import Source
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import LANDSCAPE, PORTRAIT, SCHEMES, read_header, read_scan

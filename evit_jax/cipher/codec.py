@@ -1,11 +1,18 @@
-"""One photo to one cipher file and back, in memory. docs/format.md is the specification."""
+"""One photo to one cipher file and back, in memory. docs/format.md is the specification.
+
+The walker is imported where it is used: Numba takes half a second to load, and sealed files do not need it.
+"""
 
 import hashlib
 import struct
+from functools import partial
 from typing import NamedTuple, Self
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 
 from evit_jax.cipher.keys import ZERO_NONCE, Key, OwnerKey, subkey
 from evit_jax.errors import EvitError
@@ -14,6 +21,7 @@ from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
     DEFAULT_SCHEME,
     END_OF_IMAGE,
+    MAX_JPEG_BYTES,
     MAX_RECORD_BYTES,
     RECORD_STEP,
     SCAN_START,
@@ -29,9 +37,48 @@ from evit_jax.jpeg.header import (
 )
 from evit_jax.jpeg.rendition import Rendition, check_file_size, decode, render
 
+_STREAMS = ("dc/y", "ac/y", "dc/cb", "ac/cb", "dc/cr", "ac/cr")
+# 383 are used, and each is rejected less than once in ten million.
+_DRAWS = 512
+_ZEROS = memoryview(bytes(2 * MAX_JPEG_BYTES))
+
 MAX_PATH_BYTES = 4096
 _RECORD = struct.Struct(">qIQ32sH")
 assert _RECORD.size + MAX_PATH_BYTES <= MAX_RECORD_BYTES
+
+
+def _keystream(image_key: bytes, label: str) -> CipherContext:
+    return Cipher(ChaCha20(subkey(image_key, label), bytes(16)), None).encryptor()
+
+
+def _fill(image_key: bytes, stream: int, buffer: np.ndarray) -> None:
+    _keystream(image_key, _STREAMS[stream]).update_into(_ZEROS[: len(buffer)], buffer.data)
+
+
+def mcu_order(image_key: bytes) -> np.ndarray:
+    """Under `shuffled`, the cipher's MCU `n` is the rendition's MCU `mcu_order(image_key)[n]`."""
+    from evit_jax.jpeg.walker import fisher_yates
+
+    draws = _keystream(image_key, "shuffle").update(_ZEROS[: 4 * _DRAWS])
+    return fisher_yates(np.frombuffer(draws, ">u4").astype(np.int64))
+
+
+def scramble(plain: bytes, image_key: bytes, scheme: str) -> bytes:
+    """The paper's cipher on the VLIs of a rendition's scan, and under `shuffled` the shuffle of its MCUs."""
+    from evit_jax.jpeg.walker import Scan
+
+    scan = Scan.unstuff(plain).xor(partial(_fill, image_key))
+    return (scan.reorder(mcu_order(image_key)) if scheme == "shuffled" else scan).stuff()
+
+
+def unscramble(cipher: bytes, image_key: bytes, scheme: str) -> bytes:
+    """The inverse of `scramble`."""
+    from evit_jax.jpeg.walker import Scan
+
+    scan = Scan.unstuff(cipher)
+    if scheme == "shuffled":
+        scan = scan.reorder(np.argsort(mcu_order(image_key)))
+    return scan.xor(partial(_fill, image_key)).stuff()
 
 
 class Record(NamedTuple):
@@ -100,7 +147,7 @@ def _nonce(key: OwnerKey, header: Header, plain_scan: bytes, record: bytes) -> b
     return key.hash("nonce", header.settings, header.fingerprint, plain_scan, record)
 
 
-def _seal(image_key: bytes, label: str) -> ChaCha20Poly1305:
+def _aead(image_key: bytes, label: str) -> ChaCha20Poly1305:
     return ChaCha20Poly1305(subkey(image_key, f"seal/{label}"))
 
 
@@ -118,11 +165,11 @@ def _parts(
         original_seal_length=0 if original is None else padme(len(original)) + TAG_BYTES,
     )
     jpeg = header.pack() + after_header
-    first = _seal(image_key, "record").encrypt(ZERO_NONCE, record, jpeg)
+    first = _aead(image_key, "record").encrypt(ZERO_NONCE, record, jpeg)
     if original is None:
         return [jpeg, first]
     padded = original.ljust(padme(len(original)), b"\0")
-    return [jpeg, first, _seal(image_key, "original").encrypt(ZERO_NONCE, padded, first)]
+    return [jpeg, first, _aead(image_key, "original").encrypt(ZERO_NONCE, padded, first)]
 
 
 def seal_original(key: OwnerKey, record: Record, original: bytes) -> list[bytes]:
@@ -143,9 +190,6 @@ def seal(
     is_view: bool = False,
 ) -> list[bytes]:
     """The parts of a cipher file with a rendition, in order. With no `original` it is search-only."""
-    # Numba takes half a second to load, which listing, sharing and skipping can do without.
-    from evit_jax.cipher.scramble import scramble
-
     packed = record.pack()
     header = Header(scheme, rendition.quality, original is None, is_view, rendition.portrait, key.fingerprint)
     header = header._replace(nonce=_nonce(key, header, rendition.scan, packed))
@@ -187,7 +231,7 @@ def open_record(data: bytes, key: Key) -> Record:
     """Opens the first seal, which vouches for the JPEG part too. `data` may end after that seal."""
     header = read_header(data)
     check_markers(header, data)
-    cipher, view = _seal(key.image_key(header), "record"), memoryview(data)
+    cipher, view = _aead(key.image_key(header), "record"), memoryview(data)
     first = view[header.jpeg_length :][: header.record_seal_length]
     try:
         record = Record.unpack(cipher.decrypt(ZERO_NONCE, first, view[: header.jpeg_length]))
@@ -203,7 +247,7 @@ def _open_original(data: bytes, header: Header, record: Record, image_key: bytes
     seals = memoryview(data)[header.jpeg_length :]
     first, second = seals[: header.record_seal_length], seals[header.record_seal_length :]
     try:
-        padded = _seal(image_key, "original").decrypt(ZERO_NONCE, second, first)
+        padded = _aead(image_key, "original").decrypt(ZERO_NONCE, second, first)
     except InvalidTag:
         raise DamagedError("the second seal does not verify") from None
     original = padded[: record.size]
@@ -225,18 +269,33 @@ def check_path(path: str) -> str:
     return path
 
 
-def decrypt_bytes(data: bytes, key: Key) -> Decrypted:
-    """Verifies a whole cipher file and opens it. Raises WrongKeyError, or another EvitError."""
+def _open(data: bytes, key: Key) -> tuple[Header, Record, Rendition | None, bytes]:
+    """Verifies a whole cipher file. A sealed one has no rendition, and a search-only one no original."""
     header = read_header(data)
     check_length(header, len(data))
-    record, image_key = open_record(data, key), key.image_key(header)
+    record, image_key, rendition = open_record(data, key), key.image_key(header), None
     if not header.is_sealed:
-        from evit_jax.cipher.scramble import unscramble
-
         scan = unscramble(read_scan(data)[1], image_key, header.scheme)
         _check_nonce(key, header, scan, record)
-    path = check_path(record.path)
-    if not header.search_only:
-        return Decrypted(path, _open_original(data, header, record, image_key), record, header)
-    suffix = "" if path.lower().endswith((".jpg", ".jpeg")) else ".jpg"
-    return Decrypted(path + suffix, Rendition(scan, header.quality, header.portrait).jpeg(), record, header)
+        rendition = Rendition(scan, header.quality, header.portrait)
+    check_path(record.path)
+    original = b"" if header.search_only else _open_original(data, header, record, image_key)
+    return header, record, rendition, original
+
+
+def decrypt_bytes(data: bytes, key: Key) -> Decrypted:
+    """Verifies a whole cipher file and opens it. Raises WrongKeyError, or another EvitError."""
+    header, record, rendition, original = _open(data, key)
+    if rendition is None or not header.search_only:
+        return Decrypted(record.path, original, record, header)
+    suffix = "" if record.path.lower().endswith((".jpg", ".jpeg")) else ".jpg"
+    return Decrypted(record.path + suffix, rendition.jpeg(), record, header)
+
+
+def reseal(data: bytes, old_key: OwnerKey, new_key: OwnerKey) -> list[bytes]:
+    """The parts of a cipher file under another key, once it verifies. No picture is decoded."""
+    header, record, rendition, original = _open(data, old_key)
+    if rendition is None:
+        return seal_original(new_key, record, original)
+    kept = None if header.search_only else original
+    return seal(new_key, rendition, record, kept, header.scheme, is_view=header.is_view)

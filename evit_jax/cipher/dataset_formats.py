@@ -28,7 +28,7 @@ import google_crc32c
 from evit_base.errors import DataError
 from evit_base.text import printable_name
 from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
-from evit_jax.cipher.sources import is_meant_as_photo, kind_of
+from evit_jax.cipher.sources import has_photo_name, skipped
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES
 from evit_jax.jpeg.rendition import check_file_size, is_picture
@@ -43,16 +43,17 @@ _NAME_FIELDS = ("file_name", "filename", "image/filename", "image/file_name")
 _SUFFIXES = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp", b"BM": ".bmp"}
 # Enough of any other field to tell whether it is a split.
 _LONGEST_FIELD = 41
+_NO_BYTES = Outcome("", FAILED, "the dataset holds no bytes for it: save it with its images embedded")
 
 
 class Member(NamedTuple):
     """One entry of a dataset's file.
 
     Attributes:
-        content: Its bytes, or the outcome, with no name, that it gets.
+        content: Its bytes or, if it is skipped or has failed, its outcome.
         is_declared: Whether the label is a name from the dataset's list of classes.
         fields: What else is said of it, by lower-cased name. None for what is known to be no photo.
-        is_stray: Whether it is a label that belongs to no photo of its file.
+        is_orphan: Whether it is a label that belongs to no photo of its file.
     """
 
     name: str
@@ -61,7 +62,7 @@ class Member(NamedTuple):
     label: str = ""
     is_declared: bool = False
     fields: Mapping[str, str] | None = None
-    is_stray: bool = False
+    is_orphan: bool = False
 
 
 def _text(value: object) -> str:
@@ -144,8 +145,7 @@ def _content(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes | Outcome
     """As in a folder, a picture is what is named as one or begins as one."""
     if not info.isfile():
         return Outcome("", SKIPPED, "links and special files")
-    base = posixpath.basename(info.name)
-    if is_meant_as_photo(base):
+    if has_photo_name(info.name):
         try:
             check_file_size(info.size)
         except EvitError as error:
@@ -153,17 +153,17 @@ def _content(archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes | Outcome
         return _read(archive, info)
     if info.size <= MAX_ORIGINAL_BYTES and is_picture(io.BytesIO(content := _read(archive, info))):
         return content
-    return Outcome("", SKIPPED, kind_of(base))
+    return skipped(info.name)
 
 
 class _Entry(NamedTuple):
-    """A tar's member, under its normal name. A sidecar has a `key`, and `said` unless it cannot be read."""
+    """A tar's member, under its normal name. A sidecar has a `key`, and `fields` unless it cannot be read."""
 
     position: int
     name: str
     is_photo: bool
     key: str = ""
-    said: dict[str, str] | None = None
+    fields: dict[str, str] | None = None
 
 
 class _Samples:
@@ -189,7 +189,7 @@ class _Samples:
         field, is_macs = field.lower(), posixpath.basename(name).startswith("._")
         is_field = field in self._sidecars or is_named_as_split(field)
         if is_field and not is_macs and "/" not in field and posixpath.basename(key):
-            entry = _Entry(next(self._positions), name, False, key, self._said(archive, info, field))
+            entry = _Entry(next(self._positions), name, False, key, self._sidecar(archive, info, field))
             self._may_have_dots |= len(_keys_of(key)) > 1
         else:
             is_photo = info.isfile() and not is_macs and not name.lower().endswith(_NO_PICTURES)
@@ -197,13 +197,13 @@ class _Samples:
         row = entry.position, _family(name), json.dumps(name), json.dumps(info.name), json.dumps(entry)
         self._table.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
 
-    def _said(self, archive: tarfile.TarFile, info: tarfile.TarInfo, field: str) -> dict[str, str] | None:
+    def _sidecar(self, archive: tarfile.TarFile, info: tarfile.TarInfo, field: str) -> dict[str, str] | None:
         if info.islnk() or info.issym():
             # tar stores the second of two hard links as a link, and equal labels are often linked.
             target = _normal(posixpath.join(posixpath.dirname(info.name) * info.issym(), info.linkname))
             query = "SELECT entry FROM entries WHERE family = ? AND normal = ? ORDER BY position DESC"
             row = self._table.execute(query, (_family(target), json.dumps(target))).fetchone()
-            return _Entry(*json.loads(row[0])).said if row else None
+            return _Entry(*json.loads(row[0])).fields if row else None
         if info.size > _LARGEST_SIDECAR:
             return None
         content = _read(archive, info)
@@ -230,46 +230,46 @@ class _Samples:
             found: dict[int, tuple[dict[str, str] | None, bool]] = {}
             claimed = {name for names in sidecars_of.values() for name in names}
             for entry in family:
-                if is_whole and entry.said and entry.name not in claimed:
-                    found[entry.position] = None, not entry.said.keys().isdisjoint(self._labels)
+                if is_whole and entry.fields and entry.name not in claimed:
+                    found[entry.position] = None, not entry.fields.keys().isdisjoint(self._labels)
             found |= {position: (fields, False) for position, fields in self._fields(family, sidecars_of)}
             rows = ((position, json.dumps(member)) for position, member in found.items())
             self._table.executemany("INSERT INTO found VALUES (?, ?)", rows)
         query = "SELECT name, member FROM entries LEFT JOIN found USING (position) ORDER BY position"
         for name, member in self._table.execute(query):
-            fields, is_stray = json.loads(member) if member else (None, False)
+            fields, is_orphan = json.loads(member) if member else (None, False)
             labels = [fields.pop(field, "") for field in self._labels] if fields else []
             yield Member(
-                json.loads(name), label=next(filter(None, labels), ""), fields=fields, is_stray=is_stray
+                json.loads(name), label=next(filter(None, labels), ""), fields=fields, is_orphan=is_orphan
             )
 
     def _fields(
         self, family: Sequence[_Entry], sidecars_of: Mapping[str, list[str]]
     ) -> Iterator[tuple[int, dict[str, str]]]:
         """By each photo's position. Joined tars repeat their keys, and the nth photo has the nth sidecar."""
-        photos, cure = [entry for entry in family if entry.is_photo], _OTHER_LABELS
-        copies, turns = Counter(photo.name for photo in photos), Counter[tuple[str, str]]()
+        photos = [entry for entry in family if entry.is_photo]
+        copies, uses = Counter(photo.name for photo in photos), Counter[tuple[str, str]]()
         sharing = Counter(sidecar for photo in photos for sidecar in sidecars_of[photo.name])
         versions_of: dict[str, list[dict[str, str] | None]] = {}
         for entry in family:
-            versions_of.setdefault(entry.name, []).append(entry.said)
+            versions_of.setdefault(entry.name, []).append(entry.fields)
         for photo in photos:
             fields: dict[str, str] = {}
             for sidecar in sidecars_of[photo.name]:
-                versions, turn = versions_of[sidecar], 0
+                versions, nth = versions_of[sidecar], 0
                 if versions[1:] and len(versions) in (copies[photo.name], sharing[sidecar]):
                     counted = sidecar, photo.name * (len(versions) == copies[photo.name])
-                    turn, turns[counted] = turns[counted] % len(versions), turns[counted] + 1
+                    nth, uses[counted] = uses[counted] % len(versions), uses[counted] + 1
                 elif copies[photo.name] > 1 or versions.count(versions[0]) < len(versions):
                     raise DataError(
                         f"{self._path} holds {printable_name(photo.name)} and {printable_name(sidecar)} "
-                        f"different numbers of times: give each sample a key of its own, {cure}"
+                        f"different numbers of times: give each sample a key of its own, {_OTHER_LABELS}"
                     )
-                if (said := versions[turn]) is None:
+                if (values := versions[nth]) is None:
                     raise DataError(
-                        f"{self._path}: {printable_name(sidecar)} cannot be read: mend it, {cure}"
+                        f"{self._path}: {printable_name(sidecar)} cannot be read: mend it, {_OTHER_LABELS}"
                     )
-                fields |= {field: text for field, text in said.items() if not fields.get(field)}
+                fields |= {field: text for field, text in values.items() if not fields.get(field)}
             yield photo.position, fields
 
 
@@ -399,10 +399,7 @@ def _distinct(names: Sequence[str]) -> dict[str, str]:
 def _row_member(number: int, name: str | None, photo: bytes | None) -> Member:
     """A table's row. One with no file name is called by its number."""
     suffix = next((suffix for start, suffix in _SUFFIXES.items() if photo and photo.startswith(start)), "")
-    absent = Outcome(
-        "", FAILED, "the dataset holds no bytes for it: save the dataset with its images embedded"
-    )
-    return Member(name or f"{number:06}{suffix}", photo or absent)
+    return Member(name or f"{number:06}{suffix}", photo or _NO_BYTES)
 
 
 _BATCH_ROWS = 16
@@ -427,9 +424,9 @@ class ParquetReader(TableReader):
 
     def named_as(self, other: TableReader) -> Self:
         """With the class names of `other` where it has none, as when pandas has rewritten one file."""
-        lent = {name: names for name, names in other.class_names.items() if self.kinds.get(name) == "Value"}
-        kinds = {**self.kinds, **dict.fromkeys(lent, "ClassLabel")}
-        return replace(self, kinds=kinds, class_names={**self.class_names, **lent})
+        shared = {name: names for name, names in other.class_names.items() if self.kinds.get(name) == "Value"}
+        kinds = {**self.kinds, **dict.fromkeys(shared, "ClassLabel")}
+        return replace(self, kinds=kinds, class_names={**self.class_names, **shared})
 
     def _read(self, fields: Sequence[str]) -> Iterator[tuple[Member, Mapping[str, object]]]:
         import pyarrow.parquet as pq
@@ -564,10 +561,8 @@ def tfds_readers(folder: Path) -> Iterator[TfdsReader]:
     """One for each file that the folder's description lists. None, if it describes no TFDS images."""
     if not (folder / FEATURES).is_file():
         return
-    info, kinds = (
-        json.loads((folder / INFO).read_bytes()),
-        _kinds(json.loads((folder / FEATURES).read_bytes())),
-    )
+    info = json.loads((folder / INFO).read_bytes())
+    kinds = _kinds(json.loads((folder / FEATURES).read_bytes()))
     if "Image" not in kinds.values():
         return
     if (file_format := info.get("fileFormat") or "tfrecord") not in _FORMATS:

@@ -5,7 +5,7 @@ import logging
 import posixpath
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +23,7 @@ from evit_jax.cipher.dataset_formats import (
     tfds_readers,
 )
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
-from evit_jax.cipher.sources import Photo, Source, is_meant_as_photo, kind_of
+from evit_jax.cipher.sources import Photo, Source, has_photo_name, skipped
 from evit_jax.cipher.stored import kept_id
 from evit_jax.errors import EvitError
 from input_pipeline.labels import Meanings
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 _PARQUET = ".parquet"
 # A file system takes 255 bytes a name, and a record 4,096 a path.
 _LONGEST_PART, _DEEPEST = 200, 12
+# What TFDS writes beside its records is a part of the dataset.
+_DESCRIPTIONS = ("features.json", ".labels.txt")
 
 Reader = TarReader | TableReader
 
@@ -56,12 +58,39 @@ class Dataset:
                     counts[file] += number
         return counts
 
-    def photos(self, shard: Shard | None = None) -> Iterator[Photo | Outcome]:
+    def positions(self, shard: Shard) -> Sequence[int]:
+        """A shard's members, numbered through all the files.
+
+        Each file's end counts as one more, so that exactly one shard reaches it and checks it.
+        """
+        return shard.take(range(sum(self.counts.values()) + len(self.counts)))
+
+    def files(self, shard: Shard) -> Iterator[str | Photo | Outcome]:
+        """A shard's part of a dataset's members, and the paths of the files that are to be taken as they are.
+
+        Those are the files that lie beside the dataset's own and, without shards, any that held no picture.
+        """
+        source = self.source
+        loose = {name for name in source.files() if not name.endswith(_DESCRIPTIONS)} - self.readers.keys()
+        is_whole = shard.count == 1 and source.only is None
+        # The skipped members of each file that has given no picture yet.
+        held: dict[str, list[Outcome]] = {name: [] for name in self.readers if is_whole}
+        for file in self._run_of_photos(shard):
+            paths = itertools.accumulate(file.name.split("/"), "{}/{}".format)
+            inside = next((path for path in paths if path in held), "")
+            if not isinstance(file, Outcome) or file.state != SKIPPED or source.skip_reason(file.name):
+                yield from held.pop(inside, ())
+                yield file
+            elif inside:
+                held[inside].append(file)
+            else:
+                yield file.name if file.name in loose else file
+        yield from held
+
+    def _run_of_photos(self, shard: Shard) -> Iterator[Photo | Outcome]:
         """A shard's run of the members. It opens only the files that the run touches."""
-        shard, start = shard or Shard(), 0
+        run, start = self.positions(shard), 0
         yield from (outcome for outcome in self.others if shard.holds(outcome.name))
-        # Each file's end counts as one more, so that exactly one shard reaches it and checks it.
-        run = shard.take(range(sum(self.counts.values()) + len(self.counts)))
         for file, count in self.counts.items():
             if run and start <= run[-1] and run[0] <= start + count:
                 stop = None if run[-1] >= start + count else run[-1] + 1 - start
@@ -73,7 +102,7 @@ class Dataset:
             with _reading(), closing(self.readers[file].photos()) as members:
                 for member in itertools.islice(_safely_named(members), start, stop):
                     name, content = f"{file}/{member.name}", member.content
-                    if kind := self.source.passes_over(name):
+                    if kind := self.source.skip_reason(name):
                         yield Outcome(name, SKIPPED, kind)
                     elif isinstance(content, Outcome):
                         yield content._replace(name=name)
@@ -87,14 +116,13 @@ class Dataset:
     ) -> Iterator[tuple[str, Member]]:
         """Each member after the path of its file and, given `meanings`, with its label and other fields.
 
-        Unless `labelled`, no fault of the labels is refused. It is `photos` that reports any damage.
+        Unless `labelled`, no fault of the labels is refused. It is `files` that reports any damage.
         """
         for file, reader in self.readers.items():
             with suppress(_Unreadable), _reading():
-                for member in _safely_named(
-                    reader.labels(meanings, labelled) if meanings else reader.names()
-                ):
-                    if not self.source.passes_over(f"{file}/{member.name}"):
+                members = reader.labels(meanings, labelled) if meanings else reader.names()
+                for member in _safely_named(members):
+                    if not self.source.skip_reason(f"{file}/{member.name}"):
                         yield file, member
 
     def split_names(self, file: str) -> list[str]:
@@ -112,14 +140,14 @@ def _safely_named(members: Iterable[Member]) -> Iterator[Member]:
     taken: set[int] = set()
     for position, member in enumerate(members):
         parts = [part for part in re.split(r"[/\\]", member.name) if part not in ("", ".", "..")]
-        name = "/".join(map(_fitted, parts[-_DEEPEST:])) or "unnamed"
+        name = "/".join(map(_shortened, parts[-_DEEPEST:])) or "unnamed"
         while (identity := hash(kept_id(name))) in taken:
             name = f"~{position}".join(posixpath.splitext(name))
         taken.add(identity)
         yield member._replace(name=name)
 
 
-def _fitted(part: str) -> str:
+def _shortened(part: str) -> str:
     encoded = part.replace("\0", "_").encode(errors="backslashreplace")
     return encoded[-_LONGEST_PART:].decode(errors="ignore")
 
@@ -159,13 +187,13 @@ def find_dataset(source: Source) -> Dataset | None:
         return None
     tree, has_datasets = Source(source.root), False
     for name in source.files():
-        if is_meant_as_photo(posixpath.basename(name)) and _is_photo(tree, name):
+        if has_photo_name(name) and _is_photo(tree, name):
             return None
         has_datasets |= is_dataset_file(name)
     if not has_datasets or any(_is_photo(tree, name) for name in source.files()):
         return None
     readers: dict[str, Reader] = {}
-    others = list(source.strays())
+    others = list(source.plain_files_in_output())
     for entry in source.walk():
         outcome = entry if isinstance(entry, Outcome) else attempt(lambda name: _open(tree, name), entry)
         if outcome.state == DONE:
@@ -174,7 +202,7 @@ def find_dataset(source: Source) -> Dataset | None:
             others.append(outcome)
     if source.only is None:
         # A TFDS description names its files, be they excluded or not.
-        readers = {file: reader for file, reader in readers.items() if not source.passes_over(file)}
+        readers = {file: reader for file, reader in readers.items() if not source.skip_reason(file)}
     _warn_of_other_pictures(readers)
     readers = _sharing_class_names(dict(sorted(readers.items())))
     return Dataset(source, readers, [other for other in others if other.name not in readers])
@@ -182,17 +210,16 @@ def find_dataset(source: Source) -> Dataset | None:
 
 def _is_photo(tree: Source, name: str) -> bool:
     try:
-        return not isinstance(tree.read(name), Outcome)
+        return not isinstance(tree.take(name), Outcome)
     except (OSError, EvitError):
-        return is_meant_as_photo(posixpath.basename(name))
+        return has_photo_name(name)
 
 
 def _open(tree: Source, name: str) -> Outcome:
     """The readers of a file, or of the files that it describes. Each format loads its own libraries."""
     path, base, readers = Path(tree.root, name), posixpath.basename(name), list[Reader]()
-    skipped = Outcome(name, SKIPPED, kind_of(base))
     if not is_dataset_file(name):
-        return skipped
+        return skipped(name)
     with _reading():
         if base == INFO:
             readers += tfds_readers(path.parent)
@@ -201,20 +228,17 @@ def _open(tree: Source, name: str) -> Outcome:
         else:
             readers.append(TarReader(str(path)))
     if not readers:
-        return skipped
-    return Outcome(
-        name, DONE, "", {Path(each.path).relative_to(tree.root).as_posix(): each for each in readers}
-    )
+        return skipped(name)
+    by_path = {Path(each.path).relative_to(tree.root).as_posix(): each for each in readers}
+    return Outcome(name, DONE, "", by_path)
 
 
 def _sharing_class_names(readers: dict[str, Reader]) -> dict[str, Reader]:
     """A Parquet file that names no classes takes the names of the first in its folder that does."""
     tables = {file: reader for file, reader in readers.items() if isinstance(reader, ParquetReader)}
-    lenders = {
-        posixpath.dirname(file): table for file, table in reversed(tables.items()) if table.class_names
-    }
+    named = {posixpath.dirname(file): table for file, table in reversed(tables.items()) if table.class_names}
     return readers | {
-        file: table.named_as(lenders.get(posixpath.dirname(file), table)) for file, table in tables.items()
+        file: table.named_as(named.get(posixpath.dirname(file), table)) for file, table in tables.items()
     }
 
 

@@ -160,7 +160,8 @@ def read_names(path: str | Path) -> list[str]:
         with suppress(DataError):
             names.update(member.label for _, member in dataset.members(UNSAID))
     elif Path(path).suffix.lower() == ".txt":
-        names = {line.strip() for line in Path(path).read_text("utf-8-sig", errors="replace").splitlines()}
+        data = Path(path).read_bytes()
+        names = {line.strip() for line in data.decode(json.detect_encoding(data), "replace").splitlines()}
     else:
         columns = read_table(path, [("label", "file")])
         names = {cell for name, cells in columns.items() if name != "file" for cell in cells}

@@ -21,7 +21,7 @@ from evit_jax.cipher.dataset_formats import TfdsReader
 from evit_jax.cipher.datasets import Dataset
 from evit_jax.cipher.label_file import LabelRow
 from evit_jax.cipher.report import counted
-from evit_jax.cipher.sources import Source, is_meant_as_photo
+from evit_jax.cipher.sources import Source, has_photo_name
 from evit_jax.jpeg.rendition import is_picture
 from input_pipeline.labels import (
     CLASS_NUMBERS,
@@ -98,9 +98,8 @@ class _Layout:
         kinds: dict[Folder, dict[str, Folder]] = {}
         for child, (of_splits, others) in words.items():
             if of_splits:
-                kinds.setdefault(tuple(others), {})[child] = tuple(
-                    split_of(word) or word for word in of_splits
-                )
+                splits = tuple(split_of(word) or word for word in of_splits)
+                kinds.setdefault(tuple(others), {})[child] = splits
         # `cars_train` and `cars_test` are splits, and `bullet_train` and `test_tube` are classes.
         named = {
             child: splits
@@ -139,6 +138,7 @@ class _Layout:
         return sorted(parts)
 
     def _is_trunk(self, folder: Folder) -> bool:
+        """Whether every photo of the tree lies below this folder."""
         return all(len(self._children[folder[:depth]]) == 1 for depth in range(len(folder)))
 
     def meaning(self, folder: str, outer: Sequence[str] = ()) -> tuple[str, str] | None:
@@ -177,6 +177,9 @@ class _Layout:
             self._check_not_held_out(place, kept)
         return "/".join(kept) * is_class, split
 
+    def split(self, folder: str, outer: Sequence[str] = ()) -> str:
+        return (self.meaning(folder, outer) or ("", ""))[1]
+
     def _has_classes(self, parent: Folder) -> bool:
         """Whether any of the splits in `parent` holds folders of classes."""
         splits = (folder for child in self._children[parent] if (folder := (*parent, child)) in self._splits)
@@ -195,10 +198,6 @@ class _Layout:
                 )
 
 
-def _is_photo(name: str) -> bool:
-    return is_meant_as_photo(posixpath.basename(name))
-
-
 def _begins_as_picture(source: Source, name: str) -> bool:
     with suppress(OSError), Path(source.root, name).open("rb") as file:
         return is_picture(file)
@@ -212,10 +211,10 @@ def _check_no_lists(names: Iterable[str]) -> None:
         folder, base = posixpath.split(name)
         if match := _LIST.fullmatch(base):
             of_splits, others = words_in(match[1])
-            kin = splits.setdefault((folder, *others), set())
-            kin.update(filter(None, map(split_of, of_splits)))
+            siblings = splits.setdefault((folder, *others), set())
+            siblings.update(filter(None, map(split_of, of_splits)))
             is_named = re.search("split|partition", base, re.I) and (of_splits or not others)
-            if len(kin) > 1 or is_named or base.startswith("gnd_"):
+            if len(siblings) > 1 or is_named or base.startswith("gnd_"):
                 raise DataError(
                     f"{printable_name(name)} suggests that the split and the classes are in lists, and not "
                     "in the folders: give them as a label file, or go by the folders with "
@@ -225,7 +224,7 @@ def _check_no_lists(names: Iterable[str]) -> None:
 
 def folder_labels(places: Mapping[str, tuple[str, Folder]], meanings: Meanings) -> Labels:
     """`places` has each photo's folder, and the names outside the tree that may give its split."""
-    shown = {place for name, place in places.items() if _is_photo(name)} or {*places.values()}
+    shown = {place for name, place in places.items() if has_photo_name(name)} or {*places.values()}
     layout = _Layout({folder for folder, _ in shown}, meanings)
     found = {place: meaning for place in sorted({*places.values()}) if (meaning := layout.meaning(*place))}
     # What all classes share is no part of what tells them apart.
@@ -239,9 +238,8 @@ def folder_labels(places: Mapping[str, tuple[str, Folder]], meanings: Meanings) 
             "--labels folders found no photo in a subfolder that names a class: "
             "make one for each label, or give a CSV"
         )
-    if has_splits and (
-        outside := [place[0] for place, (label, split) in found.items() if label and not split]
-    ):
+    outside = [place[0] for place, (label, split) in found.items() if label and not split]
+    if has_splits and outside:
         if not any(label and split for label, split in found.values()):
             raise DataError(
                 f"the splits' folders hold no classes, and {printable_name(outside[0])} is in no split: "
@@ -316,22 +314,22 @@ def _with_splits(labels: Labels, splits: Mapping[str, Mapping[str, str]]) -> Lab
 
 def _folder_splits(names: Iterable[str], meanings: Meanings) -> dict[str, dict[str, str]]:
     """Each photo's split, in a tree that is divided into several."""
-    folders = {name: posixpath.dirname(name) for name in names if _is_photo(name)}
+    folders = {name: posixpath.dirname(name) for name in names if has_photo_name(name)}
     if not (layout := _Layout({*folders.values()}, meanings)).is_divided:
         return {}
-    splits = {folder: (layout.meaning(folder) or ("", ""))[1] for folder in {*folders.values()}}
+    splits = {folder: layout.split(folder) for folder in {*folders.values()}}
     return {name: {"split": splits[folder]} for name, folder in folders.items()}
 
 
 def _dataset_splits(dataset: Dataset, meanings: Meanings, by_path: bool = True) -> dict[str, dict[str, str]]:
     """Each photo's own splits: those of its fields, or else `by_path` that of its path."""
     with tempfile.TemporaryFile("w+") as spool:
-        census = _Census(dataset, meanings, spool, labelled=False)
-        columns = _split_columns(dataset, census, meanings)
+        summary = _Summary(dataset, meanings, spool, labelled=False)
+        columns = _split_columns(dataset, summary, meanings)
         if not (columns or by_path):
             return {}
-        splits_of = _split_reader(dataset, census, columns, meanings)
-        return {f"{file}/{name}": splits_of(file, name, fields) for file, name, _, fields in census}
+        splits_of = _split_reader(dataset, summary, columns, meanings)
+        return {f"{file}/{name}": splits_of(file, name, fields) for file, name, _, fields in summary}
 
 
 def match_labels(
@@ -358,7 +356,7 @@ def match_labels(
             found = _with_splits(found, own)
     else:
         if dataset is None:
-            photos = (name for name in names if _is_photo(name) or _begins_as_picture(source, name))
+            photos = (name for name in names if has_photo_name(name) or _begins_as_picture(source, name))
             places = {name: (posixpath.dirname(name), Folder()) for name in photos}
         else:
             places = {f"{file}/{name}": _place_in(dataset, file, name) for file, name in members}
@@ -369,7 +367,7 @@ def match_labels(
             _check_no_lists(names)
     # A gallery's photos need none.
     known = {name for name, cells in rows_of(found) if cells["label"] or "gallery" in cells.values()}
-    if bare := [name for name in names if name not in known and _is_photo(name)]:
+    if bare := [name for name in names if name not in known and has_photo_name(name)]:
         logger.warning("no label for %s, such as %s", counted(len(bare), "photo"), printable_name(min(bare)))
     return found
 
@@ -381,7 +379,7 @@ def rows_of(labels: Labels) -> Iterator[LabelRow]:
         yield name, {column: cells[row] for column, cells in columns.items()}
 
 
-class _Census:
+class _Summary:
     """What a dataset says of its photos, which is read once and kept in a temporary file.
 
     Attributes:
@@ -390,7 +388,7 @@ class _Census:
         values: How often each field has each value, but for fields with too many to be a split.
         numbered: Each label that is not declared, with a field of class numbers and a number in that.
         places: Each file, with each folder in it.
-        strays: The labels that belong to no photo, by the stem of their name.
+        orphans: The labels that belong to no photo, by the stem of their name.
     """
 
     def __init__(self, dataset: Dataset, meanings: Meanings, spool: IO[str], labelled: bool = True) -> None:
@@ -399,11 +397,12 @@ class _Census:
         self.values: dict[str, Counter[str]] = {}
         self.numbered: set[tuple[str, str, str]] = set()
         self.places: set[tuple[str, str]] = set()
-        self.strays: dict[str, str] = {}
-        self._spool, self._sure, self._varied = spool, ("split", meanings.split_column), set[str]()
+        self.orphans: dict[str, str] = {}
+        self._spool, self._too_varied = spool, set[str]()
+        self._always_counted = "split", meanings.split_column
         for file, member in dataset.members(meanings, labelled):
-            if member.is_stray:
-                self.strays[_stem(member.name)] = f"{file}/{member.name}"
+            if member.is_orphan:
+                self.orphans[_stem(member.name)] = f"{file}/{member.name}"
             if member.fields is None:
                 continue
             if member.label not in self.examples:
@@ -419,14 +418,12 @@ class _Census:
 
     def _count(self, field: str, text: str) -> bool:
         """Returns whether the field may still be a split."""
-        is_unwelcome = field in self._varied or (
-            field not in self.values and len(self.values) >= _MOST_FIELDS
-        )
-        if is_unwelcome and field not in self._sure:
+        has_room = field in self.values or len(self.values) < _MOST_FIELDS
+        if (field in self._too_varied or not has_room) and field not in self._always_counted:
             return False
         self.values.setdefault(field, Counter())[text] += 1
-        if len(self.values[field]) > MOST_PARTS and field not in self._sure:
-            self._varied.add(field)
+        if len(self.values[field]) > MOST_PARTS and field not in self._always_counted:
+            self._too_varied.add(field)
             del self.values[field]
         return True
 
@@ -448,17 +445,17 @@ def own_rows(dataset: Dataset, meanings: Meanings, *, check_now: bool) -> Iterat
 
 def _own_rows(dataset: Dataset, meanings: Meanings) -> Iterator[LabelRow]:
     with tempfile.TemporaryFile("w+") as spool:
-        census = _Census(dataset, meanings, spool)
-        classes = classes_of(census.examples, census.examples.__getitem__, meanings, census.declared)
-        numbered = ((classes[label], name, number) for label, name, number in sorted(census.numbered))
+        summary = _Summary(dataset, meanings, spool)
+        classes = classes_of(summary.examples, summary.examples.__getitem__, meanings, summary.declared)
+        numbered = ((classes[label], name, number) for label, name, number in sorted(summary.numbered))
         check_one_number("the dataset", numbered, meanings)
-        splits_of = _split_reader(dataset, census, _split_columns(dataset, census, meanings), meanings)
+        splits_of = _split_reader(dataset, summary, _split_columns(dataset, summary, meanings), meanings)
         example_by_kind: dict[bool, str] = {}
-        for file, name, label, fields in census:
+        for file, name, label, fields in summary:
             example_by_kind.setdefault(any(splits_of(file, name, fields).values()), file)
-            if not label and (stray := census.strays.get(_stem(name))):
+            if not label and (orphan := summary.orphans.get(_stem(name))):
                 raise DataError(
-                    f"{printable_name(stray)} is beside no photo, and {printable_name(f'{file}/{name}')} "
+                    f"{printable_name(orphan)} is beside no photo, and {printable_name(f'{file}/{name}')} "
                     "has no label: put them in one folder of one tar, or use --labels or --no-labels"
                 )
         if not any(classes.values()):
@@ -467,7 +464,7 @@ def _own_rows(dataset: Dataset, meanings: Meanings) -> Iterator[LabelRow]:
             )
         if len(example_by_kind) > 1:
             _warn_of_no_split(example_by_kind[False])
-        for file, name, label, fields in census:
+        for file, name, label, fields in summary:
             splits = splits_of(file, name, fields) if True in example_by_kind else {}
             if label or splits:
                 yield f"{file}/{name}", {"label": classes[label], **splits}
@@ -478,16 +475,16 @@ def _is_held_out(dataset: Dataset, file: str) -> bool:
     return bool(splits) and "train" not in splits
 
 
-def _split_columns(dataset: Dataset, census: _Census, meanings: Meanings) -> dict[str, SplitColumn]:
+def _split_columns(dataset: Dataset, summary: _Summary, meanings: Meanings) -> dict[str, SplitColumn]:
     is_divided = any(_is_held_out(dataset, file) for file in dataset.readers)
-    return find_splits("the dataset", census.values, meanings, is_divided=is_divided)
+    return find_splits("the dataset", summary.values, meanings, is_divided=is_divided)
 
 
 def _split_reader(
-    dataset: Dataset, census: _Census, columns: Mapping[str, SplitColumn], meanings: Meanings
+    dataset: Dataset, summary: _Summary, columns: Mapping[str, SplitColumn], meanings: Meanings
 ) -> Callable[[str, str, Mapping[str, str]], dict[str, str]]:
     """Gives a photo's splits by column: those of its fields, or else that of its path."""
-    layout = _Layout({folder for _, folder in census.places}, meanings)
+    layout = _Layout({folder for _, folder in summary.places}, meanings)
     # The source's own name is the user's, so it must be a split and no more.
     root = Path(dataset.source.root).resolve().name
     outermost = [root] if split_of(root) and root.lower() not in _ALBUMS - {"training", "valid"} else []
@@ -495,10 +492,8 @@ def _split_reader(
     @cache
     def split_at(file: str, folder: str) -> str:
         names = dataset.split_names(file)
-        split = (layout.meaning(folder, names) or ("", ""))[1]
-        return (
-            (layout.meaning(folder, [*outermost, *names]) or ("", ""))[1] if split in ("", "train") else split
-        )
+        split = layout.split(folder, names)
+        return layout.split(folder, [*outermost, *names]) if split in ("", "train") else split
 
     held_out = {file for file in dataset.readers if _is_held_out(dataset, file)}
     listed = {reader.split for reader in dataset.readers.values() if isinstance(reader, TfdsReader)}

@@ -1,11 +1,10 @@
-"""Writes a folder's cipher files again under another key, reads each one back, and clears the old out."""
+"""Writes a folder's cipher files again under another key, reads each one back, and deletes the old."""
 
 import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from evit_base.guard import check_writable
 from evit_base.text import printable_name
 from evit_base.trash import TRASH
 from evit_base.workers import Workers
-from evit_jax.cipher.codec import Record, check_path, decrypt_bytes, seal, seal_original
+from evit_jax.cipher.codec import Record, check_path, reseal
 from evit_jax.cipher.keys import OwnerKey, WrongKeyError
-from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
-from evit_jax.cipher.sources import DESKTOPS_OWN
+from evit_jax.cipher.report import DONE, Outcome, Report, attempt_each
+from evit_jax.cipher.sources import is_desktop_file
 from evit_jax.cipher.stored import (
     Archive,
     check_place,
@@ -29,8 +28,7 @@ from evit_jax.cipher.stored import (
 )
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS, LOST_AND_FOUND, PASSED_OVER, Checksums
-from evit_jax.jpeg.header import DamagedError, Header, read_file_header, read_scan
-from evit_jax.jpeg.rendition import Rendition
+from evit_jax.jpeg.header import DamagedError, Header, read_file_header
 
 REKEYED, ALREADY_DONE = "rekeyed", "already done"
 _BOOKKEEPING = ".evit-"
@@ -42,22 +40,6 @@ class Change(NamedTuple):
     id: str
     before: Header
     after: Header
-
-
-def reseal(data: bytes, old_key: OwnerKey, new_key: OwnerKey) -> list[bytes]:
-    """The parts of a cipher file under another key, once it verifies. No picture is decoded."""
-    _, original, record, header = decrypt_bytes(data, old_key)
-    if header.is_sealed:
-        return seal_original(new_key, record, original)
-    # Numba takes half a second to load, which sealed files can do without.
-    from evit_jax.cipher.scramble import unscramble
-
-    scan = unscramble(read_scan(data)[1], old_key.image_key(header), header.scheme)
-    rendition, kept = (
-        Rendition(scan, header.quality, header.portrait),
-        None if header.search_only else original,
-    )
-    return seal(new_key, rendition, record, kept, header.scheme, is_view=header.is_view)
 
 
 class _Old(NamedTuple):
@@ -104,7 +86,7 @@ class _Job:
             store(self.out, parts, f"{self.out}/{old.new_id}", replacing=replacing)
 
     def write(self, image_id: str) -> Outcome:
-        """Leaves whatever is there for `check` to judge."""
+        """Skips a file that is there already, since `check` reads it back all the same."""
         old = self._old(image_id)
         if os.path.lexists(f"{self.out}/{old.new_id}"):
             return Outcome(image_id, DONE, ALREADY_DONE)
@@ -112,7 +94,7 @@ class _Job:
         return Outcome(image_id, DONE, REKEYED)
 
     def check(self, image_id: str) -> Outcome:
-        """Mends a new file that a crash has damaged."""
+        """Reads a new file back, and writes it again if a crash has damaged it."""
         old = self._old(image_id)
         try:
             return Outcome(image_id, DONE, "", self._read_back(old))
@@ -122,7 +104,7 @@ class _Job:
 
     def _read_back(self, old: _Old) -> Change:
         target = f"{self.out}/{old.new_id}"
-        _forget_cached(target)
+        _drop_page_cache(target)
         header, record = read_record(target, self.new_key)
         if (header.settings, record) != (old.header.settings, old.record):
             raise EvitError(
@@ -133,7 +115,7 @@ class _Job:
         return Change(old.new_id, old.header, header)
 
 
-def _forget_cached(path: str) -> None:
+def _drop_page_cache(path: str) -> None:
     """So that the next read is of the disk's bytes, where the system lets us ask for that."""
     with suppress(AttributeError, OSError), open(path, "rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -150,17 +132,14 @@ def rekey_files(
     checksums = None if out.parent.name == TRASH else Checksums(out)
     job, total = _Job(archive, str(out), old_key, new_key, checksums), archive.count(report)
     notes, changes = {}, {}
-    with (
-        writing_into(out),
-        closing(workers.map(partial(attempt, job.write), archive.ids(), total)) as written,
-    ):
-        for outcome in progress(written, total, "rekeying"):
+    with writing_into(out), attempt_each(job.write, archive.ids(), total, "rekeying", workers) as written:
+        for outcome in written:
             if outcome.state == DONE:
                 notes[outcome.name] = outcome.note
             else:
                 report.add(outcome)
-    with writing_into(out), closing(workers.map(partial(attempt, job.check), notes, len(notes))) as checked:
-        for outcome in progress(checked, len(notes), "verifying"):
+    with writing_into(out), attempt_each(job.check, notes, len(notes), "verifying", workers) as checked:
+        for outcome in checked:
             report.add(outcome._replace(note=outcome.note or notes[outcome.name]))
             if outcome.state == DONE:
                 changes[outcome.name] = outcome.value
@@ -216,7 +195,7 @@ def check_new_folder(new: Path, new_key: OwnerKey) -> None:
     check_writable(new)
     for name in _names(new):
         path = new / name
-        if name == LABELS or path.name.startswith(DESKTOPS_OWN):
+        if name == LABELS or is_desktop_file(name):
             continue
         # A link could lead into the old folder, and be cut with it.
         if path.is_file() and not path.is_symlink():

@@ -1,17 +1,20 @@
-"""What became of each file of a batch."""
+"""Works through a batch of files, and reports what became of each."""
 
 import errno
 import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from evit_base.errors import NO_ROOM
 from evit_base.text import printable_name
+from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.errors import EvitError
 
@@ -72,7 +75,7 @@ def _cause(error: OSError, name: str) -> str:
 
 @dataclass
 class Report:
-    """The tally of a batch.
+    """The counts of a batch.
 
     Attributes:
         done: Successes, by kind.
@@ -131,3 +134,12 @@ class Report:
 def progress(outcomes: Iterable[Outcome], total: int, verb: str) -> Iterator[Outcome]:
     """Shows a bar, on a terminal, as `outcomes` arrive."""
     yield from tqdm(outcomes, desc=verb, total=total, unit="file", disable=None, leave=False)
+
+
+@contextmanager
+def attempt_each(
+    work: Callable[[str], Outcome], names: Iterable[str], total: int, verb: str, workers: Workers | None
+) -> Iterator[Iterator[Outcome]]:
+    """`attempt` of each name, in order and with `progress`. The workers stop when the block ends."""
+    with closing((workers or Workers()).map(partial(attempt, work), names, total)) as outcomes:
+        yield progress(outcomes, total, verb)

@@ -24,17 +24,12 @@ logger = logging.getLogger(__name__)
 FOLDER_LINKS = "links to folders"
 
 _OTHER_BACKUP = "a cipher folder, which is not encrypted again: copy it as it is, and --exclude it"
-DESKTOPS_OWN = ("._", ".DS_Store", "Thumbs.db", "desktop.ini")
 # What a cipher folder holds that its name alone accounts for.
 _OURS = re.compile(rf"(.*/)?[0-9a-f]{{32}}\.jpg|{re.escape(LABELS)}|\.evit-.*", re.DOTALL)
 
 
 class Exclusion(NamedTuple):
-    """One pattern.
-
-    Attributes:
-        parts: What the first parts of a path must match.
-    """
+    """One `--exclude` pattern. `parts` are what the first parts of a path must match."""
 
     glob: str
     parts: tuple[str, ...]
@@ -68,10 +63,10 @@ class Exclusion(NamedTuple):
         return _begins_with(names, self.parts)
 
 
-def warn_of_idle(exclusions: Iterable[Exclusion], skipped: Container[str]) -> None:
-    """A pattern that is mistyped lets through what it was meant to keep out."""
+def warn_of_idle(exclusions: Iterable[Exclusion], kinds: Container[str]) -> None:
+    """Warns of each pattern that is not among the `kinds` of files skipped, since it may be mistyped."""
     for exclusion in exclusions:
-        if exclusion.kind not in skipped:
+        if exclusion.kind not in kinds:
             logger.warning("warning: --exclude %r left nothing more out", exclusion.glob)
 
 
@@ -108,16 +103,21 @@ class Photo(NamedTuple):
     stamp: int = 0
 
 
-def is_meant_as_photo(base: str) -> bool:
-    """Whether a file of this name is backed up as a picture, whatever it holds."""
-    return is_named_as_picture(base) and not base.startswith("._")
+def has_photo_name(path: str) -> bool:
+    """Whether a file at this path is backed up as a picture, whatever it holds."""
+    return is_named_as_picture(path) and not os.path.basename(path).startswith("._")
 
 
-def kind_of(name: str) -> str:
-    """What a skipped file is counted as."""
-    if name.startswith("._"):
-        return "._*"
-    return name if name == ".DS_Store" else os.path.splitext(name)[1].lower() or "with no extension"
+def is_desktop_file(path: str) -> bool:
+    """Whether macOS or Windows keeps this file for itself."""
+    return os.path.basename(path).startswith(("._", ".DS_Store", "Thumbs.db", "desktop.ini"))
+
+
+def skipped(path: str) -> Outcome:
+    """The outcome of a file that is no picture, which is counted under its extension."""
+    name = os.path.basename(path)
+    kind = name if name == ".DS_Store" else os.path.splitext(name)[1].lower() or "with no extension"
+    return Outcome(path, SKIPPED, "._*" if name.startswith("._") else kind)
 
 
 def is_cipher_folder(path: str) -> bool:
@@ -170,8 +170,8 @@ class Source:
         inside = os.path.realpath(cipher_folder) if cipher_folder else None
         return cls(str(path.resolve()), None, inside, exclusions, all_files)
 
-    def passes_over(self, path: str) -> str | None:
-        """What a path is counted as if it is left out unread. A folder's path ends in a slash."""
+    def skip_reason(self, path: str) -> str | None:
+        """Why a path is left out unread, if it is. A folder's path ends in a slash."""
         if in_cache(path):
             return CACHES
         return next((each.kind for each in self.exclusions if each.covers(path)), None)
@@ -190,7 +190,7 @@ class Source:
         pending = [""]
         while pending:
             prefix = pending.pop()
-            if (left_out := prefix and self.passes_over(prefix)) and not counting:
+            if (left_out := prefix and self.skip_reason(prefix)) and not counting:
                 continue
             try:
                 with os.scandir(os.path.join(self.root, prefix)) as entries:
@@ -203,8 +203,8 @@ class Source:
                                 yield Outcome(f"{name}/", FAILED, _OTHER_BACKUP)
                             else:
                                 pending.append(name + "/")
-                        elif kind := left_out or self.passes_over(name) or _other_kind(entry):
-                            as_folder = kind == FOLDER_LINKS and self.passes_over(f"{name}/")
+                        elif kind := left_out or self.skip_reason(name) or _other_kind(entry):
+                            as_folder = kind == FOLDER_LINKS and self.skip_reason(f"{name}/")
                             yield Outcome(name, SKIPPED, as_folder or kind)
                         else:
                             yield name
@@ -221,13 +221,13 @@ class Source:
 
     def _is_other_backup(self, name: str) -> bool:
         """Two cipher folders in one source would back each other up without end."""
-        return self.all_files and is_cipher_folder(f"{self.root}/{name}") and not self.passes_over(f"{name}/")
+        return self.all_files and is_cipher_folder(f"{self.root}/{name}") and not self.skip_reason(f"{name}/")
 
     def files(self) -> Iterator[str]:
         """The relative paths alone."""
         return (found for found in self.walk(counting=False) if isinstance(found, str))
 
-    def strays(self) -> Iterator[Outcome]:
+    def plain_files_in_output(self) -> Iterator[Outcome]:
         """The owner's own files in the excluded folder, which would otherwise pass for backed up."""
         if not self.exclude or not os.path.isdir(self.exclude):
             return
@@ -235,25 +235,24 @@ class Source:
             return
         prefix = folder.relative_to(self.root).as_posix()
         for name in Source(self.exclude).files():
-            if not _OURS.fullmatch(name) and not self.passes_over(f"{prefix}/{name}"):
-                outcome = attempt(self._stray, f"{prefix}/{name}")
+            if not _OURS.fullmatch(name) and not self.skip_reason(f"{prefix}/{name}"):
+                outcome = attempt(self._check_in_output, f"{prefix}/{name}")
                 if outcome.state != DONE:
                     yield outcome
 
-    def _stray(self, name: str) -> Outcome:
+    def _check_in_output(self, name: str) -> Outcome:
         with open(f"{self.root}/{name}", "rb") as file:
             start = file.read(HEADER_BYTES)
             if not start or is_cipher(start):
                 return Outcome(name, DONE, "")
             file.seek(0)
-            base = name.rpartition("/")[2]
-            if base.startswith(DESKTOPS_OWN):
-                return Outcome(name, SKIPPED, kind_of(base))
-            if is_named_as_picture(base) or is_picture(file):
+            if is_desktop_file(name):
+                return skipped(name)
+            if is_named_as_picture(name) or is_picture(file):
                 raise EvitError("a plain picture inside the cipher folder, and not encrypted: move it out")
         if self.all_files:
             raise EvitError("a plain file inside the cipher folder, and not encrypted: move it out")
-        return Outcome(name, SKIPPED, kind_of(base))
+        return skipped(name)
 
     def read(self, name: str) -> tuple[bytes, int] | Outcome:
         """`take`, for a caller that needs only the bytes and the modification time."""
@@ -262,12 +261,11 @@ class Source:
 
     def take(self, name: str) -> Photo | Outcome:
         """A picture, a file that was given alone or, with `all_files`, any; else the outcome of a skip."""
-        base = name.rpartition("/")[2]
-        named = is_meant_as_photo(base)
+        named = has_photo_name(name)
         with open(f"{self.root}/{name}", "rb", buffering=0 if named else -1) as file:
             picture = named or is_picture(file)
             if not (picture or self.all_files or self.only is not None):
-                return Outcome(name, SKIPPED, kind_of(base))
+                return skipped(name)
             status = os.fstat(file.fileno())
             if status.st_size > MAX_ORIGINAL_BYTES:
                 raise EvitError(
@@ -283,13 +281,12 @@ class Source:
             if not self.all_files:
                 return Outcome(name, SKIPPED, "cipher files")
             picture = False
-        return Photo(
-            name, data, status.st_mtime_ns, picture, (status.st_ino << 20 ^ status.st_ctime_ns) % 2**64
-        )
+        stamp = (status.st_ino << 20 ^ status.st_ctime_ns) % 2**64
+        return Photo(name, data, status.st_mtime_ns, picture, stamp)
 
 
-def _would_take(source: Source, entry: os.DirEntry[str]) -> bool:
-    wanted = source.all_files or is_meant_as_photo(entry.name)
+def _would_encrypt(source: Source, entry: os.DirEntry[str]) -> bool:
+    wanted = source.all_files or has_photo_name(entry.name)
     # The system's own files, which may never answer, claim to be empty.
     if not entry.stat().st_size:
         return wanted
@@ -300,7 +297,7 @@ def _would_take(source: Source, entry: os.DirEntry[str]) -> bool:
         return wanted or is_picture(file)
 
 
-def _first_behind(source: Source, link: str) -> str | None:
+def _first_file_behind(source: Source, link: str) -> str | None:
     """The first path under a link that would be encrypted. Raises OSError where it cannot tell."""
     accounted_for = [folder for folder in (source.root, source.exclude) if folder]
 
@@ -310,7 +307,7 @@ def _first_behind(source: Source, link: str) -> str | None:
     pending, visited = [(f"{link}/", f"{source.root}/{link}")], set()
     while pending:
         prefix, path = pending.pop()
-        if (real := os.path.realpath(path)) in visited or not is_outside(real) or source.passes_over(prefix):
+        if (real := os.path.realpath(path)) in visited or not is_outside(real) or source.skip_reason(prefix):
             continue
         visited.add(real)
         if os.path.basename(real) == LOST_AND_FOUND and not os.access(real, os.R_OK):
@@ -322,9 +319,9 @@ def _first_behind(source: Source, link: str) -> str | None:
                     pending.append((f"{name}/", entry.path))
                 elif (
                     os.path.isfile(entry.path)
-                    and not source.passes_over(name)
+                    and not source.skip_reason(name)
                     and is_outside(os.path.realpath(entry.path))
-                    and _would_take(source, entry)
+                    and _would_encrypt(source, entry)
                 ):
                     return name
     return None
@@ -335,7 +332,7 @@ def check_link(source: Source, outcome: Outcome) -> Outcome:
     if outcome.state != SKIPPED or outcome.note != FOLDER_LINKS:
         return outcome
     try:
-        if (first := _first_behind(source, outcome.name)) is None:
+        if (first := _first_file_behind(source, outcome.name)) is None:
             return outcome
         found = f"such as {printable_name(first)}"
     except OSError as error:

@@ -159,8 +159,8 @@ def evit_verify(args: Args) -> int:
     encrypted with --search-only.
     """
     from evit_base.workers import Workers
+    from evit_jax.cipher.decryption import verify_tree
     from evit_jax.cipher.keys import load_key
-    from evit_jax.cipher.verification import verify_tree
 
     workers, options = Workers(args.jobs, processes=True), values(args, "exclude", "all_files")
     return 0 if verify_tree(args.cipher, load_key(args.key), args.source, workers, **options).ok else 1
@@ -170,7 +170,7 @@ def evit_verify(args: Args) -> int:
 def evit_list(args: Args) -> int:
     """Print each cipher file's id and its photo's path, as CSV."""
     from evit_base.workers import Workers
-    from evit_jax.cipher.catalogue import list_photos
+    from evit_jax.cipher.decryption import list_photos
     from evit_jax.cipher.keys import load_key
     from input_pipeline.tables import write_table
 
@@ -187,7 +187,7 @@ def evit_list(args: Args) -> int:
 @command(Arg("FILE", "a cipher file", type=Path), JSON)
 def evit_inspect(args: Args) -> None:
     """Show what anyone can read from a cipher file without a key."""
-    from evit_jax.jpeg.inspection import inspect_file
+    from evit_jax.jpeg.folder import inspect_file
 
     facts = inspect_file(args.file)
     if args.json:
@@ -212,7 +212,7 @@ def evit_share(args: Args) -> None:
     Its holder passes it as --key to decrypt or search. It opens each photo whole, with its EXIF data and
     path, and cannot be revoked.
     """
-    from evit_jax.cipher.catalogue import share_images
+    from evit_jax.cipher.decryption import share_images
     from evit_jax.cipher.keys import check_new, load_owner_key, save_key
     from evit_jax.cipher.report import counted
     from input_pipeline.tables import read_table

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.atomic import publish, replace, stage, writing_into
+from evit_base.atomic import publish, replace_durably, stage, writing_into
 from evit_base.text import printable
 from evit_base.trash import TRASH, Trash
 from evit_base.versions import Verdict
@@ -220,7 +220,7 @@ class _Receiver:
                 self.folder.checksums.add_earlier_form(theirs.id, header.nonce, ours.header.nonce)
             else:
                 self.trash.keep(theirs.id)
-            replace(staged, target)
+            replace_durably(staged, target)
         return Step.REPLACED if ours.header and not is_same(ours.version, theirs.version) else Step.REPAIRED
 
     def _is_same_photo(self, old: Path, new: str) -> bool:

@@ -16,7 +16,6 @@ from evit_base.trash import TRASH, Trash
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.label_file import carry_labels, read_label_rows
-from evit_jax.cipher.origins import carry_origins
 from evit_jax.cipher.rekey import (
     Change,
     check_apart,
@@ -27,7 +26,7 @@ from evit_jax.cipher.rekey import (
     strangers,
 )
 from evit_jax.cipher.report import Report, counted
-from evit_jax.cipher.stored import Archive, header_of, sync_labels
+from evit_jax.cipher.stored import Archive, carry_origins, header_of, sync_labels
 from evit_jax.client.sealed.update import IndexRekeying, indexes_beside
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (

@@ -20,7 +20,6 @@ from PIL import IcoImagePlugin, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from evit_jax.jpeg import formats, loading, samples
-from evit_jax.jpeg.repair import read_jpeg
 
 _TIFF_MODES: dict[int, str] = {
     PHOTOMETRIC.MINISWHITE: "L",
@@ -321,7 +320,7 @@ def _read_jpeg_xl(photo: bytes) -> Image.Image:
         # Made from a JPEG, which can be had back with its colour profile. The binding gives no other's.
         loading.check_pixels(*_Bits(_codestream(photo)).size())
         with suppress(imagecodecs.JpegxlError, ValueError):
-            return read_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(photo, numthreads=1)))
+            return loading.read_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(photo, numthreads=1)))
     header = _Bits(_codestream(photo))
     width, height = header.size()
     bits: int | None = 8
@@ -354,7 +353,7 @@ def _read_raw(photo: bytes) -> Image.Image:
     if preview is None or not isinstance(preview.data, bytes):
         raise formats.UnreadKind("camera raw in which no preview was found")
     # LibRaw gives a preview that has no EXIF one with the camera's orientation.
-    return read_jpeg(preview.data)
+    return loading.read_jpeg(preview.data)
 
 
 def _radiance(photo: bytes) -> Image.Image:

@@ -1,4 +1,4 @@
-"""A cipher folder or a server's, as seen without a key: ids, what is where, and the folder's records."""
+"""What can be read from a cipher folder, or a server's, without a key: ids, headers and records."""
 
 import errno
 import hashlib
@@ -20,7 +20,17 @@ import numpy as np
 
 from evit_base.text import printable_name
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.header import HEADER_BYTES, SEALED_CAUSE, SealedError, is_cipher, read_file_header
+from evit_jax.jpeg.header import (
+    HEADER_BYTES,
+    SEALED_CAUSE,
+    TAG_BYTES,
+    SealedError,
+    check_markers,
+    is_cipher,
+    read_cipher_jpeg,
+    read_file_header,
+    read_header,
+)
 from input_pipeline.shards import missing_shards
 
 logger = logging.getLogger(__name__)
@@ -55,6 +65,9 @@ _ENTRY = np.dtype([("id", ">u8"), ("nonce", "u1", 32), ("kind", "u1"), ("value",
 # An entry's value is a SHA-256 from a server, one from the key's holder, or the nonce of an earlier form.
 _CLAIMED, _VERIFIED, _EARLIER_FORM = range(3)
 _MARKER = re.compile(r"([0-9]{1,5})-of-([1-9][0-9]{0,4})")
+
+Facts = dict[str, str | int | float | bool]
+_RENDITION_FACTS = ("quality", "width", "height", "jpeg_bytes")
 
 
 def check_id(image_id: str) -> str:
@@ -397,3 +410,50 @@ def check_complete(folder: str | Path) -> None:
                 f"{folder} is incomplete: shard {odd} ran on other photos, key or options than "
                 f"shard 0/{count}; run every shard with the same command"
             )
+
+
+def inspect_file(path: str | Path) -> Facts:
+    """The header's fields, and a summary of the features. Only a key can tell whether the file is genuine.
+
+    A sealed file has no rendition, and so none of the facts about one.
+    """
+    refuse_address(path)
+    if not Path(path).is_file():
+        raise EvitError(f"{path}: not a file; give one cipher file")
+    try:
+        header = read_header(jpeg := read_cipher_jpeg(path))
+        check_markers(header, jpeg)
+        features = {} if header.is_sealed else _feature_facts(jpeg)
+    except EvitError as error:
+        raise EvitError(f"{path}: {error}") from None
+    facts: Facts = {
+        "version": header.version,
+        "scheme": header.scheme,
+        "quality": header.quality,
+        "width": header.size[0],
+        "height": header.size[1],
+        "search_only": header.search_only,
+        "is_view": header.is_view,
+        "key_fingerprint": header.fingerprint.hex(),
+        "nonce": header.nonce.hex(),
+        "file_bytes": Path(path).stat().st_size,
+        "jpeg_bytes": header.jpeg_length,
+        "padded_record_bytes": header.record_seal_length - TAG_BYTES,
+        "padded_original_bytes": max(header.original_seal_length - TAG_BYTES, 0),
+    }
+    if header.is_sealed:
+        return {name: value for name, value in facts.items() if name not in _RENDITION_FACTS}
+    return facts | features
+
+
+def _feature_facts(jpeg: bytes) -> Facts:
+    # Numba takes half a second to load, which a sealed file can do without.
+    from evit_jax.jpeg.walker import read_features
+
+    lengths, huffman = read_features(jpeg)
+    return {
+        "blocks": len(lengths),
+        "huffman_codes": int(huffman.sum()),
+        "mean_luma_vli_bits": round(float(lengths[:, :64].mean()), 3),
+        "mean_chroma_vli_bits": round(float(lengths[:, 64:].mean()), 3),
+    }

@@ -1,4 +1,4 @@
-"""Tells kinds of picture apart for their decoders, says why one has none, and tells thumbnail caches."""
+"""Recognises picture formats and thumbnail caches, and explains why a picture cannot be decoded."""
 
 import re
 import struct
@@ -31,13 +31,12 @@ _RARE_SUFFIXES = (
     "tga wdp xcf"
 )
 _SUFFIXES = tuple(f".{suffix}" for suffix in f"{_COMMON_SUFFIXES} {_RARE_SUFFIXES} {_RAW_SUFFIXES}".split())
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 # The first that matches names the kind. Canon's videos have the brand of its raws, so the codec tells.
 _SIGNATURES = {
     "JPEG": rb"\s*\xff\xd8\0*\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "GIF": rb"GIF8[79]a",
-    "HEIF": rb"....ftyp(?:%b)" % b"|".join(_HEIF_BRANDS),
+    "HEIF": rb"....ftyp(?:he[iv][cxms]|mif1|msf1)",
     "AVIF": rb"....ftypavi[fs]",
     "WebP": rb"RIFF....WEBP",
     "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
@@ -92,7 +91,7 @@ _CACHE = re.compile(rf"/(?:{'|'.join(_CACHE_NAMES)})/", re.IGNORECASE)
 
 
 class UnreadKind(Exception):
-    """A sound picture, as far as can be told, of the kind that the message names."""
+    """A picture that seems intact, but that no decoder reads. The message names its format."""
 
 
 class Frame(NamedTuple):
@@ -111,19 +110,10 @@ def is_named_as_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def is_heif(start: bytes) -> bool:
-    return start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
-
-
 def kind_of_picture(start: bytes) -> str | None:
     """The format whose signature is in a file's first SIGNATURE_BYTES."""
     match = _SIGNATURE.match(start, 0, SIGNATURE_BYTES)
     return _KINDS[match.lastindex - 1] if match and match.lastindex else None
-
-
-def has_picture_signature(start: bytes) -> bool:
-    """Whether the first bytes are beyond doubt a picture's, be it readable or not."""
-    return kind_of_picture(start) is not None
 
 
 def jpeg_segments(photo: bytes) -> Iterator[tuple[int, int, int]]:

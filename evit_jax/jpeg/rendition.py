@@ -12,7 +12,6 @@ from evit_jax.jpeg import formats, loading, samples
 from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT, frame_segments
 from evit_jax.jpeg.loading import MARGIN, ORIENTATION, rendition_size
 
-MAX_PIXELS = loading.MAX_PIXELS
 FILTER = Image.Resampling.BICUBIC
 # The orientation's tag, in either byte order, unless it is followed by one short whose value is 1.
 _MAY_TURN = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
@@ -49,7 +48,7 @@ def check_file_size(size: int) -> None:
 def is_picture(file: BinaryIO) -> bool:
     """Whether the file begins as a picture does. It reads little, and leaves the file at its start."""
     try:
-        if not formats.has_picture_signature(file.read(formats.SIGNATURE_BYTES)):
+        if formats.kind_of_picture(file.read(formats.SIGNATURE_BYTES)) is None:
             file.seek(0)
             loading.open_picture(file)
     except Image.DecompressionBombError:
@@ -77,7 +76,7 @@ def _flatten(image: Image.Image) -> Image.Image:
     return image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     # Parsing a small photo's EXIF takes half as long as decoding it.
     if (
         image.format == "JPEG"
@@ -92,12 +91,11 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _second_opinion(photo: bytes, margin: int) -> Image.Image | None:
-    """The libraries for rarer kinds take time to load, which a JPEG or a PNG can do without."""
+def _fallback(photo: bytes, margin: int) -> Image.Image | None:
+    """For a file that Pillow refuses or misreads."""
     if (kind := formats.kind_of_picture(photo)) in ("JPEG", "PNG"):
-        from evit_jax.jpeg import repair
-
-        return repair.read_jpeg(photo, margin) if kind == "JPEG" else repair.read_png(photo)
+        return loading.read_jpeg(photo, margin) if kind == "JPEG" else loading.read_png(photo)
+    # Its libraries take time to load, which a JPEG or a PNG can do without.
     from evit_jax.jpeg import decoders
 
     return decoders.read(photo)
@@ -113,7 +111,7 @@ def _decode(photo: bytes, margin: int) -> Image.Image:
     except Exception as error:
         # Its traceback would keep the half-read pixels in memory.
         failure = error.with_traceback(None)
-    if (second := _second_opinion(photo, margin)) is None:
+    if (second := _fallback(photo, margin)) is None:
         raise failure or UnidentifiedImageError
     return upright(second, margin)
 
@@ -122,7 +120,7 @@ def upright(image: Image.Image, margin: int = MARGIN) -> Image.Image:
     """`decode`, for a picture that is open already."""
     image.load()
     # Read after loading: the TIFF decoder turns the picture itself, and then drops the tag.
-    turn = _turn(image)
+    turn = _upright_transpose(image)
     profile = image.info.get("icc_profile", b"")
     space = samples.profile_mode(profile, image.mode)
     image = image if space == "CMYK" else _flatten(image)

@@ -11,9 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from evit_jax.cipher.codec import Record, decrypt_bytes, encrypt_bytes, encrypt_query, padme, seal
+from evit_jax.cipher.codec import (
+    Record,
+    decrypt_bytes,
+    encrypt_bytes,
+    encrypt_query,
+    mcu_order,
+    padme,
+    scramble,
+    seal,
+    unscramble,
+)
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.cipher.scramble import mcu_order, scramble, unscramble
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import SCHEMES, read_header
 from evit_jax.jpeg.rendition import Rendition, decode, render

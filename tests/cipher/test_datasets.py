@@ -13,7 +13,7 @@ import pytest
 
 from evit_base.workers import Workers
 from evit_jax.cipher.batch import Options, encrypt_tree
-from evit_jax.cipher.catalogue import list_photos
+from evit_jax.cipher.decryption import list_photos
 from evit_jax.cipher.label_file import opaque_label
 from evit_jax.jpeg.folder import SHARDS, check_complete, cipher_ids
 from input_pipeline.labels import read_labels

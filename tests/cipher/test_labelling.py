@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from evit_jax.cipher.catalogue import list_photos
 from evit_jax.cipher.dataset_formats import masked_checksum
-from evit_jax.cipher.label_file import class_names
+from evit_jax.cipher.decryption import list_photos
+from evit_jax.cipher.label_file import class_names, read_names
 from input_pipeline.labels import read_labels
 from input_pipeline.store import open_features
 
@@ -411,6 +411,11 @@ def test_a_tar_for_each_class(outcome, src, key, tmp_path):
     table = read_labels(tmp_path / "cipher/labels.csv")
     assert sorted(class_names(key, table.labels, table).values()) == ["n01.tar", "n02.tar"]
     assert "one row for both" in outcome("--labels", put(tmp_path / "l.csv", b"file,label\n1.jpg,cat"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_of_names_is_read_as_a_windows_editor_saves_it(encoding, tmp_path):
+    assert read_names(put(tmp_path / "names.txt", "cat\r\ncafé\r\n".encode(encoding))) == ["café", "cat"]
 
 
 def label_file(src, *rows, header="file,label"):

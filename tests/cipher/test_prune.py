@@ -9,8 +9,7 @@ import pytest
 from evit_base.trash import Trash
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.cipher.origins import carry_origins, read_origins, write_origin
-from evit_jax.cipher.stored import Unrendered, opaque_id
+from evit_jax.cipher.stored import Unrendered, carry_origins, opaque_id, read_origins, write_origin
 from evit_jax.jpeg.folder import ORIGINS, cipher_ids, deletion_mark
 from input_pipeline.tables import read_table
 

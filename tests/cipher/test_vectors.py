@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from evit_jax.cipher.codec import Record, decrypt_bytes, encrypt_bytes, seal
+from evit_jax.cipher.codec import Record, decrypt_bytes, encrypt_bytes, mcu_order, seal
 from evit_jax.cipher.keys import load_key
 from evit_jax.cipher.label_file import opaque_label
-from evit_jax.cipher.scramble import mcu_order
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.header import read_header
 from evit_jax.jpeg.rendition import Rendition

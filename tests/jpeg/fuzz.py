@@ -42,7 +42,7 @@ def mutate(data, draw, hot):
 def fuzz(seconds, seed):
     import numpy as np
 
-    from evit_jax.cipher import codec, scramble
+    from evit_jax.cipher import codec
     from evit_jax.cipher.keys import OwnerKey
     from evit_jax.errors import EvitError
     from evit_jax.jpeg import header, walker
@@ -76,11 +76,11 @@ def fuzz(seconds, seed):
 
     def try_scan(scan):
         found = outcome(lambda: walker.Scan.unstuff(scan).measure())
-        scrambled = outcome(scramble.scramble, scan, bytes(32), "shuffled")
+        scrambled = outcome(codec.scramble, scan, bytes(32), "shuffled")
         assert (found is None) == (scrambled is None)
         if found:
             tally["valid scans"] += 1
-            assert scramble.unscramble(scrambled, bytes(32), "shuffled") == scan
+            assert codec.unscramble(scrambled, bytes(32), "shuffled") == scan
         if draw.random() < 0.01:
             tally["compared with the reference"] += 1
             try:

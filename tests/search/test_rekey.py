@@ -15,8 +15,7 @@ from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.cipher.label_file import opaque_label, read_label_rows
-from evit_jax.cipher.origins import read_origins, short_id
-from evit_jax.cipher.stored import opaque_id
+from evit_jax.cipher.stored import opaque_id, read_origins, short_id
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index

@@ -163,14 +163,14 @@ def test_all_files_takes_a_tar_as_it_is(keyless, folder_of, cipher):
     assert "4 other files sealed" in keyless(folder_of(OTHERS), cipher, "--all-files").err
 
 
-@pytest.mark.parametrize(("name", "flags"), [("huge.tif", []), ("film.mov", [])])
-def test_a_file_past_the_limit_fails_until_it_is_excluded(name, flags, run, folder_of, jpegs, cipher):
+@pytest.mark.parametrize("name", ["huge.tif", "film.mov"])
+def test_a_file_past_the_limit_fails_until_it_is_excluded(name, run, folder_of, jpegs, cipher):
     photos = folder_of({name: b"", "a.jpg": jpegs[0]})
     os.truncate(photos / name, MAX_ORIGINAL_BYTES + 1)
     for command in (["encrypt", photos, cipher], ["verify", cipher, "--source", photos]):
-        result = run(*command, *flags)
+        result = run(*command)
         assert (result.status, result.err.startswith(name), "512 MiB" in result.err) == (1, True, True)
-        assert run(*command, *flags, "--exclude", name).status == 0
+        assert run(*command, "--exclude", name).status == 0
 
 
 @pytest.mark.slow

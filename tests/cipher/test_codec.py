@@ -31,9 +31,10 @@ from tests.cipher import reference
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 SCAN = reference.random_scan(random.Random(0), 0.1)
-PARTS = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1).filter(
-    lambda part: part not in (".", "..")
-)
+# Any character but NUL and a slash. `st.text` would first spend seconds on tables of Unicode.
+RANGES = (1, 0x2E), (0x30, 0x7F), (0x80, 0xD7FF), (0xE000, 0x10FFFF)
+CHARACTERS = st.one_of(st.integers(*bounds) for bounds in RANGES).map(chr)
+PARTS = st.lists(CHARACTERS, min_size=1).map("".join).filter(lambda part: part not in (".", ".."))
 
 
 @settings(seeded, max_examples=12)
@@ -123,11 +124,19 @@ def test_other_decoders_give_no_warning(scheme, command, key, jpegs, tmp_path):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_encrypting_needs_only_five_libraries(photo_folder, key_file, tmp_path):
-    program = (
-        "import sys; sys.modules.update(dict.fromkeys(['jax', 'tensorflow', 'pillow_heif', 'etils']));"
-        "from evit_jax.cli.main import main; sys.exit(main())"
-    )
-    arguments = ["encrypt", photo_folder / "kind0", tmp_path / "out", "--key", key_file, "--views", "1"]
-    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "6 encrypted\n")
+def test_encrypting_needs_no_learning_library_and_sealed_files_no_numba(folder_of, jpegs, key_file, tmp_path):
+    program = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["jax", "tensorflow", "pillow_heif", "etils"]))
+        from evit_jax.cli.main import main
+        photos, key = sys.argv[1], ["--key", sys.argv[2]]
+        assert main(["encrypt", photos, "vault", "--scheme", "sealed", "--keep-names", *key]) == 0
+        assert main(["decrypt", "vault", "back", *key]) == main(["inspect", "vault/a.jpg"]) == 0
+        assert "numba" not in sys.modules
+        print("keyless:", file=sys.stderr)
+        sys.exit(main(["encrypt", photos, "out", "--views", "1", *key]))
+    """
+    photos = folder_of({"a.jpg": jpegs[0], "trip/b.jpg": jpegs[1]})
+    command = [sys.executable, "-c", program, photos, key_file]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.partition("keyless:\n")[2]) == (0, "2 encrypted\n"), done.stderr

@@ -2,8 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -116,19 +114,6 @@ def test_decrypt_notices_a_swap_and_restores_what_is_there(both_ways, run, photo
     result = run("decrypt", vault, tmp_path / "back")
     assert (result.status, first.name in result.err) == (1, True)
     assert len(contents(photos).items() - contents(tmp_path / "back").items()) == (not both_ways)
-
-
-def test_sealing_and_opening_load_no_numba(photos, key_file, tmp_path):
-    script = """if True:
-        import sys
-        from evit_jax.cli.main import main
-        photos, key = sys.argv[1], ["--key", sys.argv[2]]
-        assert main(["encrypt", photos, "vault", "--scheme", "sealed", "--keep-names", *key]) == 0
-        assert main(["decrypt", "vault", "back", *key]) == main(["inspect", "vault/a.jpg"]) == 0
-        assert not {"numba", "jax"} & set(sys.modules)
-    """
-    command = [sys.executable, "-c", script, photos, key_file]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
 
 
 @pytest.mark.parametrize("flags", [["--search-only"], ["--views", 1]])

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from functools import cache
 
 import imagecodecs
 import numpy as np
@@ -44,6 +45,13 @@ def profile(gamma):
     return imagecodecs.cms_profile("rgb", whitepoint=(0.3127, 0.329, 1), gamma=gamma, primaries=PRIMARIES)
 
 
+@cache
+def large_jpeg(progressive):
+    """One that shrinks as it loads, and its pixels."""
+    whole = saved(drawing((800, 540)), "JPEG", progressive=progressive, exif=TURNED)
+    return whole, decode(whole).tobytes()
+
+
 @pytest.fixture(autouse=True)
 def _silent(capfd):
     yield
@@ -66,15 +74,16 @@ def _silent(capfd):
     ids=lambda ending: ending[:6].hex(),
 )
 def test_a_jpeg_without_its_end_marker_is_the_whole_one(progressive, ending):
-    whole = saved(drawing((800, 540)), "JPEG", progressive=progressive, exif=TURNED)
-    assert decode(whole[:-2] + ending).tobytes() == decode(whole).tobytes()
+    whole, pixels = large_jpeg(progressive)
+    assert decode(whole[:-2] + ending).tobytes() == pixels
 
 
 @pytest.mark.parametrize("progressive", [False, True])
 def test_any_data_may_follow_a_jpegs_last_scan(progressive):
     whole = saved(NOISE, "JPEG", progressive=progressive, restart_marker_rows=1)
+    pixels = decode(whole).tobytes()
     for seed in range(40):
-        assert error(whole[:-2] + np.random.default_rng(seed).bytes(3000), decode(whole)) == 0
+        assert decode(whole[:-2] + np.random.default_rng(seed).bytes(3000)).tobytes() == pixels
 
 
 CUT = {
@@ -83,7 +92,7 @@ CUT = {
     "restarts": saved(NOISE, "JPEG", restart_marker_blocks=1),
     "grey": saved(NOISE[..., 0], "JPEG", optimize=True),
     "cmyk": saved(Image.fromarray(NOISE).convert("CMYK"), "JPEG"),
-    "shrinking": saved(Image.fromarray(NOISE).resize((1600, 1100)), "JPEG"),
+    "shrinking": saved(Image.fromarray(NOISE).resize((800, 540)), "JPEG"),
     "deep": imagecodecs.jpeg8_encode(NOISE.astype("u2") << 4, bitspersample=12),
     "lossless": imagecodecs.jpeg8_encode(NOISE, lossless=True),
 }
@@ -129,6 +138,7 @@ def test_a_picture_that_is_truly_grey_below_is_whole(options):
     assert error(whole, Image.open(io.BytesIO(whole))) == error(whole + bytes(99), decode(whole)) == 0
 
 
+@cache
 def in_wide_gamut(gamma=1.8):
     """The drawing in ProPhoto's primaries, and the profile that says so."""
     primaries = (0.7347, 0.2653, 1, 0.1596, 0.8404, 1, 0.0366, 0.0001, 1)

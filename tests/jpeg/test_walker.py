@@ -16,6 +16,8 @@ from evit_jax.jpeg.walker import Scan, read_features
 from tests.cipher import reference
 
 SPARSE = reference.random_scan(random.Random(0), 0.1)
+ZIG_ZAG = sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8))
+SIZES = np.frexp(np.arange(1 << 16).astype(np.int16).astype(float))[1].astype(np.uint8)
 
 
 def walked(scan):
@@ -30,6 +32,27 @@ def expected(scan):
         return reference.features(scan)
     except ValueError:
         return None
+
+
+def through_jpegio(path):
+    """The features computed from a JPEG's coefficients."""
+    jpeg = pytest.importorskip("jpegio").read(str(path))
+    planes = np.stack(jpeg.coef_arrays)
+    blocks = planes.reshape(3, -1, 8, planes.shape[2] // 8, 8).swapaxes(2, 3).reshape(3, -1, 64)[..., ZIG_ZAG]
+    blocks[..., 0] = np.diff(blocks[..., 0], prepend=0)
+    # A cipher's DC values overflow 16 bits, and their differences are right modulo that.
+    sizes = SIZES[blocks.astype(np.uint16)]
+    counts = np.zeros((3, 174), np.int32)
+    for row, plane in zip(counts, sizes, strict=True):
+        row[:12] = np.bincount(plane[:, 0], minlength=12)
+        marked = plane.copy()
+        marked[:, 0] = 1
+        coded = np.flatnonzero(marked)
+        is_ac = coded[1:] & 63 > 0
+        runs, ac_sizes = np.diff(coded)[is_ac] - 1, marked.ravel()[coded[1:][is_ac]]
+        row[12:172] = np.bincount((runs & 15) * 10 + ac_sizes - 1, minlength=160)
+        row[172:] = (plane[:, 63] == 0).sum(), (runs >> 4).sum()
+    return np.concatenate([sizes[0], sizes[1, :, :32], sizes[2, :, :32]], axis=1), counts.ravel()
 
 
 def test_the_tables_are_libjpegs_at_every_quality():
@@ -83,9 +106,6 @@ def test_features_equal_those_of_the_plain_rendition(photo_folder):
 
 @pytest.mark.parametrize(("size", "quality"), [((240, 160), 100), ((160, 240), 100), ((240, 160), 40)])
 def test_features_equal_those_from_jpegio(size, quality, make_photo, tmp_path):
-    pytest.importorskip("jpegio")
-    from benchmarks.walker import through_jpegio
-
     make_photo(1, 2, size).save(tmp_path / "photo.png")
     photo = (tmp_path / "photo.png").read_bytes()
     (tmp_path / "plain.jpg").write_bytes(render(make_photo(1, 2, size), quality).jpeg())

@@ -27,9 +27,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from benchmarks.corel import evit, rows
 from evit_jax.cipher.keys import OwnerKey, generate_key, load_owner_key
-from evit_jax.client.sealed.copies import SIDE, THRESHOLD
-from evit_jax.client.sealed.format import Manifest, Row, quantised
-from evit_jax.client.sealed.index import Filter, SealedIndex, open_sealed
+from evit_jax.client.sealed.format import SKETCH_SIDE, Manifest, Row, quantised
+from evit_jax.client.sealed.index import THRESHOLD, Filter, SealedIndex, open_sealed
 from evit_jax.client.sealed.update import PACK_ROWS, Writer
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.pretrained import Pretrained, load_pretrained
@@ -140,7 +139,7 @@ def synthetic_index(
                     f"{2000 + n % 25}-06-30T12:00:00",
                     pack,
                     vector,
-                    draw.integers(0, 256, (SIDE, SIDE), np.uint8),
+                    draw.integers(0, 256, (SKETCH_SIDE, SKETCH_SIDE), np.uint8),
                 )
                 for n, vector in enumerate(vectors, start)
             ]
@@ -153,7 +152,7 @@ def exact(scratch: Path, count: int = 60_000, dim: int = 768, queries: int = 200
     key, draw = _key(scratch), np.random.default_rng(0)
     vectors = draw.standard_normal(dim, np.float32) + 0.01 * draw.standard_normal((count, dim), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    sketches = draw.integers(0, 256, (1, SIDE, SIDE), np.uint8)
+    sketches = draw.integers(0, 256, (1, SKETCH_SIDE, SKETCH_SIDE), np.uint8)
     (folder := scratch / "near-copies.index").mkdir()
     writer = Writer(folder, key, Manifest.new(key, "synthetic", "0" * 64, dim, False))
     pack = writer.pack({})

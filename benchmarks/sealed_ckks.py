@@ -36,9 +36,8 @@ from evit_jax.search.server import create_app
 from evit_jax.shield import remote, routes
 from evit_jax.shield.enrolment import enroll
 from evit_jax.shield.keys import OwnerKeys, generate_keys
-from evit_jax.shield.projection import Projection, principal_projection
 from evit_jax.shield.sources import sealed_vectors
-from evit_jax.shield.vectors import Vectors, as_vectors
+from evit_jax.shield.vectors import Projection, Vectors, as_vectors, principal_projection
 
 SIGLIP_DIM = 768
 # Uncompressed, an item takes 30 KB.

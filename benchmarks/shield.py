@@ -18,9 +18,8 @@ import tenseal
 
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.shield.enrolment import enroll
-from evit_jax.shield.keys import OwnerKeys, generate_keys
+from evit_jax.shield.keys import HashSettings, OwnerKeys, generate_keys
 from evit_jax.shield.matching import match
-from evit_jax.shield.polyprotect import HashSettings
 from evit_jax.shield.queries import encrypt_queries
 from evit_jax.shield.scores import reveal
 from evit_jax.shield.vectors import Vectors, as_vectors, normalise

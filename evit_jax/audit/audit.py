@@ -14,18 +14,18 @@ from threadpoolctl import threadpool_limits
 
 from evit_base.errors import DataError
 from evit_base.text import printable_name
+from evit_jax.audit.measures import Collection, Sample, collect
 from evit_jax.audit.recognition import (
     COPIES,
-    Described,
-    crowding,
+    FileDescriptors,
+    found_by_lengths,
     found_by_size,
-    found_first,
     predict_by_size,
     predict_labels,
     search_alike,
     search_by_size,
+    size_anonymity,
 )
-from evit_jax.audit.specimens import Collection, Specimen, collect
 from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.cipher.codec import check_settings
 from evit_jax.cipher.labelling import FOLDERS, folder_labels
@@ -53,14 +53,14 @@ class Audit:
         examples: The attacks' targets.
         layouts: The outlines drawn after unshuffling the first of `examples`.
         report: The files that were passed over or could not be read.
-        likest: The photos that were laid out, each with its outline, the likest first.
+        best_layouts: The photos that were laid out, each with its outline, the best first.
     """
 
     figures: dict[str, Any]
-    examples: list[Specimen]
+    examples: list[Sample]
     layouts: list[np.ndarray]
     report: Report
-    likest: Sequence[tuple[Specimen, np.ndarray]] = ()
+    best_layouts: Sequence[tuple[Sample, np.ndarray]] = ()
 
 
 def audit(
@@ -91,13 +91,8 @@ def audit(
         meanings: What the labels mean, where they can be read in two ways.
     """
     check_settings(DEFAULT_SCHEME, quality)
-    for name, value, least in (
-        ("limit", limit, 1),
-        ("steps", steps, 1),
-        ("puzzles", puzzles, 1),
-        ("seed", seed, 0),
-    ):
-        if not least <= value < 2**31:
+    for name, value in {"limit": limit, "steps": steps, "puzzles": puzzles, "seed": seed}.items():
+        if not (least := 0 if name == "seed" else 1) <= value < 2**31:
             raise EvitError(f"--{name} is {value}: give a number from {least} to {2**31 - 1}")
     source, report = Source.open(photos, globs=exclude), Report()
     names = _listed(source, report)
@@ -108,7 +103,7 @@ def audit(
     with threadpool_limits(1, "blas"):
         collection = collect(photos, source, names, limit, quality, seed, report)
         classes = [label_of[name] for name in collection.names]
-        targets, own = collection.specimens[: collection.targets], collection.specimens[collection.targets :]
+        targets, own = collection.samples[: collection.targets], collection.samples[collection.targets :]
         logger.info("2/3 Learning to find known photos and to undo the shuffle, as a server could")
         # Compiling the attack on the shuffle would leave the other cores idle.
         with ThreadPoolExecutor(1) as beside:
@@ -132,7 +127,7 @@ def audit(
     figures["verdict"] = verdict(figures)
     if not unshuffled:
         return Audit(figures, targets, [], report)
-    return Audit(figures, targets, unshuffled.outlines, report, unshuffled.likest)
+    return Audit(figures, targets, unshuffled.outlines, report, unshuffled.best_layouts)
 
 
 def _listed(source: Source, report: Report) -> list[str]:
@@ -186,7 +181,7 @@ def _sealed_figures(collection: Collection, classes: list[str]) -> dict[str, Any
         **original,
         "cipher_file_bytes": float(sizes.mean()),
         "file_overhead_percent": 100 * (float(sizes.mean()) / original["original_bytes"] - 1),
-        "sizes": crowding(sizes),
+        "sizes": size_anonymity(sizes),
         "known_photo": _known_photo(collection, found),
         "search": search_by_size(sizes, classes),
         "label_prediction": predict_by_size(sizes, classes),
@@ -194,16 +189,14 @@ def _sealed_figures(collection: Collection, classes: list[str]) -> dict[str, Any
 
 
 def _scheme_figures(collection: Collection, scheme: str, classes: list[str]) -> dict[str, Any]:
-    rows, archive = collection.figures[scheme], Described.join(collection.descriptors[scheme])
+    rows, archive = collection.figures[scheme], FileDescriptors.join(collection.descriptors[scheme])
     means = _means(rows, list(rows[0]))
     by_class = defaultdict(list)
     for label, row in zip(classes, rows, strict=True):
         if label:
             by_class[label].append(row)
-    found = {
-        kind: found_first(archive, Described.join(collection.copies[scheme, kind]), collection.targets)
-        for kind in COPIES
-    }
+    copies = {kind: FileDescriptors.join(collection.copies[scheme, kind]) for kind in COPIES}
+    found = {kind: found_by_lengths(archive, copies[kind], collection.targets) for kind in COPIES}
     return {
         **means,
         "jpeg_overhead_percent": 100 * (means["cipher_jpeg_bytes"] / means["rendition_bytes"] - 1),
@@ -224,12 +217,12 @@ def verdict(figures: dict[str, Any]) -> dict[str, Any]:
     No sentence calls anything safe: a better attack may find more.
     """
     paper, shuffled, sealed = (figures["schemes"][name] for name in ("paper", "shuffled", "sealed"))
-    jigsaw, powers = shuffled["unshuffling"], []
+    unshuffling, powers = shuffled["unshuffling"], []
     if _finds_photos(shuffled):
         powers.append("pick out a photo that it has a copy of")
     if _tells_kinds(shuffled):
         powers.append("tell what kind of photo a file is")
-    if jigsaw and jigsaw["restored"]:
+    if unshuffling and unshuffling["restored"]:
         powers.append("redraw the layout of some")
     if powers:
         able = ", and ".join(filter(None, [", ".join(powers[:-1]), powers[-1]]))
@@ -244,7 +237,7 @@ def verdict(figures: dict[str, Any]) -> dict[str, Any]:
     findings = [
         _known_photos(shuffled),
         _kinds(shuffled),
-        *_layouts(jigsaw, figures["flat_photos"], figures["photos"]),
+        *_layouts(unshuffling, figures["flat_photos"], figures["photos"]),
         "Under --scheme paper no block is moved, so anyone can draw a photo's outline: these have a likeness "
         f"of {paper['outline_likeness']:z.2f}, where 1 is the same shapes.",
         _sizes(sealed),
@@ -310,15 +303,15 @@ def _kinds(scheme: dict[str, Any]) -> str:
     )
 
 
-def _layouts(jigsaw: dict[str, Any] | None, flat: int, photos: int) -> list[str]:
-    if not jigsaw:
+def _layouts(unshuffling: dict[str, Any] | None, flat: int, photos: int) -> list[str]:
+    if not unshuffling:
         said = ["Undoing the shuffle was not tried: it needs a second photo to learn from."]
     else:
-        restored = [printable_name(name) for name in jigsaw["restored"]]
+        restored = [printable_name(name) for name in unshuffling["restored"]]
         names = ", ".join(restored[:_NAMED]) + " and others" * (len(restored) > _NAMED)
-        tried = counted(jigsaw["tried"], "photo")
+        tried = counted(unshuffling["tried"], "photo")
         result = f"nearly restored the layout of {len(restored)} of {tried} tried: {names}"
-        best = jigsaw["best_likeness_tried"]
+        best = unshuffling["best_likeness_tried"]
         rough = f"reached a likeness of up to {best:z.2f} for {tried} tried, where 1 is the same shapes"
         said = [f"A brief attempt to undo the shuffle {result if restored else rough}."]
     if flat:

@@ -9,12 +9,12 @@ from PIL import Image, ImageDraw
 from evit_base.atomic import PRIVATE
 from evit_base.guard import check_page
 from evit_jax.audit.audit import Audit
-from evit_jax.audit.specimens import Specimen, colour_histograms, outline, pixels
+from evit_jax.audit.measures import Sample, colour_histograms, outline, pixels
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri, write_page
 from evit_jax.jpeg.header import SCHEMES
 
-_EXAMPLES, _LIKEST = 8, 4
+_EXAMPLES, _BEST = 8, 4
 _CHANNEL_COLOURS = ("#c62828", "#2e7d32", "#1565c0")
 
 
@@ -39,19 +39,19 @@ def write_audit_page(audit: Audit, path: str | Path) -> None:
         mode=PRIVATE,
         **audit.figures,
         examples=examples,
-        likest=[_example(specimen, _outline_uri(drawn)) for specimen, drawn in audit.likest[:_LIKEST]],
+        best_layouts=[_example(one, _outline_uri(drawn)) for one, drawn in audit.best_layouts[:_BEST]],
         histograms={name: _histogram_uri(jpeg) for name, jpeg in jpegs.items()},
     )
 
 
-def _example(specimen: Specimen, layout: str | None) -> dict[str, object]:
-    portrait = specimen.plain.portrait
+def _example(sample: Sample, layout: str | None) -> dict[str, object]:
+    portrait = sample.plain.portrait
     return {
-        "name": specimen.name,
-        "plain": image_uri(specimen.plain.jpeg()),
-        "cipher": {scheme: image_uri(one.jpeg) for scheme, one in specimen.schemes.items()},
+        "name": sample.name,
+        "plain": image_uri(sample.plain.jpeg()),
+        "cipher": {scheme: image_uri(one.jpeg) for scheme, one in sample.schemes.items()},
         "outline": {
-            name: _outline_uri(outline(one.lengths, portrait)) for name, one in specimen.schemes.items()
+            name: _outline_uri(outline(one.lengths, portrait)) for name, one in sample.schemes.items()
         },
         "layout": layout,
     }

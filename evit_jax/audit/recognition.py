@@ -30,7 +30,9 @@ Sizes = Int[np.ndarray, " photos"]
 _WIDTHS = np.geomspace(0.001, 1.4, 16)
 
 
-def share_right(costs: Float[np.ndarray, "tries choices"], right: Bool[np.ndarray, "tries choices"]) -> float:
+def accuracy_with_ties(
+    costs: Float[np.ndarray, "tries choices"], right: Bool[np.ndarray, "tries choices"]
+) -> float:
     """The share of tries whose cheapest choice is right. A tie counts for the odds of drawing a right one."""
     cheapest = costs == costs.min(axis=1, keepdims=True)
     return float(((cheapest & right).sum(axis=1) / cheapest.sum(axis=1)).mean())
@@ -76,14 +78,14 @@ def search_figures(
     others = queries[:, None] != gallery
     right = others & (label[queries, None] == label[gallery])
     return {
-        "same_label": share_right(np.where(others, distances(queries, gallery), np.inf), right),
+        "same_label": accuracy_with_ties(np.where(others, distances(queries, gallery), np.inf), right),
         "chance": float(right.sum() / others.sum()),
         "queries": len(queries),
         "archive": len(gallery),
     }
 
 
-def as_file(picture: Image.Image) -> bytes:
+def saved_as_jpeg(picture: Image.Image) -> bytes:
     """A picture saved as an attacker's edited copies are."""
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=70)
@@ -91,7 +93,7 @@ def as_file(picture: Image.Image) -> bytes:
 
 
 def _saved(picture: Image.Image) -> Image.Image:
-    return Image.open(io.BytesIO(as_file(picture))).convert("RGB")
+    return Image.open(io.BytesIO(saved_as_jpeg(picture))).convert("RGB")
 
 
 def _cropped(picture: Image.Image) -> Image.Image:
@@ -108,14 +110,14 @@ COPIES: dict[str, Callable[[Image.Image], Image.Image]] = {
 }
 
 
-class Described(NamedTuple):
+class FileDescriptors(NamedTuple):
     """What the attacks keep of some cipher files: a descriptor, and each block's lowest frequencies."""
 
     descriptors: Descriptors
     blocks: UInt8[np.ndarray, "photos blocks coarse"]
 
     @classmethod
-    def join(cls, parts: Sequence["Described"]) -> "Described":
+    def join(cls, parts: Sequence["FileDescriptors"]) -> "FileDescriptors":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -127,26 +129,26 @@ def _root_histograms(lengths: UInt8[np.ndarray, "photos blocks 128"]) -> Descrip
     return np.sqrt(counts / lengths.shape[1])
 
 
-def describe(features: Features, scheme: str) -> Described:
+def describe(features: Features, scheme: str) -> FileDescriptors:
     """Histograms of the lengths, the Huffman counts and, where blocks are in place, the outline."""
     parts = [_root_histograms(features.lengths), np.sqrt(features.huffman)]
     if scheme == "paper":
         parts.append(features.lengths[:, :, 1:64].sum(axis=2))
     # Saving a photo again changes the smallest coefficients most.
     blocks = np.maximum(features.lengths[:, :, _COARSE], 2, order="C")
-    return Described(np.concatenate(parts, axis=1, dtype=np.float32), blocks)
+    return FileDescriptors(np.concatenate(parts, axis=1, dtype=np.float32), blocks)
 
 
-def _spread(signal: Descriptors) -> Float[np.ndarray, " width"]:
+def _deviations(signal: Descriptors) -> Float[np.ndarray, " width"]:
     return signal.std(axis=0, dtype=np.float64) + 0.02
 
 
-def _discounting(noise: Descriptors, signal: Descriptors) -> Float[np.ndarray, "width width"]:
-    """A map after which `noise` is about equally large in every direction, so distances ignore it best.
+def _whitening(noise: Descriptors, signal: Descriptors) -> Float[np.ndarray, "width width"]:
+    """A linear map that whitens `noise`, so that distances are affected by it least.
 
-    The fewer samples there are, the more it leans on the plain spread of `signal`.
+    The fewer samples there are, the more the covariance is shrunk towards the variances of `signal`.
     """
-    spread = _spread(signal)
+    spread = _deviations(signal)
     scaled = noise / spread
     covariance = scaled.T @ scaled / len(scaled)
     trust = len(scaled) / (len(scaled) + scaled.shape[1] / 2)
@@ -164,8 +166,8 @@ def _distances(queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
     )
 
 
-def _mismatches(blocks: np.ndarray, candidates: np.ndarray) -> Float[np.ndarray, " candidates"]:
-    """How far each block of a photo and of a candidate is from the other's likest block, in any order."""
+def _chamfer_distances(blocks: np.ndarray, candidates: np.ndarray) -> Float[np.ndarray, " candidates"]:
+    """How far each block of a photo and of a candidate is from the other's nearest block, in any order."""
     first, others = blocks.astype(np.float32), candidates.astype(np.float32)
     # With the squared norms as columns, one product gives the blocks' distances, and exactly.
     first = np.column_stack([-2 * first, (first**2).sum(axis=1), np.ones(len(first), np.float32)])
@@ -179,7 +181,7 @@ def _mismatches(blocks: np.ndarray, candidates: np.ndarray) -> Float[np.ndarray,
     return nearest.view(np.float32).mean(axis=2).sum(axis=0)
 
 
-def found_first(archive: Described, copies: Described, targets: int) -> float:
+def found_by_lengths(archive: FileDescriptors, copies: FileDescriptors, targets: int) -> float:
     """The share of the first `targets` copies for which their own photo's cipher file is ranked first.
 
     Copy `n` is of the archive's photo `n`. The copies after the targets are the attacker's own, from
@@ -189,13 +191,13 @@ def found_first(archive: Described, copies: Described, targets: int) -> float:
     changes = copies.descriptors[targets:] - gallery[targets : len(copies.descriptors)]
     if edited := changes.any():
         shift = changes.mean(axis=0)
-        mapping = _discounting(changes - shift, gallery)
+        mapping = _whitening(changes - shift, gallery)
         queries, gallery = (queries - shift) @ mapping, gallery @ mapping
     distances = _distances(queries, gallery)
 
     def is_found(target: int) -> bool:
         shortlist = np.argsort(distances[target])[: _SHORTLIST if edited else 2]
-        mismatches = _mismatches(copies.blocks[target], archive.blocks[shortlist])
+        mismatches = _chamfer_distances(copies.blocks[target], archive.blocks[shortlist])
         best = shortlist[np.argmin(distances[target, shortlist] * mismatches**2)]
         # Finding a second file of the very same picture is finding the photo.
         return np.array_equal(archive.descriptors[best], archive.descriptors[target])
@@ -211,7 +213,7 @@ def _without_outlines(archive: Descriptors) -> Descriptors:
 def search_alike(archive: Descriptors, labels: Sequence[str]) -> dict[str, float] | None:
     """How often the nearest file has the same label, with no training. None without two classes."""
     archive = _without_outlines(archive)
-    archive = archive / _spread(archive).astype(np.float32)
+    archive = archive / _deviations(archive).astype(np.float32)
     return search_figures(labels, lambda queries, gallery: _distances(archive[queries], archive[gallery]))
 
 
@@ -222,14 +224,14 @@ def predict_labels(archive: Descriptors, labels: Sequence[str]) -> dict[str, flo
     archive, (training, tests) = _without_outlines(archive), split
     centres = np.stack([archive[rows].mean(axis=0) for rows in training])
     noise = np.concatenate([archive[rows] - centre for rows, centre in zip(training, centres, strict=True)])
-    mapping = _discounting(noise, archive)
+    mapping = _whitening(noise, archive)
     truth = np.repeat(np.arange(len(tests)), [len(rows) for rows in tests])
     guesses = _distances(archive[np.concatenate(tests)] @ mapping, centres @ mapping).argmin(axis=1)
     return label_figures(float((guesses == truth).mean()), training, tests)
 
 
-def crowding(sizes: Sizes) -> dict[str, float]:
-    """How well the files hide among each other. `bits` is the entropy of a file's size."""
+def size_anonymity(sizes: Sizes) -> dict[str, float]:
+    """How many files share a size. `bits` is the entropy of a file's size."""
     _, which, counts = np.unique(sizes, return_inverse=True, return_counts=True)
     return {
         "distinct": len(counts),
@@ -251,7 +253,7 @@ def found_by_size(sizes: Sizes, copies: Sizes, photos: Sequence[bytes], targets:
         slope = np.polyfit(given, wanted, 1)[0] if np.ptp(given) else 1
         guesses = wanted.mean() + slope * (guesses - given.mean())
     _, photo = np.unique(photos, return_inverse=True)
-    return share_right(np.abs(guesses[:, None] - archive), photo[:targets, None] == photo)
+    return accuracy_with_ties(np.abs(guesses[:, None] - archive), photo[:targets, None] == photo)
 
 
 def search_by_size(sizes: Sizes, labels: Sequence[str]) -> dict[str, float] | None:
@@ -280,7 +282,7 @@ def predict_by_size(sizes: Sizes, labels: Sequence[str]) -> dict[str, float] | N
 
     def left_out(width: float) -> float:
         cast, truth = votes(width, training)
-        return share_right(np.round(truth - cast, 12), truth)
+        return accuracy_with_ties(np.round(truth - cast, 12), truth)
 
     cast, truth = votes(max(_WIDTHS, key=left_out), tests)
-    return label_figures(share_right(-cast, truth), training, tests)
+    return label_figures(accuracy_with_ties(-cast, truth), training, tests)

@@ -18,22 +18,16 @@ from scipy.optimize import linear_sum_assignment
 from tqdm import tqdm, trange
 
 from evit_base.workers import Workers
-from evit_jax.audit.specimens import (
-    Specimen,
-    best_mirror,
-    detail,
-    grid_shape,
-    likeness,
-    outline,
-    own_features,
-)
+from evit_jax.audit.measures import Sample, best_mirror, detail, grid_shape, likeness, outline, own_features
 from evit_jax.cipher.encryption import make_view
 from evit_jax.jpeg.rendition import render, resize
 from input_pipeline.records import BLOCKS, LENGTHS
 from input_pipeline.sampler import batch_positions
 
+logger = logging.getLogger(__name__)
+
 _BATCH = 4
-_RATE, _WARM_SHARE = 0.085, 0.05
+_LEARNING_RATE, _WARMUP_SHARE = 0.085, 0.05
 _LEAST_ODDS = 1e-30
 _WIDTH = 192
 _CODE = 32
@@ -45,7 +39,6 @@ _ROUNDS = 30
 _FLOOR = 0.02
 _PLACE_WEIGHT = 0.5
 
-logger = logging.getLogger(__name__)
 
 #: From this likeness on, a layout counts as nearly restored.
 RESTORED = 0.7
@@ -53,7 +46,7 @@ _MIN_TRAINING = 400
 _FLAT_PUZZLES = 6
 
 
-class Guess(NamedTuple):
+class Logits(NamedTuple):
     """Logits that block j is to the right of block i, or below it, and of each block's row and column."""
 
     right: Float[Array, "blocks blocks"]
@@ -66,7 +59,7 @@ class _Network(nn.Module):
     """Treats the blocks as a set, so it works alike on shuffled ones."""
 
     @nn.compact
-    def __call__(self, lengths: UInt8[Array, "blocks 128"], portrait: Bool[Array, ""]) -> Guess:
+    def __call__(self, lengths: UInt8[Array, "blocks 128"], portrait: Bool[Array, ""]) -> Logits:
         x = lengths.astype(jnp.float32)
         mean = x.mean(axis=0, keepdims=True)
         x = nn.Dense(_WIDTH)((x - mean) / 2) + nn.Dense(_WIDTH)(mean / 4)
@@ -79,7 +72,7 @@ class _Network(nn.Module):
             return closeness - 1e4 * jnp.eye(BLOCKS)
 
         upright, wide = jnp.split(nn.Dense(4 * _SIDE)(x), 2, axis=1)
-        return Guess(pairs(), pairs(), *jnp.split(jnp.where(portrait, upright, wide), 2, axis=1))
+        return Logits(pairs(), pairs(), *jnp.split(jnp.where(portrait, upright, wide), 2, axis=1))
 
 
 def _pair_loss(logits: Array, stride: Array, valid: Array) -> Array:
@@ -92,7 +85,7 @@ def _pair_loss(logits: Array, stride: Array, valid: Array) -> Array:
 
 def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
     guess = _Network().apply(parameters, lengths, portrait)  # type: ignore[arg-type]
-    assert isinstance(guess, Guess)
+    assert isinstance(guess, Logits)
     width = jnp.where(portrait, grid_shape(True)[1], grid_shape(False)[1])
     places = jnp.stack(jnp.divmod(_BLOCK, width))
     place = optax.softmax_cross_entropy(jnp.stack([guess.rows, guess.columns]), nn.one_hot(places, _SIDE))
@@ -103,7 +96,7 @@ def _loss(parameters: optax.Params, lengths: Array, portrait: Array) -> Array:
     )
 
 
-def _start(seed: int) -> optax.Params:
+def _initial_parameters(seed: int) -> optax.Params:
     """Flax's usual spread, from NumPy: compiling JAX's generator takes as long as fifty steps."""
     example = np.zeros((BLOCKS, LENGTHS), np.uint8)
     shapes = jax.eval_shape(lambda: _Network().init(jax.random.key(0), example, False))
@@ -128,7 +121,8 @@ class NeighbourModel:
         self, lengths: UInt8[np.ndarray, "photos blocks 128"], portrait: np.ndarray, steps: int, seed: int
     ) -> None:
         def rate(number: Any) -> Array:
-            return _RATE * jnp.minimum((number + 1) / (_WARM_SHARE * steps + 1), 1 - number / steps)
+            warmup = (number + 1) / (_WARMUP_SHARE * steps + 1)
+            return _LEARNING_RATE * jnp.minimum(warmup, 1 - number / steps)
 
         # Muon guesses more neighbours after 300 steps than Adam does after 800.
         optimiser = optax.contrib.muon(rate, beta=0.8, weight_decay=0.01)
@@ -138,18 +132,18 @@ class NeighbourModel:
             updates, state = optimiser.update(_gradients(parameters, *batch), state, parameters)
             return optax.apply_updates(parameters, updates), state
 
-        parameters = _start(seed)
+        parameters = _initial_parameters(seed)
         state = jax.jit(optimiser.init)(parameters)
         for number in trange(steps, desc="learning neighbours", disable=None, leave=False):
             rows = batch_positions(seed, number, len(lengths), _BATCH)
             parameters, state = jax.block_until_ready(step(parameters, state, lengths[rows], portrait[rows]))
         self._parameters, self._apply = parameters, jax.jit(_Network().apply)
 
-    def __call__(self, lengths: UInt8[np.ndarray, "blocks 128"], portrait: bool) -> Guess:
+    def __call__(self, lengths: UInt8[np.ndarray, "blocks 128"], portrait: bool) -> Logits:
         return self._apply(self._parameters, lengths, portrait)
 
 
-def _balanced(logits: Float[Array, "blocks blocks"]) -> Float[Array, "blocks blocks"]:
+def _sinkhorn(logits: Float[Array, "blocks blocks"]) -> Float[Array, "blocks blocks"]:
     """Probabilities whose rows and columns all sum to about one (Sinkhorn)."""
     weights = jnp.exp(jnp.maximum(logits - logits.max(axis=1, keepdims=True), -30))
 
@@ -161,23 +155,23 @@ def _balanced(logits: Float[Array, "blocks blocks"]) -> Float[Array, "blocks blo
 
 
 @jax.jit
-def right_neighbours(guess: Guess) -> Int[Array, " blocks"]:
+def right_neighbours(guess: Logits) -> Int[Array, " blocks"]:
     """The likeliest block to the right of each."""
-    return _balanced(guess.right).argmax(axis=1)
+    return _sinkhorn(guess.right).argmax(axis=1)
 
 
 @jax.jit
-def _anneal(guess: Guess) -> Float[Array, "rows columns blocks"]:
+def _anneal(guess: Logits) -> Float[Array, "rows columns blocks"]:
     """Graduated assignment: each cell holds a mixture of blocks, which the cells around it sharpen."""
     rows, columns = grid_shape(False)
     prior = (
         jax.nn.log_softmax(guess.rows[:, :rows]).T[:, None]
         + jax.nn.log_softmax(guess.columns[:, :columns]).T[None]
     )
-    right, below = (BLOCKS * _balanced(logits) for logits in (guess.right, guess.below))
+    right, below = (BLOCKS * _sinkhorn(logits) for logits in (guess.right, guess.below))
     left, above = right.T, below.T
 
-    def sharpen(mixture: Array, coldness: Array) -> tuple[Array, None]:
+    def sharpen(mixture: Array, sharpness: Array) -> tuple[Array, None]:
         def support(cells: Array, odds: Array, *padding: tuple[int, int]) -> Array:
             return jnp.pad(cells @ odds + _FLOOR, (*padding, (0, 0)), constant_values=1)
 
@@ -187,22 +181,19 @@ def _anneal(guess: Guess) -> Float[Array, "rows columns blocks"]:
             * support(mixture[:-1], below, (1, 0), (0, 0))
             * support(mixture[1:], above, (0, 1), (0, 0))
         )
-        update = _balanced(coldness * field.reshape(BLOCKS, BLOCKS)).reshape(mixture.shape)
+        update = _sinkhorn(sharpness * field.reshape(BLOCKS, BLOCKS)).reshape(mixture.shape)
         return (mixture + 3 * update) / 4, None
 
     start = jnp.full((rows, columns, BLOCKS), 1 / BLOCKS)
     return jax.lax.scan(sharpen, start, jnp.geomspace(0.4, 2.0, _ROUNDS))[0]
 
 
-def reassemble(guess: Guess, portrait: bool) -> Int[np.ndarray, " cells"]:
+def reassemble(guess: Logits, portrait: bool) -> Int[np.ndarray, " cells"]:
     """The block to put in each cell, row by row."""
     # An upright photo is solved lying on its side, so that one compiled program serves for both.
-    if portrait:
-        mixture = np.asarray(_anneal(Guess(guess.below, guess.right, guess.columns, guess.rows))).swapaxes(
-            0, 1
-        )
-    else:
-        mixture = np.asarray(_anneal(guess))
+    lying = Logits(guess.below, guess.right, guess.columns, guess.rows) if portrait else guess
+    mixture = np.asarray(_anneal(lying))
+    mixture = mixture.swapaxes(0, 1) if portrait else mixture
     return linear_sum_assignment(mixture.reshape(BLOCKS, BLOCKS), maximize=True)[1]
 
 
@@ -217,15 +208,15 @@ class Unshuffled(NamedTuple):
 
     Attributes:
         outlines: What it drew of the first targets.
-        likest: Every photo that it laid out, with what it drew, the likest first.
+        best_layouts: Every photo that it laid out, with what it drew, the best first.
     """
 
     figures: dict[str, Any]
     outlines: list[np.ndarray]
-    likest: Sequence[tuple[Specimen, np.ndarray]] = ()
+    best_layouts: Sequence[tuple[Sample, np.ndarray]]
 
 
-def _train(own: Sequence[Specimen], steps: int, seed: int) -> NeighbourModel:
+def _train(own: Sequence[Sample], steps: int, seed: int) -> NeighbourModel:
     examples = [(one.schemes["paper"].lengths, one.plain.portrait) for one in own]
     draws = np.random.default_rng(seed)
     # A handful of photos would be learned by heart.
@@ -244,7 +235,7 @@ class _Solved(NamedTuple):
     likeness_to_another: float
 
 
-def _solve(target: Specimen, guess: Guess, another: Specimen) -> _Solved:
+def _solve(target: Sample, guess: Logits, another: Sample) -> _Solved:
     portrait, picture = target.plain.portrait, resize(target.picture)
     layout = reassemble(guess, portrait)
     cells = target.order[layout].reshape(grid_shape(portrait))
@@ -269,17 +260,17 @@ def _likenesses(solved: Sequence[_Solved]) -> dict[str, float]:
 
 
 def unshuffle(
-    targets: Sequence[Specimen], own: Sequence[Specimen], steps: int, puzzles: int, seed: int
+    targets: Sequence[Sample], own: Sequence[Sample], steps: int, puzzles: int, seed: int
 ) -> Unshuffled:
     """Learns from `own`, guesses the neighbours in every target, and lays out the first `puzzles` of them.
 
     Flat pictures are the easiest, and a sample may miss them, so a few are laid out wherever they come.
     The attack sees a target's shuffled lengths and its orientation. The rest serves only to score it.
     """
-    model, sample = _train(own, steps, seed), range(min(puzzles, len(targets)))
+    model, first_few = _train(own, steps, seed), range(min(puzzles, len(targets)))
     logger.info("3/3 Putting the blocks back")
     flat = [number for number, target in enumerate(targets) if target.flat]
-    wanted = {*sample, *flat[: min(puzzles, _FLAT_PUZZLES)]}
+    wanted = {*first_few, *flat[: min(puzzles, _FLAT_PUZZLES)]}
 
     def attack(number: int) -> tuple[float, _Solved | None]:
         target = targets[number]
@@ -296,9 +287,9 @@ def unshuffle(
     best_first = sorted(solved, key=lambda number: -solved[number].likeness)
     figures = {
         "right_neighbours_guessed": float(np.mean(guessed)),
-        "right_neighbours_in_layout": float(np.mean([solved[number].placed for number in sample])),
+        "right_neighbours_in_layout": float(np.mean([solved[number].placed for number in first_few])),
         "right_neighbours_by_chance": 1 / (BLOCKS - 1),
-        **_likenesses([solved[number] for number in sample]),
+        **_likenesses([solved[number] for number in first_few]),
         "trained_on": len(own),
         "guessed_for": len(guessed),
         "flat": _likenesses([solved[number] for number in flat if number in solved]) if flat else None,
@@ -306,5 +297,5 @@ def unshuffle(
         "best_likeness_tried": solved[best_first[0]].likeness,
         "restored": [targets[number].name for number in best_first if solved[number].likeness >= RESTORED],
     }
-    likest = [(targets[number], solved[number].outline) for number in best_first]
-    return Unshuffled(figures, [solved[number].outline for number in sample], likest)
+    best_layouts = [(targets[number], solved[number].outline) for number in best_first]
+    return Unshuffled(figures, [solved[number].outline for number in first_few], best_layouts)

@@ -261,8 +261,7 @@ def evit_duplicates(args: Args) -> None:
     """
     from evit_jax.cipher.keys import load_key
     from evit_jax.cipher.report import counted
-    from evit_jax.client.sealed.copies import THRESHOLD
-    from evit_jax.client.sealed.index import open_sealed
+    from evit_jax.client.sealed.index import THRESHOLD, open_sealed
 
     where, threshold = _filter_in(args), THRESHOLD if args.threshold is None else args.threshold
     with open_sealed(

@@ -184,7 +184,7 @@ def evit_demo(args: Args) -> None:
     It needs no network. Each run gets a new folder under --out, and earlier runs are kept.
     """
     require_extra("plots", "matplotlib")
-    from evit_jax.demo.run import run_demo
+    from evit_jax.demo import run_demo
 
     print(run_demo(args.out, args.photos, args.steps))
 

@@ -81,8 +81,7 @@ RESULTS = (
 )
 def evit_shield_keygen(args: Args) -> None:
     """Write DIR/secret, for the owner, and DIR/public, which is all that the host gets."""
-    from evit_jax.shield.keys import generate_keys
-    from evit_jax.shield.polyprotect import HashSettings
+    from evit_jax.shield.keys import HashSettings, generate_keys
 
     chosen = given(args, "window", "coefficient_range", "overlap")
     overlap = chosen.get("window", HashSettings.window) - 1
@@ -142,10 +141,10 @@ def evit_shield_remove(args: Args) -> None:
 def evit_shield_search(args: Args) -> int:
     """Search a gallery by a photo, words or embeddings: query, match and reveal in one step."""
     from evit_jax.evaluation.files import SUFFIXES
+    from evit_jax.search.protocol import check_k
     from evit_jax.shield.hosts import open_host
     from evit_jax.shield.keys import load_keys
     from evit_jax.shield.remote import ask
-    from evit_jax.shield.scores import check_k
     from evit_jax.shield.vectors import load_vectors
 
     check_k(args.k)
@@ -171,7 +170,7 @@ def _search_photos(args: Args, host: "Host", keys: "OwnerKeys") -> int:
     from evit_jax.client.search import read_query
     from evit_jax.search.protocol import client_token
     from evit_jax.shield.photos import PhotoGallery
-    from evit_jax.shield.scores import Answer, Match
+    from evit_jax.shield.scores import Answer
 
     gallery, key = PhotoGallery(host, keys, args.model), load_key(args.key) if args.key else None
     if args.text is None:
@@ -187,7 +186,7 @@ def _search_photos(args: Args, host: "Host", keys: "OwnerKeys") -> int:
                 check_outputs(args, Path(files.place.name, folder), "cipher folder")
             outputs = values(args, "save", "overwrite", "html")
             failed = bool(open_results(files, hits, key, **outputs, query=query).failed)
-    _show([Answer(query[0], [Match(*hit) for hit in hits])], args.json, host.legend)
+    _show([Answer(query[0], hits)], args.json, host.legend)
     return int(failed)
 
 

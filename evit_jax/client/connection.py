@@ -6,7 +6,8 @@ import logging
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar, get_type_hints
 from urllib.parse import quote
@@ -68,7 +69,7 @@ class Connection:
         self._client = httpx.Client(
             base_url=address,
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {}),
-            verify=_trusting(ca_file) if ca_file else True,
+            verify=_trusting(ca_file, address),
             timeout=httpx.Timeout(120, connect=10),
         )
 
@@ -78,9 +79,17 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self._client.close()
 
-    def abandon(self) -> None:
-        """Makes every thread stop retrying."""
-        self._abandoned.set()
+    @contextmanager
+    def threads(self, jobs: int) -> Iterator[Executor]:
+        """A pool for requests. If the block fails or is interrupted, its threads stop retrying."""
+        pool = ThreadPoolExecutor(jobs)
+        try:
+            yield pool
+        except BaseException:
+            self._abandoned.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def request(
         self,
@@ -132,7 +141,8 @@ class Connection:
             raise self.nonsense("it names no version")
         if info["api"] > API_VERSION:
             raise EvitError(f"{self.url} speaks a newer protocol than this client: upgrade evit-jax")
-        if any(type(info.get(name)) is not int for name in ("images", "quality", "max_body")):
+        numbers = *map(info.get, ("images", "quality", "max_body")), info.get("sealed_files", 0)
+        if any(type(number) is not int for number in numbers):
             raise self.nonsense("it does not describe an index")
         if not 1 <= info["quality"] <= 100:
             raise self.nonsense("its quality is out of range")
@@ -290,7 +300,10 @@ def _parse(url: str) -> httpx.URL:
     raise EvitError(f"{url} is not a server's address: give one like http://127.0.0.1:8000")
 
 
-def _trusting(ca_file: Path) -> ssl.SSLContext:
+def _trusting(ca_file: Path | None, address: httpx.URL) -> ssl.SSLContext | bool:
+    if not ca_file:
+        # Plain HTTP needs none of the usual authorities, which are slow to load, so it trusts nobody.
+        return address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     ca_file.stat()
     try:
         return ssl.create_default_context(cafile=ca_file)

@@ -1,10 +1,10 @@
-"""Fetches a server's files into a cipher folder."""
+"""Fetches a server's files into a cipher folder, and checks them against its sealed index."""
 
 import logging
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -12,14 +12,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from evit_base.atomic import publish, replace_durably, stage, writing_into
-from evit_base.text import printable
+from evit_base.text import printable, printable_name
 from evit_base.trash import TRASH, Trash
 from evit_base.versions import Verdict
 from evit_base.workers import read_ahead
-from evit_jax.cipher.keys import OwnerKey
+from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.stored import decrypt_file, read_record, sync_labels
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
-from evit_jax.client.sealed.transfer import Download, check_restore
+from evit_jax.client.sealed.index import read_sealed
+from evit_jax.client.sealed.places import ManifestVersion, Server, check_index_folder, manifest_header
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     LABELS,
@@ -32,9 +33,9 @@ from evit_jax.jpeg.folder import (
     sha256_of,
 )
 from evit_jax.jpeg.header import Header
-from evit_jax.search.parts import is_sealed_index
+from evit_jax.search.parts import PartStore, digest_of, files_digest, is_sealed_index
 from evit_jax.search.protocol import ConflictError, FileState, Step, Tally, peek, version_of
-from evit_jax.search.sync import BadFiles, Folder, Ours, attempt, conflict, is_same
+from evit_jax.search.sync import BadFiles, LocalFolder, Ours, attempt, conflict, is_same
 
 logger = logging.getLogger(__name__)
 
@@ -87,19 +88,20 @@ def pull(
     with Connection(url, token, ca_file, retries) as connection:
         server = RemoteStore(connection)
         has_index, labels = server.info.get("sealed_index"), None
-        sealed = None if index is None else Download(index, connection, new_index=new_index)
+        sealed = None if index is None else _IndexDownload(index, connection, new_index=new_index)
         if not (first := list(islice(listing := server.files(), 1))) and not has_index:
             raise EvitError(f"{server.url} holds no files: check the address")
         receiver = _Receiver(
-            Folder(CipherFiles(path), server.id, server.url), server, Trash(path), key, overwrite, yes
+            LocalFolder(CipherFiles(path), server.id, server.url), server, Trash(path), key, overwrite, yes
         )
-        outcomes = read_ahead(
-            lambda theirs: (theirs, attempt(receiver.receive, theirs)),
-            *(chain(first, listing), 4 * jobs, ThreadPoolExecutor(jobs)),
-        )
+
+        def receive(theirs: FileState) -> tuple[FileState, Step | Exception]:
+            return theirs, attempt(receiver.receive, theirs)
+
         total = server.info["images"] + server.info.get("sealed_files", 0)
         try:
-            with writing_into(path), closing(outcomes):
+            with writing_into(path), connection.threads(jobs) as pool:
+                outcomes = read_ahead(receive, chain(first, listing), 4 * jobs, nullcontext(pool))
                 for theirs, step in tqdm(outcomes, total=total, unit="file", disable=None, leave=False):
                     if isinstance(step, Exception):
                         failures(theirs.id, step)
@@ -113,8 +115,9 @@ def pull(
                         listed.append(theirs)
                     if isinstance(step, Step) and (step is not Step.UNCHANGED or not theirs.deleted):
                         report.count(step)
-            report.parts = sealed.run(jobs) if sealed else 0
-            faults = check_restore(connection, listed, key, new_index)
+            with connection.threads(jobs) as pool:
+                report.parts = sealed.run(pool) if sealed else 0
+            faults = _check_restore(connection, listed, key, new_index)
         except ServerError as error:
             hint = f" ({report.written} fetched; pull again to resume)" if report.written else ""
             raise ServerError(f"{error}{hint}", error.status) from None
@@ -145,7 +148,7 @@ def _check_places(cipher: str | Path, index: str | Path | None) -> None:
 
 @dataclass
 class _Receiver:
-    folder: Folder
+    folder: LocalFolder
     server: RemoteStore
     trash: Trash
     key: OwnerKey | None
@@ -212,11 +215,7 @@ class _Receiver:
                 if not publish(staged, str(target)):
                     raise ConflictError("another run has just written this file: pull again")
                 return Step.ADDED
-            if (
-                ours.header
-                and header.is_sealed > ours.header.is_sealed
-                and self._is_same_photo(target, staged)
-            ):
+            if ours.header and header.is_sealed > ours.is_sealed and self._is_same_photo(target, staged):
                 self.folder.checksums.add_earlier_form(theirs.id, header.nonce, ours.header.nonce)
             else:
                 self.trash.keep(theirs.id)
@@ -252,3 +251,77 @@ class _Receiver:
             yield staged, header, sha256
         finally:
             Path(staged).unlink(missing_ok=True)
+
+
+class _IndexDownload:
+    """Fetches a sealed index. Making one checks that it may replace the folder's, before any file is fetched.
+
+    It takes no key, so the seals are checked when the index is first used.
+
+    Args:
+        new_index: Takes the server's even if it did not grow from the last one seen.
+    """
+
+    def __init__(self, index: str | Path, connection: Connection, *, new_index: bool = False) -> None:
+        self._server, self._store = Server(connection), PartStore(check_index_folder(index))
+        if (manifest := self._server.manifest()) is None:
+            raise EvitError(
+                f"{connection.url} holds no sealed index: leave --index out, and make one with evit index"
+            )
+        self._manifest, self._header = manifest, manifest_header(self._server, manifest, check=not new_index)
+        self._present, objection = self._store.manifest(), None
+        with suppress(EvitError):
+            objection = ManifestVersion.of(self._present or b"").objection(manifest)
+        if objection and not new_index:
+            raise EvitError(
+                f"the sealed index at {connection.url} {objection} the one in {index}: push the latest, "
+                "or pass --new-index to take this one"
+            )
+
+    def _fetch(self, digest: str) -> str:
+        return self._store.put(self._server.download(digest))
+
+    def run(self, pool: Executor) -> int:
+        """Fetches the parts that the folder lacks, and then puts the manifest in place. It counts them."""
+        lacking = self._store.missing(self._header.parts)
+        list(tqdm(pool.map(self._fetch, lacking), total=len(lacking), unit="part", disable=None, leave=False))
+        self._store.folder.mkdir(parents=True, exist_ok=True)
+        self._store.commit(self._manifest, None if self._present is None else digest_of(self._present))
+        return len(lacking)
+
+
+def _check_restore(
+    connection: Connection, files: Iterable[FileState], key: Key | None = None, new_index: bool = False
+) -> list[str]:
+    """A line for each way in which a server's files are not those of its sealed index, if it has had one.
+
+    Without the owner's key it can only tell that they differ. With it, a file that is not yet indexed is no
+    fault, and each that is lost or has another version is named.
+    """
+    server = Server(connection)
+    try:
+        if (manifest := server.manifest()) is None:
+            gone = f"{server.name} no longer shows its sealed index, so the restore cannot be checked"
+            cure = "put it back with evit push --index, or pass --new-index to do without"
+            return [f"{gone}: {cure}"] if server.history.had_index and not new_index else []
+        header = manifest_header(server, manifest, check=not new_index)
+        held = {file.id: file.version for file in files if file.key == header.key}
+        if not isinstance(key, OwnerKey):
+            differ = f"the files at {server.name} are not those of its sealed index, so some may be lost"
+            return [] if files_digest(held) == header.files else [f"{differ}: pull with --key to name them"]
+        index = read_sealed(server, key, None, new_index)
+        indexed = index.manifest.versions()
+        if unindexed := len(held.keys() - indexed.keys()):
+            logger.info("files that the sealed index does not list, and so cannot vouch for: %d", unindexed)
+        wrong = [image for image, version in indexed.items() if held.get(image) != version]
+        paths = dict(zip(index.ids, index.paths, strict=True)) if wrong else {}
+    except ServerError:
+        raise
+    except EvitError as error:
+        return [printable(str(error))]
+    return [
+        f"{printable_name(paths.get(image, image))}: the sealed index lists it as {printable(image)}, and "
+        f"the server has {'another version of' if image in held else 'lost'} it: push a sound copy, or "
+        "if you changed it, run evit index and evit push --index"
+        for image in wrong
+    ]

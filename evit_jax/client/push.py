@@ -1,10 +1,11 @@
-"""Brings a server up to date with a cipher folder."""
+"""Brings a server up to date with a cipher folder and its sealed index."""
 
+import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,15 +16,14 @@ from evit_base.text import printable
 from evit_base.versions import Verdict
 from evit_jax.cipher.stored import UNRENDERED
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
-from evit_jax.client.sealed.places import Server, note_sealed
-from evit_jax.client.sealed.transfer import Upload
+from evit_jax.client.sealed.places import Folder, History, ManifestVersion, Server, manifest_header
 from evit_jax.errors import EvitError
 from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import LABELS, SEALED_LABELS, CipherFiles, has_unsealed_labels, photo_of
 from evit_jax.jpeg.header import Header
-from evit_jax.search.parts import Outline
+from evit_jax.search.parts import ManifestHeader, digest_of, files_digest
 from evit_jax.search.protocol import DELETED, MAX_BATCH, FileState, Tally, new_deletion, peek
-from evit_jax.search.sync import BadFiles, Folder, Sender, attempt, conflict
+from evit_jax.search.sync import BadFiles, LocalFolder, Sender, attempt, conflict
 
 logger = logging.getLogger(__name__)
 
@@ -80,14 +80,14 @@ def push(
         Connection(
             url, token, ca_file, retries, lambda _: progress.set_postfix_str("retrying")
         ) as connection,
-        ThreadPoolExecutor(jobs) as pool,
+        connection.threads(jobs) as pool,
     ):
         server = RemoteStore(connection)
-        folder = Folder(files, server.id, server.url)
+        folder = LocalFolder(files, server.id, server.url)
         keys = (header.fingerprint for header in _headers(files, photos))
-        sealed = None if index is None else Upload(index, connection, keys, new_index=new_index)
+        sealed = None if index is None else _IndexUpload(index, connection, keys, new_index=new_index)
         if _counts_as_sealed(files, photos):
-            note_sealed(server.url, server.info)
+            History(server.url, server.info).note_files()
         if not overwrite and (first := next(_headers(files, photos), None)):
             _refuse_retired_key(server, folder, first.fingerprint.hex())
         for failure in files.failures():
@@ -112,9 +112,6 @@ def push(
             if error.status == _FULL and server.info.get("trash"):
                 hints.append("evit trash --empty --yes makes room")
             raise ServerError(f"{error}{''.join(f' ({hint})' for hint in hints)}", error.status) from None
-        finally:
-            connection.abandon()
-            pool.shutdown(cancel_futures=True)
     if is_whole and has_unsealed_labels(files.folder):
         failures(LABELS, EvitError("has no sealed copy to send: run evit encrypt again, or evit pull --key"))
     if server.unerased:
@@ -146,7 +143,7 @@ def _counts_as_sealed(files: CipherFiles, photos: list[str]) -> bool:
     return any(islice(sealed, marked, None))
 
 
-def _refuse_retired_key(server: RemoteStore, folder: Folder, key: str) -> None:
+def _refuse_retired_key(server: RemoteStore, folder: LocalFolder, key: str) -> None:
     """A copy of the folder from before a change of key would put files under the old key back."""
     was_there = any(not versions[-1].startswith(DELETED) for versions in folder.record.agreed.values())
     has_others = False
@@ -166,7 +163,9 @@ def _refuse_retired_key(server: RemoteStore, folder: Folder, key: str) -> None:
         )
 
 
-def _send_deletions(folder: Folder, server: RemoteStore, fail: BadFiles, overwrite: bool, yes: bool) -> int:
+def _send_deletions(
+    folder: LocalFolder, server: RemoteStore, fail: BadFiles, overwrite: bool, yes: bool
+) -> int:
     """Lists the server's files that have left the folder and, with `yes`, removes and counts them."""
     known = folder.record.agreed.keys() | folder.record.sending.keys() | folder.successors.keys()
     absent = sorted(i for i in known if not folder.files.holds(i) and not os.path.lexists(folder.path / i))
@@ -187,7 +186,7 @@ def _send_deletions(folder: Folder, server: RemoteStore, fail: BadFiles, overwri
 
 
 def _send_deletion(
-    folder: Folder, server: RemoteStore, theirs: FileState, overwrite: bool, yes: bool
+    folder: LocalFolder, server: RemoteStore, theirs: FileState, overwrite: bool, yes: bool
 ) -> bool:
     """A file goes to the trash. One under an old key is erased, once its successor is there and sound."""
     verdict = folder.compare(image := theirs.id, None, theirs, deleting=True)
@@ -196,10 +195,11 @@ def _send_deletion(
     if verdict in (Verdict.EQUAL, Verdict.THEIRS) or image not in folder.record.agreed:
         return False
     erase = False
-    if heir := folder.successors.get(image):
-        for new in server.check_files({heir.id: heir.sha256}, read=yes, deleted=False):
+    if successor := folder.successors.get(image):
+        for new in server.check_files({successor.id: successor.sha256}, read=yes, deleted=False):
             verdict = Verdict.DROPS_ORIGINAL if new.search_only and not theirs.search_only else verdict
-            erase = heir.old_version == theirs.version and (new.found if yes else new.sha256) == heir.sha256
+            is_sound = (new.found if yes else new.sha256) == successor.sha256
+            erase = is_sound and successor.old_version == theirs.version
     if verdict.is_conflict and not overwrite:
         cure = "--overwrite deletes it, or evit pull --overwrite fetches it"
         raise conflict(verdict, None, theirs, _SERVER, cure)
@@ -226,8 +226,86 @@ def _name_other_keys(files: CipherFiles, server: RemoteStore) -> None:
             item.key not in ours for item in server.trashed()
         ),
         "sealed index: replace it with push --index --new-index": manifest
-        and Outline.read(manifest).key not in ours,
+        and ManifestHeader.read(manifest).key not in ours,
     }
     for what, count in left.items():
         if count:
             logger.info("under another key, the server still has %d %s", count, what)
+
+
+class _IndexUpload:
+    """Sends a sealed index. Making one checks that it may replace the server's, before any file is sent.
+
+    Args:
+        keys: The fingerprints of the files that go with it.
+        new_index: Replaces the server's even if this one did not grow from it.
+    """
+
+    def __init__(
+        self, index: str | Path, connection: Connection, keys: Iterable[bytes], *, new_index: bool = False
+    ) -> None:
+        self._folder, self._server, self._connection = Folder(index), Server(connection), connection
+        if (manifest := self._folder.manifest()) is None:
+            raise EvitError(f"{index} is not a sealed index: give --index what evit index --key wrote")
+        self._manifest, self._header = manifest, manifest_header(self._folder, manifest)
+        if bytes.fromhex(self._header.key) not in keys:
+            raise EvitError(
+                f"no cipher file here is under the key of {index}: give the folder that it indexes"
+            )
+        present = self._server.manifest()
+        self._replaces = "" if present is None else digest_of(present)
+        if not new_index:
+            self._check(index, present)
+        # A server gains nothing by failing the upload.
+        self._server.history.note_index()
+
+    def _check(self, index: str | Path, present: bytes | None) -> None:
+        url, cure = self._connection.url, "push the latest index, or pass --new-index to put this one there"
+        try:
+            theirs = None if present is None else ManifestVersion.of(present)
+        except EvitError as error:
+            raise EvitError(f"{url}: {error}; --new-index replaces it") from None
+        there, here = (list(place.history.recall(self._header.key)) for place in (self._server, self._folder))
+        ours = ManifestVersion.of(self._manifest)
+        if theirs and ours in there and theirs != ours and theirs[:2] == ours[:2]:
+            raise EvitError(f"the manifest at {url} was damaged or changed: pass --new-index to replace it")
+        known = [(theirs, f"at {url}")] if theirs else []
+        known += [(seen, f"that this machine saw at {url}") for seen in there]
+        known += [(seen, "that this machine saw in that folder") for seen in here]
+        for seen, which in known:
+            if objection := seen.objection(self._manifest):
+                raise EvitError(f"{index} {objection} the one {which}: {cure}")
+        if any(theirs is None or theirs.counter < seen.counter for seen in there):
+            logger.warning("warning: %s had lost or rolled back its sealed index", url)
+
+    def compare(self, versions: Mapping[str, str]) -> None:
+        """Warns unless the index was made from exactly these files."""
+        if files_digest(versions) != self._header.files:
+            logger.warning(
+                "warning: the index was not made from just these files, so some may not be found or saved: "
+                "run evit index, and push again"
+            )
+
+    def _lacking(self) -> list[str]:
+        parts, lacking = self._header.parts, []
+        for start in range(0, len(parts), MAX_BATCH):
+            asked = parts[start : start + MAX_BATCH]
+            answer = self._connection.json("POST", "/sealed/missing", content=json.dumps(asked).encode())
+            if not isinstance(answer, list):
+                raise self._connection.nonsense("it does not say which parts are missing")
+            named = set(map(str, answer))
+            lacking += [digest for digest in asked if digest in named]
+        return lacking
+
+    def _send(self, digest: str) -> None:
+        self._connection.request("PUT", f"/sealed/parts/{digest}", content=self._folder.part(digest))
+
+    def run(self, pool: Executor) -> int:
+        """Sends the parts that the server lacks, and then the manifest. Returns how many parts it sent."""
+        lacking = self._lacking()
+        list(tqdm(pool.map(self._send, lacking), total=len(lacking), unit="part", disable=None, leave=False))
+        if digest_of(self._manifest) != self._replaces:
+            params = {"replaces": self._replaces}
+            self._connection.request("PUT", "/sealed/manifest", content=self._manifest, params=params)
+        self._server.history.remember(self._manifest)
+        return len(lacking)

@@ -4,12 +4,16 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from shlex import quote
 
+from tqdm import tqdm
+
+from evit_base.atomic import PARTIAL_PREFIX
 from evit_base.guard import check_writable
 from evit_base.text import printable_name
 from evit_base.trash import TRASH, Trash
@@ -27,7 +31,10 @@ from evit_jax.cipher.rekey import (
 )
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.stored import Archive, carry_origins, header_of, sync_labels
-from evit_jax.client.sealed.update import IndexRekeying, indexes_beside
+from evit_jax.client.sealed.format import Manifest, Row, Sealer, open_batch, open_pack
+from evit_jax.client.sealed.index import checked_manifest
+from evit_jax.client.sealed.places import Folder, check_index_folder
+from evit_jax.client.sealed.update import Writer, locked
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     DELETED,
@@ -38,12 +45,17 @@ from evit_jax.jpeg.folder import (
     photo_of,
     server_folder,
 )
+from evit_jax.search.parts import MANIFEST, PARTS, PartStore, digest_of
 from evit_jax.search.protocol import version_of
 from evit_jax.search.sync import carry_records
 
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 10
+
+
+#: From the id and version of each old file to those of the new.
+Renamed = Mapping[tuple[str, str], tuple[str, str]]
 
 
 @dataclass
@@ -103,9 +115,11 @@ def rekey(
     check_new_folder(new, new_key)
     list(read_label_rows(new))
     ids = set(archive.ids())
-    sealed = report.new_index and IndexRekeying(places["--index"], report.new_index, key, new_key, new, ids)
+    sealed = report.new_index and _IndexRekeying(places["--index"], report.new_index, key, new_key, new, ids)
     forgotten = [
-        path for path in indexes_beside(old, key, ids) if not sealed or path.resolve() != sealed.old.resolve()
+        path
+        for path in _indexes_beside(old, key, ids)
+        if not sealed or path.resolve() != sealed.old.resolve()
     ]
     if forgotten and not sealed:
         cure = f"give it as --index {quote(str(forgotten[0]))}"
@@ -195,7 +209,7 @@ class _KeyChange:
         return carried
 
 
-def _carry_records(old: Path, new: Path, renamed: Mapping[tuple[str, str], tuple[str, str]]) -> None:
+def _carry_records(old: Path, new: Path, renamed: Renamed) -> None:
     # Before there were marks, only the trash told of a deletion.
     pruned = {item.id for item in Trash(old).items() if not os.path.lexists(old / item.id)}
     carry_records(old, new, renamed, lambda image: image in pruned or deletion_mark(old, image).exists())
@@ -236,3 +250,113 @@ def _name_strangers(folder: Path, names: Sequence[str]) -> None:
         logger.warning(
             "warning: %s also holds what rekey neither carries nor deletes: %s", folder, shown + more
         )
+
+
+def _indexes_beside(folder: Path, key: OwnerKey, ids: set[str]) -> list[Path]:
+    """The sealed indexes under `key`, beside a cipher folder or in the current one, with any of `ids`."""
+    found: dict[str, Path] = {}
+    for parent in (Path(), Path(os.path.normpath(folder / os.pardir))):
+        for index in sorted(parent.glob("*")):
+            with suppress(EvitError, OSError):
+                sealed = PartStore(index).manifest()
+                if sealed and not ids.isdisjoint(Manifest.open(sealed, key).versions()):
+                    found.setdefault(os.path.realpath(index), index)
+    return list(found.values())
+
+
+class _IndexRekeying:
+    """Seals an index again under another key, with no model. Making one checks both, before any write.
+
+    Args:
+        folder: The new cipher folder.
+        ids: Those of the old one.
+    """
+
+    def __init__(
+        self, old: Path, new: Path, old_key: OwnerKey, new_key: OwnerKey, folder: Path, ids: set[str]
+    ) -> None:
+        self.old, self.new, self._key, self._folder = old, check_index_folder(new), new_key, folder
+        self._place, self._from = Folder(old), None
+        if (sealed := self._place.manifest()) is not None:
+            self._from = checked_manifest(self._place, sealed, old_key)
+            self._sealer = Sealer(old_key, self._from.header.id)
+            if ids.isdisjoint(self._from.versions()):
+                raise EvitError(
+                    f"{old} has none of these cipher files: give --index the index of this folder"
+                )
+        self._open()
+
+    def _open(self) -> Writer:
+        """The old index may be gone if there is a new one, as after a run that was killed while deleting."""
+        old, real = self._from, os.path.realpath(self._folder)
+        if (sealed := PartStore(self.new).manifest()) is not None:
+            manifest = checked_manifest(Folder(self.new), sealed, self._key)
+            folders = [os.path.realpath(self.new / path) for path in manifest.folders]
+            if real in folders and manifest.revision == (old or manifest).revision:
+                return Writer(self.new, self._key, manifest, digest_of(sealed))
+            raise EvitError(f"{self.new} is another index: give --new-index a new or empty folder")
+        if old is None:
+            raise EvitError(
+                f"{self.old} is not a sealed index: give --index what evit index --key wrote; "
+                "a keyless index is made again with evit index"
+            )
+        manifest = Manifest.new(self._key, old.model, old.revision, old.dim, old.reads_words)
+        folders = [os.path.relpath(real, os.path.realpath(self.new)), real]
+        return Writer(self.new, self._key, replace(manifest, folders=folders))
+
+    def run(self, renamed: Renamed) -> set[str]:
+        """Carries over what the new index lacks of these files, reads it back, and returns all of its ids.
+
+        A photo stays behind if its file has changed since it was indexed, or its part is damaged.
+        """
+        with locked(self.new):
+            writer = self._open()
+            held = writer.manifest.versions()
+            stale = {image for image, version in renamed.values() if held.get(image, version) != version}
+            writer.remove(writer.damaged() | stale)
+            writer.commit()
+            if self._from:
+                held = writer.manifest.versions()
+                lacking = {old: new for old, new in renamed.items() if new[0] not in held}
+                writer.pass_over(
+                    dict(lacking[old] for old in self._from.unsearchable.items() if old in lacking)
+                )
+                for rows, thumbnails in self._packs(self._from, lacking):
+                    pack = writer.pack(thumbnails)
+                    writer.add([row._replace(pack=pack) for row in rows])
+            writer.commit()
+            writer.sweep()
+            if (written := self._open()).damaged():
+                raise EvitError(
+                    f"{self.new} does not read back as it was written: check the disk, and run again"
+                )
+        return set(written.manifest.versions())
+
+    def _packs(self, old: Manifest, renamed: Renamed) -> Iterator[tuple[list[Row], dict[str, bytes]]]:
+        """The rows and thumbnails of each pack, with their new ids and versions."""
+        for batch in tqdm(old.batches, "rekeying the index", unit="batch", disable=None, leave=False):
+            try:
+                rows = open_batch(self._sealer, self._place.part(batch.digest), batch, old.dim).rows()
+            except EvitError:
+                continue
+            for pack, group in groupby((row for row in rows if row[:2] in renamed), lambda row: row.pack):
+                try:
+                    thumbnails = open_pack(self._sealer, self._place.part(pack))
+                except EvitError:
+                    continue
+                moved = {row.id: Row._make((*renamed[row[:2]], *row[2:])) for row in group}
+                yield list(moved.values()), {row.id: thumbnails[image] for image, row in moved.items()}
+
+    def delete_old(self) -> None:
+        """Whatever else its folder holds stays. The manifest goes last, so that a killed run can go on."""
+        if self._from is None:
+            return
+        with locked(self.old):
+            PartStore(self.old).prune(())
+            for path in (*self.old.rglob(f"{PARTIAL_PREFIX}*"), self.old / MANIFEST):
+                path.unlink()
+        for path in self.old.glob(".evit-*"):
+            path.unlink()
+        for folder in (self.old / PARTS, self.old):
+            with suppress(OSError):
+                folder.rmdir()

@@ -65,7 +65,7 @@ class RemoteIndex:
             )
         if self._keyless:
             return
-        if self._server.notes.had_sealed:
+        if self._server.history.had_sealed:
             cause, cure = (
                 "has held a sealed index or sealed files",
                 "search its sealed index with the owner's --key",

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
@@ -37,8 +37,7 @@ from evit_jax.jpeg.walker import read_features
 from evit_jax.models.model import CURE, DamagedModelError, Model, damaged
 from evit_jax.models.saved import DESCRIPTION, load_model, save_model
 from evit_jax.search.database import Database, Entry, Space
-from evit_jax.search.mirror import Mirror, ModelChangedError, check_space
-from evit_jax.search.neighbours import SNAPSHOT
+from evit_jax.search.neighbours import SNAPSHOT, ModelChangedError, Searcher, check_space
 from evit_jax.search.protocol import Hit, refuse_view
 from evit_jax.search.store import FileStore
 from input_pipeline.records import BLOCKS, Features, Tags
@@ -109,7 +108,7 @@ class Index(FileStore):
 
     def close(self) -> None:
         super().close()
-        self._mirror.release()
+        self._searcher.release()
 
     def follow(self) -> bool:
         """Takes up a change of model that was made since the index was opened, and says if there was one.
@@ -117,7 +116,7 @@ class Index(FileStore):
         Until then, `add` and `nearest` raise ModelChangedError rather than mix two models' vectors.
         """
         with self._following:
-            if has_changed := (space := self._space()) != self._mirror.space:
+            if has_changed := (space := self._space()) != self._searcher.space:
                 self._adopt(space)
         return has_changed
 
@@ -127,7 +126,7 @@ class Index(FileStore):
 
     def _adopt(self, space: Space) -> None:
         self.fingerprint, self.dim = space
-        self._mirror = Mirror(self._reader, self._writer, space)
+        self._searcher = Searcher(self._reader, self._writer, space)
         self._model: Model | None = None
         self._accepted: set[Tags] = set()
         vars(self).pop("embedder", None)
@@ -148,11 +147,11 @@ class Index(FileStore):
     def embedder(self) -> Embedder:
         return Embedder(self.model, self.dim)
 
-    def _present(self) -> tuple[Embedder, Mirror]:
+    def _present(self) -> tuple[Embedder, Searcher]:
         """The embedder as it now is, and the vectors that go with it."""
         with self._following:
             self.follow()
-            return self.embedder, self._mirror
+            return self.embedder, self._searcher
 
     def __len__(self) -> int:
         """The images that can be searched, which sealed files are not."""
@@ -204,16 +203,16 @@ class Index(FileStore):
     def search(self, cipher: bytes, k: int = 10, *, rerank: bool = False) -> list[Hit]:
         """The `k` images most like a cipher file, best first; all of them, if there are fewer."""
         while True:
-            embedder, mirror = self._present()
+            embedder, searcher = self._present()
             with suppress(ModelChangedError):
-                return mirror.nearest(embedder(self.features(cipher))[0], k, rerank=rerank)
+                return searcher.nearest(embedder(self.features(cipher))[0], k, rerank=rerank)
 
     def nearest(self, vector: np.ndarray, k: int = 10, *, rerank: bool = False) -> list[Hit]:
         """The `k` images with the highest cosine to a unit vector, best first; all, if there are fewer.
 
         With `rerank`, scores come from diffusion over the images' own nearest neighbours.
         """
-        return self._mirror.nearest(vector, k, rerank=rerank)
+        return self._searcher.nearest(vector, k, rerank=rerank)
 
     def put(
         self,
@@ -234,24 +233,26 @@ class Index(FileStore):
             sha256: Refuses the file unless it has this digest.
             trash: Keeps the stored file that gives way, until the trash is emptied.
         """
-        with closing(Arrival(self, image_id, replaces=replaces, sha256=sha256, trash=trash)) as arrival:
+        with closing(Upload(self, image_id, replaces=replaces, sha256=sha256, trash=trash)) as upload:
             for piece in pieces:
-                arrival.feed(piece)
-            return arrival.finish()
+                upload.feed(piece)
+            return upload.finish()
 
     def put_file(self, image_id: str, path: Path, *, replaces: str, sha256: str, trash: bool) -> None:
         """`put`, as a server's client has it."""
-        self.put(image_id, _pieces(path), replaces=replaces, sha256=sha256, trash=trash)
+        with path.open("rb") as file:
+            pieces = iter(lambda: file.read(1 << 20), b"")
+            self.put(image_id, pieces, replaces=replaces, sha256=sha256, trash=trash)
 
     def admit(
         self, entry: Entry, header: Header, features: Features, *, replaces: str | None, trash: bool
     ) -> bool:
         """`add` for one keyless file, with whichever model the index has at that moment."""
         while True:
-            embedder, mirror = self._present()
+            embedder, searcher = self._present()
             vectors, tags = embedder(features), self.check(header)
             with suppress(ModelChangedError):
-                return bool(self._add([entry], vectors, mirror.space, tags, replaces, trash))
+                return bool(self._add([entry], vectors, searcher.space, tags, replaces, trash))
 
     def add(
         self,
@@ -281,10 +282,10 @@ class Index(FileStore):
         trash: bool,
     ) -> int:
         check_vectors(vectors, len(entries), space.dim)
-        heirs = {check_id(entry.id): entry for entry in entries}
-        if len(heirs) < len(entries):
+        replacements = {check_id(entry.id): entry for entry in entries}
+        if len(replacements) < len(entries):
             raise EvitError("two of these vectors have the same id: give each its own")
-        with self._replacing(heirs, replaces, trash) as (database, replaced):
+        with self._replacing(replacements, replaces, trash) as (database, replaced):
             insert(database, entries, vectors, space, tags)
         return len(replaced)
 
@@ -308,7 +309,7 @@ class Index(FileStore):
         Results never depend on this being called: a query finds the links that it lacks.
         """
         with suppress(ModelChangedError):
-            return self._mirror.link(images)
+            return self._searcher.link(images)
         return True
 
     def tidy(self) -> None:
@@ -319,17 +320,17 @@ class Index(FileStore):
         if self._disk:
             self._disk.clear_up()
         with suppress(ModelChangedError):
-            self._mirror.tidy()
+            self._searcher.tidy()
 
 
-class _Begun(NamedTuple):
+class _Started(NamedTuple):
     header: Header
     features: Features | None
     name: str
     file: BinaryIO
 
 
-class Arrival:
+class Upload:
     """`Index.put` for a caller that is handed the pieces: `feed` each, then `finish` or `close`.
 
     Each call may come from another thread.
@@ -341,27 +342,27 @@ class Arrival:
         self._index, self._id = index, check_id(image_id)
         self._replaces, self._promised, self._trash = replaces, sha256, trash
         self._head, self._size, self._digest = bytearray(), 0, hashlib.sha256()
-        self._begun: _Begun | None = None
+        self._started: _Started | None = None
         self._stack, self._lock = ExitStack(), Lock()
 
     def feed(self, piece: bytes) -> None:
         with self._lock:
             self._size += len(piece)
             self._digest.update(piece)
-            if self._begun:
-                self._begun.file.write(piece)
+            if self._started:
+                self._started.file.write(piece)
             else:
                 self._head += piece
                 if self._size >= HEADER_BYTES and self._size >= self._header().jpeg_length:
-                    self._begun = self._begin()
-            if self._begun and self._size > self._begun.header.file_length:
-                check_length(self._begun.header, self._size)
+                    self._started = self._start()
+            if self._started and self._size > self._started.header.file_length:
+                check_length(self._started.header, self._size)
 
     def finish(self, piece: bytes = b"") -> bool:
         """Takes the last piece, commits, and returns whether the file replaced another."""
         self.feed(piece)
         with self._lock, self._stack:
-            header, features, name, file = self._begun or self._begin()
+            header, features, name, file = self._started or self._start()
             check_length(header, self._size)
             digest = self._digest.hexdigest()
             if self._promised and digest != self._promised:
@@ -381,22 +382,16 @@ class Arrival:
         refuse_view(header := read_header(bytes(self._head[:HEADER_BYTES])))
         return header
 
-    def _begin(self) -> _Begun:
+    def _start(self) -> _Started:
         """Reads the JPEG part through, and only then writes."""
         header = self._header()
         check_markers(header, jpeg := bytes(self._head[: header.jpeg_length]))
         self._index.follow()
         features = None if header.is_sealed else self._index.features(jpeg)
-        name, file = self._stack.enter_context(self._index.open_disk().arrival())
+        name, file = self._stack.enter_context(self._index.open_disk().new_file())
         file.write(self._head)
         self._head.clear()
-        return _Begun(header, features, name, file)
-
-
-def _pieces(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            yield piece
+        return _Started(header, features, name, file)
 
 
 def _tags(database: Database) -> Tags:

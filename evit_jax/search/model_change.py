@@ -5,7 +5,7 @@ One commit then swaps them in. Every search and upload checks the model's name i
 """
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
@@ -147,7 +147,9 @@ class _Reembedding:
             numbers.append(number)
             tags.append(Tags(header.scheme, header.quality))
             self._check(tags[-1])
-        vectors = self._embedder(_batch(features)) if features else np.empty((0, self._space.dim), np.float32)
+        vectors = np.empty((0, self._space.dim), np.float32)
+        if features:
+            vectors = self._embedder(Features(*map(np.stack, zip(*features, strict=True))))
         check_vectors(vectors, len(numbers), self._space.dim)
         return numbers, vectors, tags
 
@@ -160,7 +162,3 @@ class _Reembedding:
                     return jpeg
         with self._index.open_entry(entry) as file:
             return file.read(read_file_header(file).jpeg_length)
-
-
-def _batch(features: Iterable[tuple[np.ndarray, np.ndarray]]) -> Features:
-    return Features(*map(np.stack, zip(*features, strict=True)))

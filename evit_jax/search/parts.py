@@ -1,17 +1,17 @@
-"""A sealed index as its keeper sees it: opaque parts named by their SHA-256, and their manifest."""
+"""A sealed index as a server sees it: opaque parts named by their SHA-256, and their manifest."""
 
 import hashlib
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from filelock import FileLock
 
-from evit_base.atomic import atomic_file, replace_file
+from evit_base.atomic import PARTIAL_PREFIX, atomic_file, replace_file
 from evit_jax.errors import EvitError
 from evit_jax.search.protocol import ConflictError
 
@@ -37,7 +37,7 @@ def _is_hex(text: object, digits: int) -> bool:
     return isinstance(text, str) and len(text) == digits and re.fullmatch("[0-9a-f]*", text) is not None
 
 
-class Outline(NamedTuple):
+class ManifestHeader(NamedTuple):
     """A manifest's first line, which needs no key to read, and which its seal vouches for.
 
     Attributes:
@@ -59,7 +59,7 @@ class Outline(NamedTuple):
         return len(self.earlier) + 1
 
     def after(self, digest: str) -> Self:
-        """The outline of the next manifest, if this one's has that SHA-256."""
+        """The header of the next manifest, if this one's has that SHA-256."""
         return self._replace(earlier=[*self.earlier, digest[:_MARK_DIGITS]])
 
     def follows(self, counter: int, digest: str) -> bool:
@@ -77,17 +77,17 @@ class Outline(NamedTuple):
             fields = json.loads(line)
             if fields["format"] == FORMAT and fields["version"] > VERSION:
                 raise EvitError("its sealed index is of a newer format than this program's: upgrade evit-jax")
-            outline = cls(
+            header = cls(
                 fields["key"], fields["id"], list(fields["earlier"]), list(fields["parts"]), fields["files"]
             )
             if (
-                outline.line() == line
-                and _is_hex(outline.key, 16)
-                and _is_hex(outline.id, 32)
-                and all(_is_hex(mark, _MARK_DIGITS) for mark in outline.earlier)
-                and all(_is_hex(part, 64) for part in (*outline.parts, outline.files))
+                header.line() == line
+                and _is_hex(header.key, 16)
+                and _is_hex(header.id, 32)
+                and all(_is_hex(mark, _MARK_DIGITS) for mark in header.earlier)
+                and all(_is_hex(part, 64) for part in (*header.parts, header.files))
             ):
-                return outline
+                return header
         raise EvitError("its manifest is damaged: restore the index from a copy, or make a new one")
 
 
@@ -123,23 +123,29 @@ class PartStore:
 
         Those that no manifest has listed yet stay for `grace` seconds, since they may be another upload's.
         """
-        wanted, listed = set(Outline.read(manifest).parts), set()
+        wanted, listed = set(ManifestHeader.read(manifest).parts), set()
         self.folder.mkdir(exist_ok=True)
         with FileLock(self.folder / ".evit-committing"):
             present = self.manifest()
             digest = None if present is None else digest_of(present)
             if present != manifest and digest != replaces:
                 raise ConflictError("the sealed index has changed meanwhile: run the command again")
-            held = {path.name for path in (self.folder / PARTS).glob("*")}
-            if wanted - held:
+            if wanted - {path.name for path in (self.folder / PARTS).glob("*")}:
                 raise EvitError("some of the manifest's parts are not here: upload them first")
             with suppress(EvitError):
-                listed = set(Outline.read(present or b"").parts)
+                listed = set(ManifestHeader.read(present or b"").parts)
             replace_file(self.folder / MANIFEST, manifest)
-            for name in held - wanted:
+            self.prune(wanted, grace, listed)
+
+    def prune(self, wanted: Collection[str], grace: float = 0, outdated: Collection[str] = ()) -> None:
+        """Deletes partial files and the parts that are not `wanted`, and never a file of another kind.
+
+        Those that were written in the last `grace` seconds stay, unless they are `outdated`.
+        """
+        for path in (self.folder / PARTS).glob("*"):
+            if path.name not in wanted and (_is_hex(path.name, 64) or path.name.startswith(PARTIAL_PREFIX)):
                 with suppress(FileNotFoundError):
-                    path = self.folder / PARTS / name
-                    if name in listed or not grace or time.time() - path.stat().st_mtime > grace:
+                    if path.name in outdated or not grace or time.time() - path.stat().st_mtime > grace:
                         path.unlink()
 
 

@@ -26,7 +26,7 @@ from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_CIPHER_BYTES, read_header
 from evit_jax.search import model_change, web
-from evit_jax.search.index import Arrival, Index
+from evit_jax.search.index import Index, Upload
 from evit_jax.search.parts import (
     DIGEST,
     MAX_MANIFEST_BYTES,
@@ -37,7 +37,7 @@ from evit_jax.search.parts import (
     is_sealed_index,
 )
 from evit_jax.search.protocol import API_VERSION, DELETED, MAX_BATCH, MAX_K, Tokens, is_loopback
-from evit_jax.search.store import RottenError
+from evit_jax.search.store import CorruptFileError
 from evit_jax.search.web import RAW_BODY, read_body, stream_body
 
 logger = logging.getLogger(__name__)
@@ -334,20 +334,20 @@ def _image_router(index: Index) -> APIRouter:
 
         With `replaces` the answer is 409, unless the version held is that one, or the body's own.
         """
-        arrival = Arrival(index, image_id, replaces=replaces, sha256=sha256, trash=trash or not may_erase)
+        upload = Upload(index, image_id, replaces=replaces, sha256=sha256, trash=trash or not may_erase)
         gathered = bytearray()
         # A thread is taken only for bytes that have come, so no sender can keep one waiting.
         try:
             async for piece in stream_body(request):
                 gathered += piece
                 if len(gathered) >= _PIECE_BYTES:
-                    await to_thread.run_sync(arrival.feed, bytes(gathered), limiter=writers)
+                    await to_thread.run_sync(upload.feed, bytes(gathered), limiter=writers)
                     gathered.clear()
-            if await to_thread.run_sync(arrival.finish, bytes(gathered), limiter=writers):
+            if await to_thread.run_sync(upload.finish, bytes(gathered), limiter=writers):
                 response.status_code = 200
         except BaseException:
             with CancelScope(shield=True):
-                await to_thread.run_sync(arrival.close, limiter=writers)
+                await to_thread.run_sync(upload.close, limiter=writers)
             raise
         return {"id": image_id}
 
@@ -357,7 +357,7 @@ def _image_router(index: Index) -> APIRouter:
         try:
             return _download(index.open_file(image_id))
         except EvitError as error:
-            raise HTTPException(410 if isinstance(error, RottenError) else 404, str(error)) from None
+            raise HTTPException(410 if isinstance(error, CorruptFileError) else 404, str(error)) from None
 
     @router.delete(_IMAGE, dependencies=_WRITE, status_code=204)
     def delete_image(

@@ -33,7 +33,7 @@ _UNREADABLE = errno.EIO, errno.EACCES, errno.EBADMSG, errno.ELOOP
 _REPAIR = "evit push, or evit index --copy, repairs it from a folder that has a sound copy"
 
 
-class RottenError(EvitError):
+class CorruptFileError(EvitError):
     """A file that an index holds is no longer what arrived."""
 
     def __init__(self, cause: str) -> None:
@@ -94,7 +94,7 @@ class Disk:
                     self._changes -= 1
 
     @contextmanager
-    def arrival(self) -> Iterator[tuple[str, BinaryIO]]:
+    def new_file(self) -> Iterator[tuple[str, BinaryIO]]:
         """Yields a fresh name and a file to fill and `keep`. It stays only if the database then wants it."""
         with self.change() as names:
             names.append(name := secrets.token_hex(16))
@@ -102,7 +102,7 @@ class Disk:
                 yield name, file
 
     def keep(self, name: str, file: BinaryIO) -> None:
-        """Moves an arrival to its place, and waits for the disk."""
+        """Moves a new file to its place, and waits for the disk."""
         file.flush()
         os.fsync(file.fileno())
         if shutil.disk_usage(self._pending).free < RESERVED_BYTES:
@@ -233,7 +233,7 @@ class FileStore:
         return entry.folder / entry.id if entry.folder else None
 
     def open_file(self, image_id: str) -> BinaryIO:
-        """The image's cipher file, open for reading. One that fails its digest raises RottenError."""
+        """The image's cipher file, open for reading. One that fails its digest raises CorruptFileError."""
         entry = self.entry(image_id)
         while entry:
             try:
@@ -249,7 +249,7 @@ class FileStore:
         file, _, found = _open(entry, self.file_of(entry), read=bool(entry.sha256))
         if found != entry.sha256:
             file.close()
-            raise RottenError("its SHA-256 is not the one that it arrived with")
+            raise CorruptFileError("its SHA-256 is not the one that it arrived with")
         return file
 
     def fetch(self, image_id: str) -> bytes:
@@ -349,28 +349,32 @@ class FileStore:
 
     @contextmanager
     def _replacing(
-        self, heirs: Mapping[str, Entry | None], version: str | None, trash: bool
+        self, replacements: Mapping[str, Entry | None], version: str | None, trash: bool
     ) -> Iterator[tuple[Database, list[Entry]]]:
-        """Removes and yields the entries of some ids, in the transaction that is to add their `heirs`."""
+        """Removes and yields the entries of some ids, in the transaction that adds their `replacements`."""
         disk, old = self.open_disk(), []
         with disk.change() as names, self._writer.writing() as database:
-            for image_id, heir in heirs.items():
+            for image_id, replacement in replacements.items():
                 entry = database.entry(image_id)
                 if version is not None:
-                    _check_version(entry, database.deletion(image_id), heir, version)
+                    _check_version(entry, database.deletion(image_id), replacement, version)
                 if entry:
                     old.append(entry)
-                    if entry.stored and not self._put_in_trash(database, entry, heir, trash):
+                    if entry.stored and not self._put_in_trash(database, entry, replacement, trash):
                         names.append(entry.stored)
             disk.note(names)
-            database.remove({entry.id for entry in old} | {image for image in heirs if heirs[image]})
+            database.remove(
+                {entry.id for entry in old} | {image for image in replacements if replacements[image]}
+            )
             yield database, old
 
-    def _put_in_trash(self, database: Database, entry: Entry, heir: Entry | None, trash: bool) -> bool:
+    def _put_in_trash(self, database: Database, entry: Entry, replacement: Entry | None, trash: bool) -> bool:
         """An original that gives way to a rendition always goes there, and the same bytes never do."""
         state, name = self._state(entry), entry.stored or ""
-        is_its_own_heir = heir and heir.sha256 and heir.sha256 == entry.sha256
-        if (trash and not is_its_own_heir) or (heir and heir.search_only and not state.search_only):
+        is_same_file = replacement and replacement.sha256 and replacement.sha256 == entry.sha256
+        if (trash and not is_same_file) or (
+            replacement and replacement.search_only and not state.search_only
+        ):
             with suppress(FileNotFoundError):
                 size, now = stored_path(self.path, name).stat().st_size, datetime.now(UTC)
                 facts = size, entry.sha256, state.key, now.isoformat(timespec="seconds")
@@ -395,11 +399,11 @@ class FileStore:
 
 
 def _check_version(
-    entry: Entry | None, deletion: FileState | None, heir: Entry | None, expected: str
+    entry: Entry | None, deletion: FileState | None, replacement: Entry | None, expected: str
 ) -> None:
     """A request that was carried out, and is sent again because its answer was lost, is no conflict."""
     held = {entry.version} if entry else {"", deletion.version if deletion else ""}
-    if held.isdisjoint((expected, heir.version if heir else "")):
+    if held.isdisjoint((expected, replacement.version if replacement else "")):
         raise ConflictError("the file under this id has changed meanwhile: run the command again")
 
 
@@ -422,9 +426,9 @@ def _open(entry: Entry, path: Path | None, *, read: bool) -> tuple[BinaryIO, Hea
         if error.errno in _GONE:
             raise _gone(entry) from None
         if error.errno in _UNREADABLE:
-            raise RottenError(f"it cannot be read: {error.strerror}") from None
+            raise CorruptFileError(f"it cannot be read: {error.strerror}") from None
         raise
-    raise RottenError("its header or its length has changed") if entry.stored else _gone(entry)
+    raise CorruptFileError("its header or its length has changed") if entry.stored else _gone(entry)
 
 
 def _gone(entry: Entry) -> EvitError:

@@ -1,6 +1,6 @@
 """Compares a cipher folder with an index or a server, by the one rule of `evit_base.versions`. It has no key.
 
-`Folder` gathers what the rule needs: our copy, theirs, and the versions that the two have agreed on.
+`LocalFolder` gathers what the rule needs: our copy, theirs, and the versions that the two have agreed on.
 `Sender` acts on it for `push` and `index`, and `client.pull` does so in the other direction.
 """
 
@@ -53,7 +53,7 @@ _FAULT_OF_THE_FILE = {400, 404, 409, 410, 413, 414, 415, 422}
 _Result = TypeVar("_Result")
 
 
-class Record:
+class SyncLog:
     """The versions of each file that a cipher folder and one store have both held, oldest first.
 
     It is a log in the folder, which gains a line as each file completes. A line is also written before a
@@ -176,9 +176,14 @@ def carry_records(
         is_deleted: Whether an old id was deleted. One that was lost is not the new folder's to delete.
     """
     digests = {image_id: sha256_of(new / image_id) for image_id, _ in renamed.values()}
-    earlier = {(image, heir.old_version): (heir.id, heir.version) for image, heir in successors(old).items()}
-    heirs = {first: renamed[second] for first, second in earlier.items() if second in renamed} | dict(renamed)
-    fresh = {first[0]: Successor(first[1], *last, digests[last[0]]) for first, last in heirs.items()}
+    earlier = {
+        (image, successor.old_version): (successor.id, successor.version)
+        for image, successor in successors(old).items()
+    }
+    latest = {first: renamed[second] for first, second in earlier.items() if second in renamed} | dict(
+        renamed
+    )
+    fresh = {first[0]: Successor(first[1], *last, digests[last[0]]) for first, last in latest.items()}
     tables: dict[str, dict[str, Any]] = {_REKEYED: successors(new) | fresh}
     for path in (old / RECORDS).glob("[0-9a-f]" * 32 + ".*"):
         if (target := new / RECORDS / path.name).exists():
@@ -214,7 +219,11 @@ class Ours(NamedTuple):
         return version_of(self.header) if self.header else ""
 
     @property
-    def has_rotted(self) -> bool:
+    def is_sealed(self) -> bool:
+        return bool(self.header and self.header.is_sealed)
+
+    @property
+    def is_corrupt(self) -> bool:
         return bool(self.sha256 and self.expected and self.sha256 != self.expected)
 
 
@@ -224,12 +233,12 @@ def is_same(version: str, other: str) -> bool:
     return sum(ours == theirs for ours, theirs in pairs) >= _ALIKE_BYTES
 
 
-class Folder:
+class LocalFolder:
     """Our side: a cipher folder, and what it knows of the store with the id `store`. Safe from threads."""
 
     def __init__(self, files: CipherFiles, store: str, url: str = "") -> None:
         self.files, self.path = files, files.folder
-        self.record, self.successors = Record(self.path, store, url), successors(self.path)
+        self.record, self.successors = SyncLog(self.path, store, url), successors(self.path)
         # One file may lie anywhere, and says nothing of the folder around it.
         self.record.is_kept = files.only is None or self.record.exists
         self.checksums, self._digests = Checksums(self.path), {}
@@ -264,9 +273,9 @@ class Folder:
 
     def is_earlier_form(self, ours: Ours | None, theirs: FileState) -> bool:
         """Whether a key has shown that our file holds the very original that theirs does."""
-        heir = self.successors.get(theirs.id)
-        if heir and heir.old_version == theirs.version:
-            return ours is None or (heir.id, heir.version) == (theirs.id, ours.version)
+        successor = self.successors.get(theirs.id)
+        if successor and successor.old_version == theirs.version:
+            return ours is None or (successor.id, successor.version) == (theirs.id, ours.version)
         return bool(
             ours
             and ours.header
@@ -307,7 +316,7 @@ class Folder:
             return decide(Copy(DELETED, deleted=True) if is_deleted else None, other, agreed)
         if ours.header is None:
             return decide(Copy("" if last.startswith(DELETED) else last, damaged=True), other, agreed)
-        own = Copy(ours.version, ours.header.is_sealed, ours.header.search_only, damaged=ours.has_rotted)
+        own = Copy(ours.version, ours.header.is_sealed, ours.header.search_only, damaged=ours.is_corrupt)
         if theirs and other and is_same(ours.version, theirs.version):
             if ours.sha256:
                 sound = _sound_digest(ours, theirs, agreed)
@@ -414,7 +423,7 @@ class Sender:
         keyless_trashed: The keyless files that gave way to sealed ones which may hold other photos.
     """
 
-    folder: Folder
+    folder: LocalFolder
     store: Store
     place: str
     failures: BadFiles
@@ -479,7 +488,7 @@ class Sender:
             step = Step.REPAIRED if is_same(ours.version, theirs.version) else Step.REPLACED
         if step is Step.REPLACED and (verdict is Verdict.THEIRS or not self.replace):
             return Step.NEWER if verdict is Verdict.THEIRS else Step.UNCHANGED
-        if ours.has_rotted:
+        if ours.is_corrupt:
             raise ConflictError(
                 "damaged, for its SHA-256 is not the one that it was written with: "
                 "evit pull mends it from a server that has it, or evit encrypt from its photo"
@@ -490,20 +499,14 @@ class Sender:
                 cure = f"evit pull --delete --yes deletes ours, or {cure}"
             raise conflict(verdict, ours, theirs, self.place, cure)
         self.folder.record.note(image, ours.version, sending=True)
-        path, trash = self.folder.files.path(image), not (theirs and self._must_not_linger(ours, theirs))
+        path, trash = self.folder.files.path(image), not (theirs and self._must_erase(ours, theirs))
         self.store.put_file(image, path, replaces=replaces, sha256=ours.sha256, trash=trash)
         self.folder.agree(image, ours.version)
-        if (
-            trash
-            and step is Step.REPLACED
-            and theirs
-            and ours.header
-            and ours.header.is_sealed > theirs.sealed
-        ):
+        if trash and step is Step.REPLACED and theirs and ours.is_sealed and not theirs.sealed:
             self.keyless_trashed.append(image)
         return step
 
-    def _must_not_linger(self, ours: Ours, theirs: FileState) -> bool:
+    def _must_erase(self, ours: Ours, theirs: FileState) -> bool:
         """Whether theirs is the same photo as ours, but keyless where ours is sealed, or under an old key."""
         if not (ours.header and self.folder.is_earlier_form(ours, theirs)):
             return False

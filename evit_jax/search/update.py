@@ -26,7 +26,7 @@ from evit_jax.search.index import Index, ModelSource, check_folder, check_qualit
 from evit_jax.search.model_change import change_model
 from evit_jax.search.neighbours import SNAPSHOT
 from evit_jax.search.protocol import Tally, peek, refuse_view, version_of
-from evit_jax.search.sync import BadFiles, Folder, Sender
+from evit_jax.search.sync import BadFiles, LocalFolder, Sender
 from input_pipeline.records import Tags
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def update_index(
         opened.upgrade()
         sweep_beside(opened.path / SNAPSHOT)
 
-        trashed, folder = opened.trash_files, Folder(files, str(opened.store_id))
+        trashed, folder = opened.trash_files, LocalFolder(files, str(opened.store_id))
         to_store = list(headers) if copy else _follow(opened, files, headers, report, failures)
         to_store += [SEALED_LABELS] if copy and files.only is None and files.holds(SEALED_LABELS) else []
         sender = Sender(folder, opened, "the index", failures, overwrite)
@@ -166,7 +166,7 @@ def _follow(
     return stored
 
 
-def _remove(index: Index, folder: Folder, present: set[str], copy: bool, prune: bool) -> int:
+def _remove(index: Index, folder: LocalFolder, present: set[str], copy: bool, prune: bool) -> int:
     """Only an index that keeps copies records its deletions."""
     here, kept = folder.path.resolve(), {*present, SEALED_LABELS}
     gone = [entry.id for entry in index.entries() if entry.id not in kept and (prune or entry.folder == here)]

@@ -233,7 +233,7 @@ def _has_room(_: logging.LogRecord | None = None) -> bool:
         return True
 
 
-class _Impatient(H11Protocol):
+class _HeaderTimeout(H11Protocol):
     """Closes a connection that has brought no whole header for `HEADER_SECONDS`.
 
     Uvicorn's own timer starts only after an answer, and any byte cancels it for good.
@@ -308,5 +308,11 @@ def run(app: ASGIApp, listener: socket.socket, on_ready: Callable[[int], None], 
 def configured(app: ASGIApp, **options: Any) -> uvicorn.Config:
     # Uvicorn's own log has the query string, which can hold a token or what is searched for.
     return uvicorn.Config(
-        app, http=_Impatient, ws="none", proxy_headers=False, access_log=False, log_level="warning", **options
+        app,
+        http=_HeaderTimeout,
+        ws="none",
+        proxy_headers=False,
+        access_log=False,
+        log_level="warning",
+        **options,
     )

@@ -9,14 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
 
+# This is TenSEAL's binding that `tenseal.sealapi` re-exports. Going through the package would also load
+# NumPy and a second copy of SEAL, which takes the host about as long as a search.
 import _sealapi_cpp as seal
 
 from evit_jax.errors import EvitError
 from evit_jax.shield.files import Reader, open_envelope
-
-# This is TenSEAL's binding that `tenseal.sealapi` re-exports. Going through the package would also load
-# NumPy and a second copy of SEAL, which takes the host about as long as a search.
-
 
 Ciphertext: TypeAlias = Any
 

@@ -1,6 +1,7 @@
-"""The owner's changes to a gallery's blocks, and to its legend, which tells any machine how to search it.
+"""Enrols embeddings in a gallery, and removes them. Only the owner of the keys can do either.
 
-Each change happens whole or not at all, and never touches a listed file.
+A gallery holds blocks of ciphertexts, and may hold a legend: a sealed file that tells the owner, on any
+machine, how to search it. Each change happens whole or not at all, and never touches a listed file.
 """
 
 import base64
@@ -9,7 +10,7 @@ import io
 import json
 import logging
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,8 +29,8 @@ from evit_jax.shield.files import (
     MANIFEST,
     MAX_FRAME_BYTES,
     Block,
+    BlockLayout,
     Gallery,
-    Geometry,
     Manifest,
     Reader,
     Space,
@@ -39,8 +40,16 @@ from evit_jax.shield.files import (
     write_manifest,
 )
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.projection import Projection, principal_projection
-from evit_jax.shield.vectors import Photos, Vectors, load_vectors, name_rows, pack_block, unpack_block
+from evit_jax.shield.vectors import (
+    Photos,
+    Projection,
+    Vectors,
+    load_vectors,
+    name_rows,
+    pack_block,
+    principal_projection,
+    unpack_block,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +57,17 @@ LOCK = ".lock"
 
 
 class Legend(NamedTuple):
-    """A gallery that needs none has the empty one.
+    """What the owner needs to search a gallery. One that needs nothing has the empty legend.
 
     Attributes:
         projection: What compressed its vectors, if `enroll` did.
         photos: Their model and files, if they are a sealed index's.
-        roll: The `roll_of` its ids.
+        id_digest: The `digest_of_ids` of its items, which shows if a host leaves some out.
     """
 
     projection: Projection | None = None
     photos: Photos | None = None
-    roll: str = ""
+    id_digest: str = ""
 
     def compress(self, vectors: Vectors) -> Vectors:
         """Does to items or queries what was done to the gallery's."""
@@ -80,6 +89,10 @@ class Rows(NamedTuple):
         rows = list(rows)
         ids, digests = [self.ids[row] for row in rows], [self.digests[row] for row in rows]
         return Rows(ids, digests, [array[rows] for array in self.arrays])
+
+    def join(self, other: "Rows") -> "Rows":
+        numbers = np.concatenate([*self.arrays, *other.arrays])
+        return Rows([*self.ids, *other.ids], [*self.digests, *other.digests], [numbers])
 
 
 class Enrolment(NamedTuple):
@@ -122,7 +135,7 @@ def enroll(
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
         if not (folder / MANIFEST).exists():
-            # Written first, so that blocks without a manifest are never taken for a killed run's leavings.
+            # Written first, so that blocks without a manifest are never taken for what a killed run left.
             write_manifest(folder, Manifest(keys.fingerprint, space, []))
         with open_gallery(folder, keys.fingerprint, keys.name) as opened:
             if opened.manifest.blocks:
@@ -187,9 +200,10 @@ class _Change:
 
     def __init__(self, folder: Path, gallery: Gallery, keys: OwnerKeys) -> None:
         self._folder, self._gallery, self._keys = folder, gallery, keys
-        self._contents, self._legend = read_contents(gallery, keys), legend_of(gallery, keys)
+        self._contents = {block: self._read_digests(block) for block in gallery.manifest.blocks}
+        self._legend = legend_of(gallery, keys)
         self.known = {name: digest for items in self._contents.values() for name, digest in items.items()}
-        if self._legend.roll and self._legend.roll != roll_of(self.known):
+        if self._legend.id_digest and self._legend.id_digest != digest_of_ids(self.known):
             raise EvitError(f"{folder} has other items than its legend lists: copy or make it again")
 
     def commit(
@@ -202,21 +216,75 @@ class _Change:
     ) -> int:
         """Writes the blocks and the legend that change, then the manifest. Returns the number of items."""
         folder, keys, old = self._folder, self._keys, self._gallery.manifest
-        blocks = write_blocks(folder, self._gallery, keys, space, self._contents, dropped, new)
+        blocks = self._write_blocks(space, dropped, new)
         ids = (self.known.keys() - dropped).union(new.ids)
         before, legend = self._legend, ""
         if photos := photos or before.photos:
             files = (before.photos.files if before.photos else {}) | photos.files
             photos = photos._replace(files={name: file for name, file in files.items() if name in ids})
-        after = Legend(before.projection or projection, photos, roll_of(ids))
+        after = Legend(before.projection or projection, photos, digest_of_ids(ids))
         if ids and (after.projection or after.photos):
-            same = (after.photos, after.roll) == (before.photos, before.roll)
+            same = (after.photos, after.id_digest) == (before.photos, before.id_digest)
             legend = old.legend if same else write_legend(folder, after, keys)
         manifest = Manifest(keys.fingerprint, space, blocks, legend)
         if manifest != old:
             write_manifest(folder, manifest)
         _sweep(folder, manifest)
         return manifest.items
+
+    def _layout(self, block: Block) -> BlockLayout:
+        return BlockLayout(self._keys.scheme.ring.slots, self._gallery.manifest.space.length, block.items)
+
+    def _read_digests(self, block: Block) -> dict[str, str]:
+        """By id. It reads the whole block, so that a cut one is named before more is built on it."""
+        keys, reader = self._keys, self._gallery.reader(block)
+        digests = dict(zip(keys.unseal("ids", reader), keys.unseal("digests", reader), strict=True))
+        for _ in range(self._layout(block).diagonals):
+            reader.read()
+        if keys.unseal("checksum " + reader.checksum.hexdigest(), reader) != block.name:
+            raise reader.damaged()
+        reader.finish()
+        return digests
+
+    def _decrypt(self, block: Block) -> Rows:
+        scheme, reader, layout = self._keys.scheme, self._gallery.reader(block), self._layout(block)
+        reader.read(), reader.read()
+        ciphertexts = (scheme.ring.read_ciphertext(reader, scheme.depth) for _ in range(layout.diagonals))
+        numbers = unpack_block(map(self._keys.cipher.decrypt, ciphertexts), layout)
+        return Rows([*self._contents[block]], [*self._contents[block].values()], [numbers])
+
+    def _write_blocks(self, space: Space, dropped: set[str], new: Rows) -> list[Block]:
+        """Writes the blocks that change, and returns all those that the next manifest must list."""
+        keys, contents, slots = self._keys, self._contents, self._keys.scheme.ring.slots
+        changing = bool(dropped or new.ids)
+        # Part-filled blocks are opened and filled up, or many small enrolments would each cost a block.
+        stale = [b for b in contents if (changing and b.items < slots) or dropped & contents[b].keys()]
+        blocks = [block for block in contents if block not in stale]
+        waiting = Rows([], [], [np.empty((0, space.length))])
+        total = sum(block.items for block in stale) - len(dropped) + len(new.ids)
+        with tqdm(total=total, unit="item", disable=None) as bar:
+
+            def write(rows: Rows, ciphertexts: Iterable[bytes]) -> None:
+                blocks.append(_write_block(self._folder, keys, rows, ciphertexts))
+                bar.update(len(rows.ids))
+
+            def write_again(rows: Rows) -> None:
+                write(rows, map(keys.encrypt_again, pack_block(rows.arrays[0], slots)))
+
+            for rows in map(self._decrypt, stale):
+                waiting = waiting.join(rows.take(i for i, name in enumerate(rows.ids) if name not in dropped))
+                if len(waiting.ids) >= slots:
+                    write_again(waiting.take(range(slots)))
+                    waiting = waiting.take(range(slots, len(waiting.ids)))
+            if room := min(-len(waiting.ids) % slots, len(new.ids)):
+                rows = new.take(range(room))
+                waiting = waiting.join(rows._replace(arrays=[keys.stored_numbers(rows.arrays)]))
+            if waiting.ids:
+                write_again(waiting)
+            for start in range(room, len(new.ids), slots):
+                rows = new.take(range(start, min(start + slots, len(new.ids))))
+                write(rows, map(keys.encrypt, zip(*(pack_block(a, slots) for a in rows.arrays), strict=True)))
+        return blocks
 
 
 def _sweep(folder: Path, manifest: Manifest) -> None:
@@ -230,14 +298,14 @@ def _sweep(folder: Path, manifest: Manifest) -> None:
             path.unlink()
 
 
-def roll_of(ids: Iterable[str]) -> str:
-    """Tells whether these are the same ids, in whatever order."""
+def digest_of_ids(ids: Iterable[str]) -> str:
+    """Is the same for the same ids, in whatever order."""
     return hashlib.sha256(json.dumps(sorted(ids)).encode()).hexdigest()
 
 
 def write_legend(folder: Path, legend: Legend, keys: OwnerKeys) -> str:
     """Writes a new file, and returns its name."""
-    fields: dict[str, object] = {"roll": legend.roll}
+    fields: dict[str, object] = {"roll": legend.id_digest}
     if legend.photos:
         fields["photos"] = legend.photos._asdict()
     if projection := legend.projection:
@@ -259,11 +327,11 @@ def open_legend(sealed: bytes, keys: OwnerKeys, gallery: str, name: str | None =
     reader.check_key(keys.fingerprint, keys.name)
     fields = keys.unseal(f"legend {name or reader.field('name', str)}", reader, reader.count("frames"))
     reader.finish()
-    legend = Legend(photos=Photos(**fields["photos"]) if "photos" in fields else None, roll=fields["roll"])
+    photos, projection = Photos(**fields["photos"]) if "photos" in fields else None, None
     if saved := fields.get("projection"):
         arrays = safetensors.numpy.load(base64.b64decode(saved["arrays"]))
-        legend = legend._replace(projection=Projection(arrays["mean"], arrays["weights"], saved["origin"]))
-    return legend
+        projection = Projection(arrays["mean"], arrays["weights"], saved["origin"])
+    return Legend(projection, photos, fields["roll"])
 
 
 def legend_of(gallery: Gallery, keys: OwnerKeys) -> Legend:
@@ -271,90 +339,11 @@ def legend_of(gallery: Gallery, keys: OwnerKeys) -> Legend:
     return open_legend(gallery.sealed_legend(), keys, gallery.name, name) if name else Legend()
 
 
-def read_contents(gallery: Gallery, keys: OwnerKeys) -> dict[Block, dict[str, str]]:
-    """Each block's ids and digests. Reads all, so that a cut block is named before more is built on it."""
-    contents = {}
-    for block in gallery.manifest.blocks:
-        reader = gallery.reader(block)
-        contents[block] = dict(zip(keys.unseal("ids", reader), keys.unseal("digests", reader), strict=True))
-        for _ in range(
-            Geometry(keys.scheme.ring.slots, gallery.manifest.space.length, block.items).diagonals
-        ):
-            reader.read()
-        if keys.unseal("checksum " + reader.checksum.hexdigest(), reader) != block.name:
-            raise reader.damaged()
-        reader.finish()
-    return contents
-
-
-def write_blocks(
-    folder: Path,
-    gallery: Gallery,
-    keys: OwnerKeys,
-    space: Space,
-    contents: dict[Block, dict[str, str]],
-    dropped: set[str],
-    new: Rows,
-) -> list[Block]:
-    """Writes the blocks that change, and returns all those that the next manifest must list."""
-    slots = keys.scheme.ring.slots
-    changing = bool(dropped or new.ids)
-    # Part-filled blocks are opened and filled up, or many small enrolments would each cost a block.
-    stale = [b for b, items in contents.items() if (changing and b.items < slots) or dropped & items.keys()]
-    blocks = [block for block in contents if block not in stale]
-    waiting = Rows([], [], [np.empty((0, space.length))])
-    with tqdm(
-        total=sum(b.items for b in stale) - len(dropped) + len(new.ids), unit="item", disable=None
-    ) as bar:
-
-        def write(rows: Rows, ciphertexts: Iterable[bytes]) -> None:
-            blocks.append(_write_block(folder, keys, rows, ciphertexts))
-            bar.update(len(rows.ids))
-
-        def write_again(rows: Rows) -> None:
-            write(rows, map(keys.encrypt_again, pack_block(rows.arrays[0], slots)))
-
-        for block in stale:
-            rows = Rows([*contents[block]], [*contents[block].values()], [_decrypt(gallery, block, keys)])
-            waiting = _join(waiting, rows.take(i for i, name in enumerate(rows.ids) if name not in dropped))
-            if len(waiting.ids) >= slots:
-                write_again(waiting.take(range(slots)))
-                waiting = waiting.take(range(slots, len(waiting.ids)))
-        room = min(-len(waiting.ids) % slots, len(new.ids))
-        if room:
-            rows = new.take(range(room))
-            waiting = _join(waiting, rows._replace(arrays=[keys.stored_numbers(rows.arrays)]))
-        if waiting.ids:
-            write_again(waiting)
-        for start in range(room, len(new.ids), slots):
-            rows = new.take(range(start, min(start + slots, len(new.ids))))
-            write(rows, map(keys.encrypt, zip(*(pack_block(a, slots) for a in rows.arrays), strict=True)))
-    return blocks
-
-
-def _join(first: Rows, second: Rows) -> Rows:
-    numbers = np.concatenate([*first.arrays, *second.arrays])
-    return Rows([*first.ids, *second.ids], [*first.digests, *second.digests], [numbers])
-
-
-def _decrypt(gallery: Gallery, block: Block, keys: OwnerKeys) -> np.ndarray:
-    ring, reader = keys.scheme.ring, gallery.reader(block)
-    geometry = Geometry(ring.slots, gallery.manifest.space.length, block.items)
-
-    def diagonals() -> Iterator[list[float]]:
-        for _ in range(geometry.diagonals):
-            yield keys.cipher.decrypt(ring.read_ciphertext(reader, keys.scheme.depth))
-
-    reader.read(), reader.read()
-    return unpack_block(diagonals(), geometry)
-
-
 def _write_block(folder: Path, keys: OwnerKeys, rows: Rows, ciphertexts: Iterable[bytes]) -> Block:
     block = Block(f"{secrets.token_hex(16)}.block", len(rows.ids))
     with atomic_file(folder / block.name) as file:
         writer = Writer(file, "block", {"key": keys.fingerprint, **block._asdict()})
-        writer.write(keys.seal("ids", rows.ids))
-        writer.write(keys.seal("digests", rows.digests))
+        writer.write(keys.seal("ids", rows.ids), keys.seal("digests", rows.digests))
         for ciphertext in ciphertexts:
             writer.write(ciphertext)
         # SEAL does not authenticate, and the owner must never decrypt and re-encrypt what a host changed.

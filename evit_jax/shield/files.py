@@ -51,11 +51,12 @@ class Writer:
         self._file, self.checksum = file, hashlib.sha256(start)
         self.write(json.dumps({"kind": kind, **header}).encode())
 
-    def write(self, frame: bytes) -> None:
-        framed = _NUMBER.pack(len(frame)) + frame
-        self.checksum.update(framed)
-        self._file.write(framed)
-        self._file.write(self.checksum.digest())
+    def write(self, *frames: bytes) -> None:
+        for frame in frames:
+            framed = _NUMBER.pack(len(frame)) + frame
+            self.checksum.update(framed)
+            self._file.write(framed)
+            self._file.write(self.checksum.digest())
 
 
 class Reader:
@@ -145,7 +146,7 @@ def check_output(path: Path, kind: str) -> None:
     guard.check_output(path, (), is_ours, f"does not hold {KINDS[kind]}")
 
 
-class Geometry(NamedTuple):
+class BlockLayout(NamedTuple):
     """A block of `items` vectors of `length` numbers, in ciphertexts of `slots` numbers.
 
     The slots form runs of `width`. Each run holds `diagonals` items, and a vector's parts lie `diagonals`
@@ -263,9 +264,9 @@ def read_manifest(folder: Path, fingerprint: str, key_name: str, name: str | Non
     reader.check_key(fingerprint, key_name)
     blocks = [Block(*entry) for entry in reader.field("blocks", list)]
     legend = reader.field("legend", str) if "legend" in reader.header else ""
-    if not all(BLOCK_NAME.fullmatch(block.name) for block in blocks):
-        raise reader.damaged()
-    if legend and not LEGEND_NAME.fullmatch(legend):
+    if not all(BLOCK_NAME.fullmatch(b.name) for b in blocks) or (
+        legend and not LEGEND_NAME.fullmatch(legend)
+    ):
         raise reader.damaged()
     return Manifest(fingerprint, Space.read(reader), blocks, legend)
 

@@ -17,8 +17,8 @@ from evit_jax.shield.ckks import (
     to_bytes,
 )
 from evit_jax.shield.files import (
+    BlockLayout,
     Gallery,
-    Geometry,
     Reader,
     Space,
     Writer,
@@ -56,20 +56,20 @@ def write_scores(file: IO[bytes], gallery: Gallery, queries: Reader, public: Pub
     if not manifest.blocks:
         raise EvitError(f"{gallery.name} is empty: enroll embeddings first")
     manifest.space.check(Space.read(queries), queries.name, gallery.name)
-    shapes = [Geometry(ring.slots, manifest.space.length, block.items) for block in manifest.blocks]
-    header = {"length": manifest.space.length, "blocks": len(shapes), "pass": QUERIES_A_PASS}
+    layouts = [BlockLayout(ring.slots, manifest.space.length, block.items) for block in manifest.blocks]
+    header = {"length": manifest.space.length, "blocks": len(layouts), "pass": QUERIES_A_PASS}
     writer = Writer(file, "scores", {"key": public.fingerprint, "queries": count, **header})
     for start in _passes(count):
         rotations = []
         for _ in range(min(QUERIES_A_PASS, count - start)):
             writer.write(queries.read())
             query = ring.read_ciphertext(queries, public.scheme.depth)
-            rotations.append(_rotations(public.circuit, query, max(shape.baby_steps for shape in shapes)))
-        for block, shape in zip(manifest.blocks, shapes, strict=True):
+            rotations.append(_rotations(public.circuit, query, max(layout.baby_steps for layout in layouts)))
+        for block, layout in zip(manifest.blocks, layouts, strict=True):
             reader = gallery.reader(block)
             writer.write(reader.read())
             reader.read()
-            for answer in _answers(public, reader, shape, rotations):
+            for answer in _answers(public, reader, layout, rotations):
                 writer.write(to_bytes(answer))
             reader.read()
             reader.finish()
@@ -97,24 +97,24 @@ def _rotations(circuit: Circuit, query: Ciphertext, count: int) -> list[Cipherte
 
 
 def _answers(
-    public: PublicKey, block: Reader, shape: Geometry, queries: Sequence[list[Ciphertext]]
+    public: PublicKey, block: Reader, layout: BlockLayout, queries: Sequence[list[Ciphertext]]
 ) -> Iterator[Ciphertext]:
     """Scores one block, holding only a giant step's diagonals at a time."""
     circuit, scheme = public.circuit, public.scheme
 
     def advance(total: Ciphertext | None, first: list[Ciphertext], second: list[Ciphertext]) -> Ciphertext:
-        rotated = None if total is None else circuit.rotate(total, shape.baby_steps)
+        rotated = None if total is None else circuit.rotate(total, layout.baby_steps)
         return circuit.add(rotated, circuit.sum_products(zip(first, second, strict=False)))
 
     dots: list[Ciphertext | None] = [None] * len(queries)
     item_squares = None
-    for _ in range(shape.giant_steps):
-        diagonals = [scheme.ring.read_ciphertext(block, scheme.depth) for _ in range(shape.baby_steps)]
+    for _ in range(layout.giant_steps):
+        diagonals = [scheme.ring.read_ciphertext(block, scheme.depth) for _ in range(layout.baby_steps)]
         dots = [advance(dot, diagonals, query) for dot, query in zip(dots, queries, strict=True)]
         if scheme.name != "unit":
             item_squares = advance(item_squares, diagonals, diagonals)
     if scheme.name == "paper":
-        item_squares = circuit.fold(item_squares, shape.diagonals, shape.width)
+        item_squares = circuit.fold(item_squares, layout.diagonals, layout.width)
     for dot, (query, *_) in zip(dots, queries, strict=True):
         if scheme.name == "unit":
             yield circuit.rescale(dot)
@@ -123,8 +123,8 @@ def _answers(
         if scheme.name == "exact":
             yield from map(circuit.rescale, (dot, item_squares, query_squares))
         else:
-            dot = circuit.fold(dot, shape.diagonals, shape.width)
-            query_squares = circuit.fold(query_squares, 1, shape.width)
+            dot = circuit.fold(dot, layout.diagonals, layout.width)
+            query_squares = circuit.fold(query_squares, 1, layout.width)
             yield _cosine(public, *map(circuit.rescale, (dot, item_squares, query_squares)))
 
 

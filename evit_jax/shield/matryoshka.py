@@ -17,8 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from evit_base.errors import DataError
 from evit_jax.errors import EvitError
-from evit_jax.shield.projection import Projection, check_dim
-from evit_jax.shield.vectors import Vectors
+from evit_jax.shield.vectors import Projection, Vectors, check_dim
 from input_pipeline.labels import UNSAID, Labels, Meanings, classes_of, file_key, without_missing
 from input_pipeline.tables import read_table, text_column
 
@@ -165,13 +164,13 @@ def matryoshka_loss(
     """
     identity = jnp.arange(len(rows)) // ROWS_AN_IDENTITY
     others = rows[:, None] != rows[None, :]
-    mates = others & (identity[:, None] == identity[None, :])
+    positives = others & (identity[:, None] == identity[None, :])
     projected, total = centred @ weights, jnp.zeros(())
     for size in prefixes(weights.shape[1]):
         unit = projected[:, :size] / optax.safe_norm(projected[:, :size], 1e-12, axis=1, keepdims=True)
         # Cosines are bounded, so the exponential cannot overflow.
-        nearness = jnp.exp(unit @ unit.T / TEMPERATURE)
-        total += jnp.mean(jnp.log((nearness * others).sum(axis=1) / (nearness * mates).sum(axis=1)))
+        similarity = jnp.exp(unit @ unit.T / TEMPERATURE)
+        total += jnp.mean(jnp.log((similarity * others).sum(axis=1) / (similarity * positives).sum(axis=1)))
     return total
 
 
@@ -190,8 +189,8 @@ def fit_projection(vectors: Vectors, groups: Sequence[np.ndarray], dim: int, see
     # Two or three identities leave none to hold out, and keep their principal components.
     steps = 0
     if len(groups) >= 4:
-        checks = [_batch(shuffled[:held], generator) for _ in range(HELD_OUT_BATCHES)]
-        losses = _train(vectors, shuffled[held:], dim, MOST_STEPS, generator, checks)[1]
+        validation = [_batch(shuffled[:held], generator) for _ in range(HELD_OUT_BATCHES)]
+        losses = _train(vectors, shuffled[held:], dim, MOST_STEPS, generator, validation)[1]
         steps = CHECK_EVERY * int(np.argmin(losses))
     return _train(vectors, shuffled, dim, steps, generator)[0]
 
@@ -202,17 +201,17 @@ def _train(
     dim: int,
     steps: int,
     generator: np.random.Generator,
-    checks: Sequence[np.ndarray] = (),
+    validation: Sequence[np.ndarray] = (),
 ) -> tuple[Projection, list[float]]:
-    """The projection after `steps`, and the loss on the batches `checks` every `CHECK_EVERY` steps."""
+    """The projection after `steps`, and the loss on the batches `validation` every `CHECK_EVERY` steps."""
     known = vectors.unit[np.concatenate(groups)]
     mean = known.mean(axis=0)
     known -= mean
     weights = jnp.asarray(np.linalg.eigh(known.T @ known)[1][:, ::-1][:, :dim])
     state, losses = _optimiser.init(weights), []
     for step in range(steps):
-        if checks and step % CHECK_EVERY == 0:
-            losses.append(sum(float(_loss(weights, vectors.unit[rows] - mean, rows)) for rows in checks))
+        if validation and step % CHECK_EVERY == 0:
+            losses.append(sum(float(_loss(weights, vectors.unit[rows] - mean, rows)) for rows in validation))
         rows = _batch(groups, generator)
         weights, state = _step(weights, state, vectors.unit[rows] - mean, rows)
     return Projection(mean, np.asarray(weights), vectors.origin), losses

@@ -13,12 +13,11 @@ import numpy as np
 from evit_jax.cipher.keys import Key
 from evit_jax.client.sealed.format import quantised
 from evit_jax.client.sealed.index import encoder_of, query_picture
-from evit_jax.client.sealed.places import Place, is_url, open_place
+from evit_jax.client.sealed.places import Place, fetch_version, is_url, open_place
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.header import read_header
 from evit_jax.models.pretrained import Pretrained
 from evit_jax.search.parts import is_sealed_index
-from evit_jax.search.protocol import Hit, version_of
+from evit_jax.search.protocol import Hit
 from evit_jax.shield.hosts import Host
 from evit_jax.shield.keys import OwnerKeys
 from evit_jax.shield.remote import ask
@@ -66,7 +65,7 @@ class PhotoGallery:
     def _nearest(self, vector: np.ndarray, k: int) -> list[Hit]:
         # The host sees the length of a query's id, which must not tell words from a photo.
         query = as_vectors(vector, [secrets.token_hex(16)], {"model": self._photos.revision}, "the query")
-        return [Hit(*match) for match in ask(self._host, query, self._keys, k)[0].matches]
+        return ask(self._host, query, self._keys, k)[0].matches
 
     @contextmanager
     def files(
@@ -97,10 +96,5 @@ class Files(NamedTuple):
         """The file, if it claims the version that was enrolled. Decrypting it proves the claim."""
         if image_id not in self.photos.files:
             raise EvitError("it was enrolled from an embeddings file, so it has no photo")
-        data = self.place.file(image_id, self.photos.folders)
-        if version_of(read_header(data)) != self.photos.files[image_id][1]:
-            raise EvitError(
-                "its cipher file is not the one that was enrolled, so it may have been swapped or rolled "
-                "back: if you changed the photo, run evit index and evit shield enroll --replace again"
-            )
-        return data
+        version, cure = self.photos.files[image_id][1], "evit shield enroll --replace"
+        return fetch_version(self.place, image_id, self.photos.folders, version, cure)

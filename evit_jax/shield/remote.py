@@ -6,11 +6,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from evit_jax.errors import EvitError
+from evit_jax.search.protocol import check_k
 from evit_jax.shield.files import Reader
 from evit_jax.shield.hosts import Host, open_host
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.queries import write_queries
-from evit_jax.shield.scores import Answer, check_k, read_answers
+from evit_jax.shield.scores import Answer, read_answers
 from evit_jax.shield.vectors import Vectors, load_vectors
 
 # These keep a request near a megabyte, and its answer within a minute.
@@ -41,7 +42,7 @@ def ask(host: Host, vectors: Vectors, keys: OwnerKeys, k: int = 10) -> list[Answ
     # Refuses a vector that cannot be hashed before any is sent.
     keys.inputs(vectors)
     answers: list[Answer] = []
-    size = max(1, min(QUERIES_A_REQUEST[keys.scheme.name], _NUMBERS_A_REQUEST // max(host.numbers, 1)))
+    size = max(1, min(QUERIES_A_REQUEST[keys.scheme.name], _NUMBERS_A_REQUEST // max(host.size, 1)))
     with tqdm(total=len(vectors.ids), unit="query", disable=None if len(vectors.ids) > size else True) as bar:
         for start in range(0, len(vectors.ids), size):
             part = vectors._replace(
@@ -51,7 +52,7 @@ def ask(host: Host, vectors: Vectors, keys: OwnerKeys, k: int = 10) -> list[Answ
             scores = Reader(
                 io.BytesIO(host.match(request.getvalue())), "scores", f"the answer of {host.name}"
             )
-            found = list(read_answers(scores, keys, k, host.legend.roll))
+            found = list(read_answers(scores, keys, k, host.legend.id_digest))
             if [answer.query for answer in found] != part.ids:
                 raise EvitError(f"{scores.name} is for other queries: check that it is an evit server")
             answers += found

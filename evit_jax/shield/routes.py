@@ -7,8 +7,11 @@ from typing import Any
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
-from evit_jax.errors import EvitError, require_extra
+from evit_jax.errors import EvitError
 from evit_jax.search.web import RAW_BODY, can_read, read_body
+from evit_jax.shield.ckks import load_public
+from evit_jax.shield.files import Reader, open_gallery, read_manifest
+from evit_jax.shield.matching import QUERIES_A_PASS, write_scores
 
 MAX_BODY_BYTES = 32 << 20
 _NAME = "the server's gallery"
@@ -16,11 +19,6 @@ _NAME = "the server's gallery"
 
 def mount(app: FastAPI, gallery: Path, public: Path) -> None:
     """Adds `GET /shield`, `GET /shield/legend` and `POST /shield/match`, which follow later enrolments."""
-    require_extra("shield", "tenseal")
-    from evit_jax.shield.ckks import load_public
-    from evit_jax.shield.files import Reader, open_gallery, read_manifest
-    from evit_jax.shield.matching import QUERIES_A_PASS, write_scores
-
     key = load_public(public)
     with open_gallery(gallery, key.fingerprint, key.name):
         key = key._replace(name="the server's")

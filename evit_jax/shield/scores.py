@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from evit_jax.errors import EvitError
-from evit_jax.shield.enrolment import roll_of
-from evit_jax.shield.files import MAX_DIM, Geometry, Reader, open_envelope
+from evit_jax.search.protocol import Hit, check_k
+from evit_jax.shield.enrolment import digest_of_ids
+from evit_jax.shield.files import MAX_DIM, BlockLayout, Reader, open_envelope
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.vectors import item_parts
 
@@ -19,16 +20,11 @@ DECIMALS = 6
 LARGEST_SCORE = 2.0
 
 
-class Match(NamedTuple):
-    id: str
-    score: float
-
-
 class Answer(NamedTuple):
     """A query's id and its matches, best first."""
 
     query: str
-    matches: list[Match]
+    matches: list[Hit]
 
 
 def reveal(scores: str | Path, keys: str | Path | OwnerKeys, k: int = 10) -> list[Answer]:
@@ -38,8 +34,8 @@ def reveal(scores: str | Path, keys: str | Path | OwnerKeys, k: int = 10) -> lis
         return list(read_answers(reader, keys, k))
 
 
-def read_answers(reader: Reader, keys: OwnerKeys, k: int, roll: str = "") -> Iterator[Answer]:
-    """Keeps only the best `k` so far. With a legend's `roll`, every item must be scored, and once."""
+def read_answers(reader: Reader, keys: OwnerKeys, k: int, id_digest: str = "") -> Iterator[Answer]:
+    """Keeps only the best `k` so far. With a legend's `id_digest`, every item must be scored once."""
     check_k(k)
     reader.check_key(keys.fingerprint, keys.name)
     count, size, length = reader.count("queries"), reader.count("pass"), reader.count("length", MAX_DIM)
@@ -48,14 +44,14 @@ def read_answers(reader: Reader, keys: OwnerKeys, k: int, roll: str = "") -> Ite
         scored: list[str] = []
         for _ in range(reader.count("blocks")):
             ids = keys.unseal("ids", reader)
-            scored += ids if roll else ()
+            scored += ids if id_digest else ()
             for answer in answers:
-                scores = _cosines(reader, keys, Geometry(keys.scheme.ring.slots, length, len(ids)))
+                scores = _cosines(reader, keys, BlockLayout(keys.scheme.ring.slots, length, len(ids)))
                 best = np.argsort(-scores, kind="stable")[:k]
-                answer.matches.extend(Match(ids[item], float(scores[item])) for item in best)
+                answer.matches.extend(Hit(ids[item], float(scores[item])) for item in best)
                 answer.matches.sort(key=lambda match: -match.score)
                 del answer.matches[k:]
-        if roll and roll_of(scored) != roll:
+        if id_digest and digest_of_ids(scored) != id_digest:
             raise EvitError(
                 f"{reader.name} leaves out or adds items: unless the gallery was being changed just now, "
                 "copy all of it to its host again"
@@ -64,22 +60,17 @@ def read_answers(reader: Reader, keys: OwnerKeys, k: int, roll: str = "") -> Ite
     reader.finish()
 
 
-def check_k(k: int) -> None:
-    if k < 1:
-        raise EvitError(f"k is {k}: ask for at least 1 match")
-
-
-def _cosines(reader: Reader, keys: OwnerKeys, shape: Geometry) -> Float[np.ndarray, " items"]:
+def _cosines(reader: Reader, keys: OwnerKeys, layout: BlockLayout) -> Float[np.ndarray, " items"]:
     ring = keys.scheme.ring
     dots, *squares = (
         keys.cipher.decrypt(ring.read_ciphertext(reader, ring.last_depth))
         for _ in range(keys.scheme.answer_parts)
     )
-    parts = item_parts(dots, shape) / keys.scheme.query_gain
+    parts = item_parts(dots, layout) / keys.scheme.query_gain
     # In the paper's scheme the host has summed the parts already, into the first.
     scores = parts[0] if keys.scheme.name == "paper" else parts.sum(axis=0)
     if squares:
-        products = item_parts(squares[0], shape).sum(axis=0) * sum(squares[1][: shape.width])
+        products = item_parts(squares[0], layout).sum(axis=0) * sum(squares[1][: layout.width])
         with np.errstate(all="ignore"):
             scores = scores / np.sqrt(products)
     if not (np.abs(scores) < LARGEST_SCORE).all():

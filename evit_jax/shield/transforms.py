@@ -6,8 +6,7 @@ from evit_base.guard import check_writable
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import check_embeddings_output, write_embeddings
 from evit_jax.shield.keys import OwnerKeys, load_keys
-from evit_jax.shield.projection import load_projection, principal_projection
-from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors
+from evit_jax.shield.vectors import Vectors, as_vectors, load_projection, load_vectors, principal_projection
 from input_pipeline.labels import UNSAID, Meanings
 
 DEFAULT_DIM = 64

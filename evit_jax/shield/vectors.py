@@ -1,19 +1,30 @@
-"""Embeddings: checked, brought to unit length, and laid out in the slots of ciphertexts."""
+"""Embeddings as the shield takes them: checked, normalised, projected, and packed into ciphertexts' slots."""
 
+import hashlib
+import json
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from jaxtyping import Float, Int
 
+from evit_base.atomic import PRIVATE, atomic_file
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
-from evit_jax.shield.files import MAX_DIM, Geometry
+from evit_jax.shield.files import MAX_DIM, BlockLayout
+
+logger = logging.getLogger(__name__)
 
 MAX_ID_LENGTH = 512
 ORIGIN_PARTS = ("model", "projection", "hash")
+
+PROJECTION_VERSION = 1
+METADATA_KEY = "evit_projection"
 
 
 class Photos(NamedTuple):
@@ -109,9 +120,104 @@ def normalise(vectors: Float[np.ndarray, "n dim"]) -> Float[np.ndarray, "n dim"]
     return vectors / np.maximum(norms, np.finfo(vectors.dtype).tiny)[:, None]
 
 
+@dataclass(frozen=True)
+class Projection:
+    """A linear map to smaller embeddings: (unit vector - `mean`) @ `weights`.
+
+    Each prefix of its output is an embedding too. `origin` is that of the embeddings that it was fitted on.
+    """
+
+    mean: Float[np.ndarray, " wide"]
+    weights: Float[np.ndarray, "wide dim"]
+    origin: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.mean.tobytes() + self.weights.tobytes()).hexdigest()[:16]
+
+    def apply(self, vectors: Vectors, dim: int | None = None) -> Vectors:
+        """Unit vectors of the first `dim` outputs, by default all of them."""
+        wide, most = self.weights.shape
+        if vectors.dim != wide:
+            raise EvitError(
+                f"{vectors.name} has {vectors.dim} dimensions and the projection takes {wide}: "
+                "use a projection fitted on embeddings like these"
+            )
+        if dim is not None and not 1 <= dim <= most:
+            raise EvitError(
+                f"the projection gives at most {most} dimensions, not {dim}: choose from 1 to {most}"
+            )
+        if any(vectors.origin.get(part, value) != value for part, value in self.origin.items()):
+            raise EvitError(f"{vectors.name} is from another model than the projection: fit a new one on it")
+        metadata = vectors.origin | {"projection": self.fingerprint}
+        # The rows stay as they are, and so does which of them the model was trained on.
+        metadata |= {name: value for name, value in vectors.metadata.items() if name == "trained_on"}
+        return as_vectors(
+            (vectors.unit - self.mean) @ self.weights[:, :dim], vectors.ids, metadata, vectors.name
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Only its owner may read the file: a projection shows what the embeddings were mostly of."""
+        note = json.dumps(
+            {"version": PROJECTION_VERSION, "origin": self.origin, "fingerprint": self.fingerprint}
+        )
+        arrays = {"mean": self.mean, "weights": np.ascontiguousarray(self.weights)}
+        with atomic_file(Path(path), mode=PRIVATE) as file:
+            file.write(safetensors.numpy.save(arrays, {METADATA_KEY: note}))
+
+
+def check_dim(vectors: Vectors, dim: int) -> None:
+    if not 1 <= dim <= vectors.dim:
+        raise EvitError(
+            f"{vectors.name} has {vectors.dim} dimensions, so it cannot give {dim}: "
+            f"choose from 1 to {vectors.dim}"
+        )
+
+
+def principal_projection(vectors: Vectors, dim: int) -> Projection:
+    """Keeps the `dim` directions in which the vectors are longest, and needs no labels.
+
+    It neither centres nor whitens. Words lie in another cone than photos, so words less the photos' mean
+    would all point away from that mean, and find much the same photos.
+    """
+    check_dim(vectors, dim)
+    if len(vectors.ids) < 2 * dim:
+        logger.warning(
+            "warning: %d dimensions are fitted on only %d rows, so they will suit later additions badly",
+            *(dim, len(vectors.ids)),
+        )
+    energies, directions = np.linalg.eigh((vectors.unit.T @ vectors.unit).astype(np.float64))
+    kept = 100 * energies[-dim:].sum() / energies.sum()
+    logger.info("%d of %d dimensions keep %.1f%% of the squared length", dim, vectors.dim, kept)
+    weights = np.ascontiguousarray(directions[:, ::-1][:, :dim], np.float32)
+    return Projection(np.zeros(vectors.dim, np.float32), weights, vectors.origin)
+
+
+def load_projection(path: str | Path) -> Projection:
+    Path(path).open("rb").close()
+    damaged = EvitError(
+        f"{path} is cut, damaged or not a projection: make it again with evit shield compress"
+    )
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            note = json.loads(file.metadata()[METADATA_KEY])
+            if note["version"] > PROJECTION_VERSION:
+                raise EvitError(
+                    f"{path} has projection format {note['version']}, newer than {PROJECTION_VERSION}: "
+                    "upgrade evit-jax"
+                )
+            projection = Projection(file.get_tensor("mean"), file.get_tensor("weights"), note["origin"])
+            intact = note["fingerprint"] == projection.fingerprint
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise damaged from error
+    if not intact:
+        raise damaged
+    return projection
+
+
 def tile_query(vector: Float[np.ndarray, " length"], slots: int) -> Float[np.ndarray, " slots"]:
     """Slot i holds number i mod width, so a rotation by j puts number i + j there."""
-    width = Geometry(slots, len(vector), 1).width
+    width = BlockLayout(slots, len(vector), 1).width
     return np.tile(np.pad(vector, (0, width - len(vector))), slots // width)
 
 
@@ -119,40 +225,40 @@ def pack_block(
     vectors: Float[np.ndarray, "items length"], slots: int
 ) -> Iterator[Float[np.ndarray, " slots"]]:
     """Yields a block's diagonals, in the order in which the host needs them."""
-    geometry = Geometry(slots, vectors.shape[1], len(vectors))
-    padded = _blank(geometry)
-    padded[: geometry.items, : geometry.length] = vectors
-    for places in _places(geometry):
+    layout = BlockLayout(slots, vectors.shape[1], len(vectors))
+    padded = _blank(layout)
+    padded[: layout.items, : layout.length] = vectors
+    for places in _places(layout):
         yield padded[places]
 
 
-def unpack_block(diagonals: Iterable[list[float]], geometry: Geometry) -> Float[np.ndarray, "items length"]:
+def unpack_block(diagonals: Iterable[list[float]], layout: BlockLayout) -> Float[np.ndarray, "items length"]:
     """Undoes `pack_block`."""
-    padded = _blank(geometry)
-    for places, diagonal in zip(_places(geometry), diagonals, strict=True):
+    padded = _blank(layout)
+    for places, diagonal in zip(_places(layout), diagonals, strict=True):
         padded[places] = diagonal
-    return padded[: geometry.items, : geometry.length]
+    return padded[: layout.items, : layout.length]
 
 
-def item_parts(slots: list[float], geometry: Geometry) -> Float[np.ndarray, "parts items"]:
+def item_parts(slots: list[float], layout: BlockLayout) -> Float[np.ndarray, "parts items"]:
     """Sorts the slots of a result by item. An item's parts sum to its dot product."""
-    runs = np.reshape(slots, (-1, geometry.width // geometry.diagonals, geometry.diagonals))
-    return runs.transpose(1, 0, 2).reshape(runs.shape[1], -1)[:, : geometry.items]
+    runs = np.reshape(slots, (-1, layout.width // layout.diagonals, layout.diagonals))
+    return runs.transpose(1, 0, 2).reshape(runs.shape[1], -1)[:, : layout.items]
 
 
-def _blank(geometry: Geometry) -> Float[np.ndarray, "capacity width"]:
-    return np.zeros((geometry.slots // geometry.width * geometry.diagonals, geometry.width))
+def _blank(layout: BlockLayout) -> Float[np.ndarray, "capacity width"]:
+    return np.zeros((layout.slots // layout.width * layout.diagonals, layout.width))
 
 
-def _places(geometry: Geometry) -> Iterator[tuple[Int[np.ndarray, " slots"], Int[np.ndarray, " slots"]]]:
+def _places(layout: BlockLayout) -> Iterator[tuple[Int[np.ndarray, " slots"], Int[np.ndarray, " slots"]]]:
     """The item and the number that each slot holds, for one diagonal after another.
 
     The host rotates the query by baby steps and its running sum by giant steps, the farthest first. Each
     diagonal is stored rotated back by the giant steps that it will still take.
     """
-    slot = np.arange(geometry.slots)
-    item = slot // geometry.width * geometry.diagonals + slot % geometry.diagonals
-    for giant in reversed(range(geometry.giant_steps)):
-        rotated = np.roll(item, giant * geometry.baby_steps)
-        for baby in range(geometry.baby_steps):
-            yield rotated, (slot + baby) % geometry.width
+    slot = np.arange(layout.slots)
+    item = slot // layout.width * layout.diagonals + slot % layout.diagonals
+    for giant in reversed(range(layout.giant_steps)):
+        rotated = np.roll(item, giant * layout.baby_steps)
+        for baby in range(layout.baby_steps):
+            yield rotated, (slot + baby) % layout.width

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.audit.recognition import Described, _mismatches, describe, found_first, predict_labels
-from evit_jax.audit.specimens import (
+from evit_jax.audit.measures import (
     best_mirror,
     examine,
     grid_shape,
@@ -21,7 +20,14 @@ from evit_jax.audit.specimens import (
     psnr,
     uaci,
 )
-from evit_jax.audit.unshuffling import Guess, reassemble, right_neighbours, share_of_right_pairs
+from evit_jax.audit.recognition import (
+    FileDescriptors,
+    _chamfer_distances,
+    describe,
+    found_by_lengths,
+    predict_labels,
+)
+from evit_jax.audit.unshuffling import Logits, reassemble, right_neighbours, share_of_right_pairs
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cli.main import main
@@ -163,18 +169,18 @@ def test_the_measures_on_values_worked_out_by_hand():
 
 
 def test_attacks_are_scored_against_the_true_shuffle(photo_folder):
-    specimen = examine("a", (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32)), 100)
-    paper, shuffled = specimen.schemes["paper"].lengths, specimen.schemes["shuffled"].lengths
-    np.testing.assert_array_equal(paper[specimen.order], shuffled)
+    sample = examine("a", (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32)), 100)
+    paper, shuffled = sample.schemes["paper"].lengths, sample.schemes["shuffled"].lengths
+    np.testing.assert_array_equal(paper[sample.order], shuffled)
 
 
 def test_the_short_cuts_give_what_encrypting_does(photo_folder):
     photo, key = (photo_folder / "kind0" / "photo0.jpg").read_bytes(), OwnerKey(bytes(32))
-    specimen, cipher = examine("a", photo, key, 100), encrypt_bytes(photo, key, "a", scheme="paper")
-    assert specimen.schemes["paper"].figures["cipher_file_bytes"] == len(cipher)
-    assert read_scan(specimen.schemes["paper"].jpeg)[1] == read_scan(cipher)[1]
+    sample, cipher = examine("a", photo, key, 100), encrypt_bytes(photo, key, "a", scheme="paper")
+    assert sample.schemes["paper"].figures["cipher_file_bytes"] == len(cipher)
+    assert read_scan(sample.schemes["paper"].jpeg)[1] == read_scan(cipher)[1]
     features = Features(*(part[None] for part in read_features(cipher)))
-    for ours, theirs in zip(own_features(specimen.plain), read_features(cipher), strict=True):
+    for ours, theirs in zip(own_features(sample.plain), read_features(cipher), strict=True):
         np.testing.assert_array_equal(ours, theirs)
     histogram = root_histograms(features.lengths)
     np.testing.assert_allclose(describe(features, "paper").descriptors[:, : histogram.size], histogram, 1e-6)
@@ -186,7 +192,7 @@ def test_blocks_are_matched_as_a_plain_loop_would():
     candidates[0] = blocks[::-1]
     between = [((blocks[:, None] - other) ** 2).sum(axis=2) for other in candidates]
     expected = [each.min(axis=0).mean() + each.min(axis=1).mean() for each in between]
-    assert _mismatches(blocks, candidates).tolist() == expected
+    assert _chamfer_distances(blocks, candidates).tolist() == expected
 
 
 @pytest.mark.parametrize("portrait", [False, True])
@@ -196,7 +202,7 @@ def test_good_guesses_solve_the_jigsaw(portrait):
     rows, columns = np.divmod(order, grid_shape(portrait)[1])
     down, across = rows[None] - rows[:, None], columns[None] - columns[:, None]
     vague = [-(((np.arange(24)[None] - places[:, None]) / 6) ** 2) for places in (rows, columns)]
-    guess = Guess(8.0 * ((down == 0) & (across == 1)), 8.0 * ((down == 1) & (across == 0)), *vague)
+    guess = Logits(8.0 * ((down == 0) & (across == 1)), 8.0 * ((down == 1) & (across == 0)), *vague)
     assert share_of_right_pairs(order, order[right_neighbours(guess)], portrait) == 1
     assert order[reassemble(guess, portrait)].tolist() == list(range(384))
 
@@ -204,10 +210,11 @@ def test_good_guesses_solve_the_jigsaw(portrait):
 def test_attacks_find_nothing_in_noise():
     draws = np.random.default_rng(0)
     archive, copies = (
-        Described(draws.normal(size=(200, 30)), draws.integers(0, 9, (200, 8, 4), np.uint8)) for _ in range(2)
+        FileDescriptors(draws.normal(size=(200, 30)), draws.integers(0, 9, (200, 8, 4), np.uint8))
+        for _ in range(2)
     )
-    assert found_first(archive, copies, 50) < 0.1
-    assert found_first(archive, archive, 50) == 1
+    assert found_by_lengths(archive, copies, 50) < 0.1
+    assert found_by_lengths(archive, archive, 50) == 1
     result = predict_labels(archive.descriptors, [str(row % 10) for row in range(200)])
     assert result["chance"] == 0.1
     assert result["accuracy"] < 0.25

@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from evit_jax.audit.recognition import crowding, found_by_size, predict_by_size, search_by_size, share_right
+from evit_jax.audit.recognition import (
+    accuracy_with_ties,
+    found_by_size,
+    predict_by_size,
+    search_by_size,
+    size_anonymity,
+)
 
 
 def different(count):
@@ -11,11 +17,11 @@ def different(count):
 def test_a_tie_counts_for_the_odds_of_a_draw():
     costs = np.array([[1.0, 1, 1, 2], [0, 5, 5, 5], [3, 3, 3, 3]])
     right = np.array([[0, 0, 1, 1], [0, 1, 1, 1], [1, 1, 0, 1]], bool)
-    assert share_right(costs, right) == pytest.approx((1 / 3 + 0 + 3 / 4) / 3)
+    assert accuracy_with_ties(costs, right) == pytest.approx((1 / 3 + 0 + 3 / 4) / 3)
 
 
 def test_crowding_on_values_worked_out_by_hand():
-    assert crowding(np.array([5, 7, 5, 9])) == {
+    assert size_anonymity(np.array([5, 7, 5, 9])) == {
         "distinct": 3,
         "median_sharing": 1.5,
         "alone": 0.5,

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import drawn
 from evit_jax.audit.audit import audit, verdict, verdict_text
-from evit_jax.audit.specimens import detail, is_flat
+from evit_jax.audit.measures import detail, is_flat
 from evit_jax.jpeg.rendition import resize
 
 
@@ -87,9 +87,9 @@ def test_a_few_letters_among_photos_are_laid_out_and_named(tmp_path, make_photo)
         make_photo(number % 3, number).save(tmp_path / f"photo{number}.jpg")
         drawn.letter(draws).reduce(2).save(tmp_path / f"letter{number}.png")
     figures = audit(tmp_path, puzzles=4).figures
-    jigsaw = figures["schemes"]["shuffled"]["unshuffling"]
+    unshuffling = figures["schemes"]["shuffled"]["unshuffling"]
     assert figures["flat_photos"] == 24
-    assert jigsaw["flat"]["laid_out"] >= 4
-    assert jigsaw["flat"]["outline_likeness"] > 0.5
-    assert np.char.startswith(jigsaw["restored"], "letter").any()
-    assert jigsaw["restored"][0] in " ".join(figures["verdict"]["findings"])
+    assert unshuffling["flat"]["laid_out"] >= 4
+    assert unshuffling["flat"]["outline_likeness"] > 0.5
+    assert np.char.startswith(unshuffling["restored"], "letter").any()
+    assert unshuffling["restored"][0] in " ".join(figures["verdict"]["findings"])

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 from PIL import Image
 
+from evit_jax import demo
 from evit_jax.cipher.sources import Source
-from evit_jax.demo import run as demo
-from evit_jax.demo.picture import Tile, check_replaceable, draw
+from evit_jax.demo import Tile, check_replaceable, draw
 
 
 def gather(photos, run):
@@ -104,7 +104,7 @@ def test_two_photos_come_back_byte_for_byte_and_other_files_stay(evit, tmp_path,
 @pytest.mark.slow
 def test_each_query_finds_pieces_of_its_own_photo_with_scores_that_differ(evit, tmp_path, monkeypatch):
     drawn = Mock(wraps=draw)
-    monkeypatch.setattr("evit_jax.demo.run.draw", drawn)
+    monkeypatch.setattr("evit_jax.demo.draw", drawn)
     result = evit("demo", "--out", tmp_path)
     assert result.status == 0
     assert "compact-arcface" in result.err
@@ -117,7 +117,7 @@ def test_each_query_finds_pieces_of_its_own_photo_with_scores_that_differ(evit, 
 
 @pytest.mark.slow
 def test_heavy_photos_are_not_sealed_and_come_back_small(evit, tmp_path, photo_folder, monkeypatch):
-    monkeypatch.setattr("evit_jax.demo.run.MOST_SEALED_BYTES", 0)
+    monkeypatch.setattr("evit_jax.demo.MOST_SEALED_BYTES", 0)
     result = evit("demo", "--out", tmp_path, "--photos", photo_folder / "kind0" / "photo0.jpg", "--steps", 1)
     assert result.status == 0
     assert "search-only" in result.err

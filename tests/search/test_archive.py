@@ -13,6 +13,7 @@ from evit_base.trash import Trash
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.stored import opaque_id
+from evit_jax.client.connection import RemoteStore
 from evit_jax.client.pull import pull
 from evit_jax.client.push import push
 from evit_jax.client.rekey import rekey
@@ -464,6 +465,25 @@ def test_pull_resumes_and_keeps_both_sides_edits(evit, cipher, index, host, url,
     assert push(copy, url) == Tally(replaced=1, unchanged=1, failed=1)
     assert (pull(url, copy, overwrite=True).replaced, files(copy)) == (1, held(index))
     assert sorted(item.path.read_bytes() for item in Trash(copy).items()) == sorted([photo(0), photo(5)])
+
+
+def test_an_interrupted_pull_stops_retrying(cipher, index, host, tmp_path, monkeypatch):
+    app, gets, download = create_app(index), [], RemoteStore.download
+
+    async def failing(scope, receive, send):
+        gets.extend([scope["path"]] if (is_file := scope.get("path", "").startswith("/images/")) else [])
+        await (Response(status_code=503) if is_file else app)(scope, receive, send)
+
+    def interrupted(store, item, target):
+        if item.id == A:
+            raise KeyboardInterrupt
+        download(store, item, target)
+
+    monkeypatch.setattr(RemoteStore, "download", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pull(host(failing), tmp_path / "copy", retries=5)
+    # The two other files would each be asked for six times.
+    assert len(gets) < 6
 
 
 def test_pull_writes_only_what_was_listed_and_only_in_its_folder(evit, host, photo, tmp_path, new_machine):

@@ -240,6 +240,7 @@ def test_wrong_answers_get_one_harmless_line(evit, archive, mock, tmp_path):
         {"search": [hit | {"id": opaque_id(archive.key, OTHER)}], "images": archive.files[PHOTO]},
         {"info": INFO | {"quality": 10**6}},
         {"info": INFO | {"api": 2}},
+        {"info": INFO | {"sealed_files": "many"}},
         {"info": []},
     ]
     for change in wrong:

@@ -14,7 +14,7 @@ from evit_jax.search.index import Index
 from evit_jax.search.protocol import Trashed
 from evit_jax.search.server import create_app
 from evit_jax.search.store import stored_path
-from evit_jax.search.sync import RECORDS, Record, Successor, successors
+from evit_jax.search.sync import RECORDS, Successor, SyncLog, successors
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 IDS = {1: ["a.jpg", "trip/é.jpg"], 2: ["a.jpg", "sealed.jpg", "trip/é.jpg"]}
@@ -161,18 +161,18 @@ def test_an_archive_of_the_second_release_syncs(evit, released):
 def test_records_of_both_formats_open_and_a_cut_line_spoils_no_other(tmp_path):
     shutil.copytree(GOLDEN / "search/pushed-1", tmp_path / RECORDS)
     assert successors(tmp_path) == {"a.jpg": Successor("0a" * 16, "b.jpg", "0b" * 16, "0c" * 32)}
-    Record(tmp_path, "store").note("a.jpg", "0d" * 16)
-    Record(tmp_path, "store").note("é.jpg", "0e" * 16, sending=True)
+    SyncLog(tmp_path, "store").note("a.jpg", "0d" * 16)
+    SyncLog(tmp_path, "store").note("é.jpg", "0e" * 16, sending=True)
     (log,) = (tmp_path / RECORDS).glob("*.log")
     assert log.read_bytes() == (GOLDEN / "search/pushed-2.txt").read_bytes()
     log.write_bytes(log.read_bytes() + b'\n["a.jpg", "0')
-    Record(tmp_path, "store").note("b.jpg", "0f" * 16)
-    record = Record(tmp_path, "store")
+    SyncLog(tmp_path, "store").note("b.jpg", "0f" * 16)
+    record = SyncLog(tmp_path, "store")
     assert record.agreed == {"a.jpg": ["0a" * 16, "0d" * 16], "b.jpg": ["0f" * 16]}
     assert record.sending == {"é.jpg": {"0e" * 16}}
     log.write_bytes(log.read_bytes().replace(b'"version": 2', b'"version": 3'))
     with pytest.raises(EvitError, match="upgrade"):
-        Record(tmp_path, "store")
+        SyncLog(tmp_path, "store")
     (tmp_path / RECORDS / "rekeyed.json").write_text("{")
     with pytest.raises(EvitError, match="damaged"):
         successors(tmp_path)

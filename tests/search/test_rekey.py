@@ -21,9 +21,9 @@ from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
-from evit_jax.search.parts import Outline, files_digest
+from evit_jax.search.parts import ManifestHeader, files_digest
 from evit_jax.search.protocol import peek, version_of
-from evit_jax.search.sync import Record, successors
+from evit_jax.search.sync import SyncLog, successors
 
 OLD, NEW, THIRD = (OwnerKey(bytes([number] * 32)) for number in range(3))
 NAMES = ("cats/a.jpg", "cats/b.png", "dogs/c.jpg")
@@ -207,12 +207,12 @@ def test_a_pruned_photo_does_not_cost_its_class_its_name(evit, run, here, make_p
 
 
 def test_the_records_of_sources_and_servers_follow(here, old):
-    record = Record(old, "server")
+    record = SyncLog(old, "server")
     record.note(image := opaque_id(OLD, NAMES[0]), version := version_of(peek(old / image)))
     report = rekey("old", "new", OLD, NEW, delete=True)
     assert report.new_ids == {opaque_id(OLD, name): opaque_id(NEW, name) for name in NAMES}
     assert (report.deleted, report.remaining, old.exists()) == (True, [], False)
-    assert Record(here / "new", "server").agreed == {image: [version]}
+    assert SyncLog(here / "new", "server").agreed == {image: [version]}
     assert successors(here / "new")[image][:2] == (version, report.new_ids[image])
     (origin,) = read_origins("new", NEW)
     assert set(origin.entries["id"].tolist()) == set(map(short_id, report.new_ids.values()))
@@ -300,7 +300,7 @@ def test_the_index_follows_with_no_model(evit, run, here, indexed, monkeypatch):
     assert not (here / "old.index").exists()
     assert held("new.index", NEW) == before
     versions = {image: version_of(read_header(data)) for image, data in cipher_files(here / "new").items()}
-    assert Outline.read(manifest).files == files_digest(versions)
+    assert ManifestHeader.read(manifest).files == files_digest(versions)
     found = evit(
         "search", "new.index", f"plain/{NAMES[1]}", "--key", "new.key", "-k", 1, "--json", "--save", "got"
     )

@@ -34,7 +34,7 @@ def test_files_with_no_picture_are_counted_once_and_never_found(evit, vault, mon
     with open_sealed(vault.index, vault.key) as index:
         assert sorted(index.paths) == sorted(vault.names)
         versions = {image: version_of(peek(vault.cipher / image)) for image in cipher_ids(vault.cipher)}
-        assert index.manifest.outline.files == files_digest(versions)
+        assert index.manifest.header.files == files_digest(versions)
     vault.file("empty").unlink()
     assert "1 removed, 6 unchanged, 4 unsearchable" in evit(*vault.update).err
 

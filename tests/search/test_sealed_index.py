@@ -23,7 +23,7 @@ from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.parts import Outline
+from evit_jax.search.parts import ManifestHeader
 
 
 def paths(outcome):
@@ -186,7 +186,7 @@ def test_an_update_embeds_only_what_changed_and_keeps_nothing_of_what_went(
             image for batch in index.manifest.batches for pack in batch.packs for image in index._pack(pack)
         ]
         assert sorted(held) == sorted(index.ids)
-        assert sorted(os.listdir(vault.index / "parts")) == index.manifest.outline.parts
+        assert sorted(os.listdir(vault.index / "parts")) == index.manifest.header.parts
 
 
 def test_an_interrupted_update_keeps_its_work(vault, tiny_siglip, tmp_path, monkeypatch):
@@ -319,7 +319,7 @@ def test_duplicates(evit, vault, monkeypatch):
         angles = np.radians([0, 40, 10, 90, 20, 50])
         index.vectors = lambda: np.stack([np.cos(angles), np.sin(angles)], axis=1)
         index.sketches = np.zeros_like(index.sketches)
-        monkeypatch.setattr("evit_jax.client.sealed.copies._TILE", 2)
+        monkeypatch.setattr("evit_jax.client.sealed.index._TILE", 2)
         groups = index.duplicates(np.cos(np.radians(11)), Filter())
         assert [sorted(map(index.row, group)) for group in groups] == [[0, 2, 4], [1, 5]]
 
@@ -354,7 +354,7 @@ def test_a_copy_is_lifted_and_no_other_photo(vault, make_photo, alter):
 def test_duplicates_has_turned_grey_copies_and_not_blanks_of_two_colours(
     evit, vault, make_photo, monkeypatch
 ):
-    monkeypatch.setattr("evit_jax.client.sealed.copies._SKETCHED", 9)
+    monkeypatch.setattr("evit_jax.client.sealed.index._SKETCHED", 9)
     vault.put("turned.jpg", make_photo(1).convert("L").rotate(270, expand=True))
     for colour in ("black", "white"):
         vault.put(f"{colour}.png", Image.new("RGB", (60, 40), colour))
@@ -390,7 +390,7 @@ def test_format_1_opens_and_is_as_the_manual_says(tmp_path):
     line, box = (tmp_path / "index/manifest").read_bytes().split(b"\n", 1)
 
     def unseal(kind, box, public=b""):
-        context = f"{kind} {Outline.read(line + bytes([10])).id}\n".encode() + public
+        context = f"{kind} {ManifestHeader.read(line + bytes([10])).id}\n".encode() + public
         plain = ChaCha20Poly1305(key.hash("index", box[:32])).decrypt(bytes(12), box[32:], context)
         fields, data = plain.split(b"\n", 1)
         return json.loads(fields), data

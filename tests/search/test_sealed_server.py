@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import httpx
 import pytest
@@ -317,3 +318,13 @@ def test_a_restore_is_checked_against_the_manifest(
     shutil.rmtree(index.path / "sealed")
     assert "no longer shows its sealed index" in pull().err
     assert pull("--new-index").status == 0
+
+
+def test_no_command_deletes_a_strangers_file_from_a_folder_named_parts(evit, vault, server, push, tmp_path):
+    push()
+    (mine := tmp_path / "workshop/parts/gear.stl").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    refused = evit("pull", server[0], tmp_path / "back", "--index", tmp_path / "workshop")
+    assert (refused.status, "other files" in refused.err, mine.read_text()) == (1, True, "mine")
+    kept = Path(shutil.copy(mine, vault.index / "parts"))
+    assert (evit(*vault.update).status, kept.exists()) == (0, True)

@@ -14,9 +14,8 @@ from evit_jax.shield.matryoshka import (
     prefixes,
     read_annotations,
 )
-from evit_jax.shield.projection import Projection
 from evit_jax.shield.study.measures import rank_1
-from evit_jax.shield.vectors import as_vectors, load_vectors
+from evit_jax.shield.vectors import Projection, as_vectors, load_vectors
 from input_pipeline.labels import Meanings
 
 

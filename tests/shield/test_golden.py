@@ -9,13 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.shield.enrolment import enroll, open_legend, roll_of
-from evit_jax.shield.keys import OwnerKeys
+from evit_jax.shield.enrolment import digest_of_ids, enroll, open_legend
+from evit_jax.shield.keys import OwnerKeys, PolyProtect
 from evit_jax.shield.matching import match
-from evit_jax.shield.polyprotect import PolyProtect
-from evit_jax.shield.projection import load_projection
 from evit_jax.shield.scores import reveal
-from evit_jax.shield.vectors import as_vectors, pack_block
+from evit_jax.shield.vectors import as_vectors, load_projection, pack_block
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "shield"
 VECTORS = as_vectors(np.sin(np.arange(36.0).reshape(3, 12) ** 2), ["a", "b", "ç"])
@@ -48,7 +46,7 @@ def test_the_order_of_a_full_blocks_diagonals():
 def test_legend():
     legend = open_legend((GOLDEN / "legend").read_bytes(), OwnerKeys(GOLDEN), "g")
     assert legend.photos == ("siglip", "0" * 64, True, "/index", ["../vault"], {"ç": ["trip/1.jpg", "ab"]})
-    assert legend.roll == roll_of(["ç", "b", "a"])
+    assert legend.id_digest == digest_of_ids(["ç", "b", "a"])
     assert legend.projection.fingerprint == load_projection(GOLDEN / "projection.safetensors").fingerprint
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.shield.enrolment import enroll
-from evit_jax.shield.keys import OwnerKeys, generate_keys
-from evit_jax.shield.polyprotect import HashSettings, InverseRoot, PolyProtect
+from evit_jax.shield.keys import HashSettings, InverseRoot, OwnerKeys, PolyProtect, generate_keys
 from evit_jax.shield.study.measures import hash_jacobian
 from evit_jax.shield.vectors import as_vectors
 

@@ -130,7 +130,7 @@ def test_slips_in_the_arguments_destroy_nothing(steps, refused, tmp_path):
         "holds encrypted queries, not encrypted scores", "reveal", tmp_path / "queries", *steps["reveal"][2:]
     )
     refused("no gallery's manifest", "enroll", tmp_path / "g.npz", tmp_path / "keys", *steps["enroll"][3:])
-    refused("at least 1", *steps["reveal"], "-k", 0)
+    refused("1 or more", *steps["reveal"], "-k", 0)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 

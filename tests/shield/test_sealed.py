@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -125,6 +124,14 @@ def test_through_a_server(copy, find, evit, keys, serve, store, photo_folder, tm
         assert not any(secret in path.read_bytes() for secret in secrets)
 
 
+def test_results_come_from_a_servers_own_folder(made, find, store, photo_folder, tmp_path):
+    for path in made.vault.glob("*.jpg"):
+        store.put(path.name, [path.read_bytes()])
+    saving = ("--key", made.key, "--save", tmp_path / "out", "--from", store.path)
+    find(made.gallery, photo_folder / PHOTO, "-k", 1, *saving)
+    assert (tmp_path / "out" / PHOTO).read_bytes() == (photo_folder / PHOTO).read_bytes()
+
+
 def test_a_gallery_follows_its_index(copy, find, evit, refused, keys, photo_folder, make_photo, tmp_path):
     enrolling = ("enroll", copy.index, copy.gallery, "--key", copy.key, "--keys", keys)
     evit("shield", *enrolling)
@@ -191,7 +198,7 @@ def test_an_earlier_answer_is_noticed(made, keys):
             answers.append(host.match(queries))
             return answers[0]
 
-        gallery = PhotoGallery(SimpleNamespace(**host._asdict(), match=replay), secret)
+        gallery = PhotoGallery(host._replace(match=replay), secret)
         assert len(gallery.by_words("a dog")) == 10
         with pytest.raises(EvitError, match="for other queries"):
             gallery.by_words("a dog")

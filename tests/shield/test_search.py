@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from evit_jax.evaluation.files import write_embeddings
-from evit_jax.shield.files import Geometry
+from evit_jax.shield.files import BlockLayout
 from evit_jax.shield.vectors import pack_block, unpack_block
 
 
@@ -77,7 +77,7 @@ def test_a_bare_array_is_numbered_and_may_be_huge_or_tiny(evit, keys, draw, ask,
 @pytest.mark.parametrize("items", [1, 5, 17, 64])
 def test_unpacking_undoes_packing(items, draw):
     vectors = draw(items, 50)
-    unpacked = unpack_block(pack_block(vectors, 64), Geometry(64, 50, items))
+    unpacked = unpack_block(pack_block(vectors, 64), BlockLayout(64, 50, items))
     np.testing.assert_array_equal(unpacked, vectors)
 
 

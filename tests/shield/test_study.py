@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import roc_curve
 
 from evit_jax.shield import rivals
+from evit_jax.shield.keys import HashSettings
 from evit_jax.shield.matryoshka import Annotations
-from evit_jax.shield.polyprotect import HashSettings
 from evit_jax.shield.study.measures import (
     Settings,
     attribute_leakage,

@@ -13,17 +13,19 @@ from jaxtyping import Float, Int8, UInt8
 
 from evit_jax.cipher.codec import padme
 from evit_jax.cipher.keys import ZERO_NONCE, OwnerKey, WrongKeyError
-from evit_jax.client.sealed.copies import SIDE, Sketch
 from evit_jax.errors import EvitError
-from evit_jax.search.parts import Outline, files_digest
+from evit_jax.search.parts import ManifestHeader, files_digest
 
 Kind = Literal["manifest", "batch", "thumbnails"]
+#: A tiny grey picture of a photo, by which its copies are told from photos that are merely alike.
+Sketch = UInt8[np.ndarray, "16 16"]
+SKETCH_SIDE = 16
 _SALT_BYTES = 32
 # The size of a lone thumbnail would tell of its picture.
 _LEAST_PACK_BYTES = 32 << 10
 
 
-class Boxes(NamedTuple):
+class Sealer(NamedTuple):
     """Seals the files of the index with this `id`: some JSON and some bytes, each under its own key."""
 
     key: OwnerKey
@@ -86,7 +88,7 @@ class Manifest:
         unsearchable: The version of each sound file that holds no picture that we can decode, by id.
     """
 
-    outline: Outline
+    header: ManifestHeader
     model: str
     revision: str
     dim: int
@@ -98,7 +100,11 @@ class Manifest:
     @classmethod
     def new(cls, key: OwnerKey, model: str, revision: str, dim: int, reads_words: bool) -> Self:
         return cls(
-            Outline(key.fingerprint.hex(), secrets.token_hex(16), [], []), model, revision, dim, reads_words
+            ManifestHeader(key.fingerprint.hex(), secrets.token_hex(16), [], []),
+            model,
+            revision,
+            dim,
+            reads_words,
         )
 
     def versions(self) -> dict[str, str]:
@@ -108,22 +114,22 @@ class Manifest:
 
     def seal(self, key: OwnerKey) -> bytes:
         parts = sorted(part for batch in self.batches for part in (batch.digest, *batch.packs))
-        line = self.outline._replace(parts=parts, files=files_digest(self.versions())).line()
+        line = self.header._replace(parts=parts, files=files_digest(self.versions())).line()
         fields = vars(self) | {"batches": [batch._asdict() for batch in self.batches]}
-        del fields["outline"]
-        return line + Boxes(key, self.outline.id).seal("manifest", fields, public=line)
+        del fields["header"]
+        return line + Sealer(key, self.header.id).seal("manifest", fields, public=line)
 
     @classmethod
     def open(cls, sealed: bytes, key: OwnerKey) -> Self:
-        outline = Outline.read(sealed)
-        if outline.key != key.fingerprint.hex():
+        header = ManifestHeader.read(sealed)
+        if header.key != key.fingerprint.hex():
             raise WrongKeyError(
-                f"wrong key: its sealed index is under key {outline.key}, not {key.fingerprint.hex()}; "
+                f"wrong key: its sealed index is under key {header.key}, not {key.fingerprint.hex()}; "
                 "pass that key's file as --key, or --keyless for a server's keyless search"
             )
-        line = outline.line()
-        fields, _ = Boxes(key, outline.id).open("manifest", sealed[len(line) :], line)
-        return cls(outline, **fields | {"batches": [Batch(**batch) for batch in fields["batches"]]})
+        line = header.line()
+        fields, _ = Sealer(key, header.id).open("manifest", sealed[len(line) :], line)
+        return cls(header, **fields | {"batches": [Batch(**batch) for batch in fields["batches"]]})
 
 
 def quantised(vectors: Float[np.ndarray, "n dim"]) -> Int8[np.ndarray, "n dim"]:
@@ -131,7 +137,7 @@ def quantised(vectors: Float[np.ndarray, "n dim"]) -> Int8[np.ndarray, "n dim"]:
     return np.rint(vectors * (127 / np.abs(vectors).max(axis=1, keepdims=True))).astype(np.int8)
 
 
-def seal_batch(boxes: Boxes, rows: Sequence[Row]) -> tuple[bytes, list[str]]:
+def seal_batch(sealer: Sealer, rows: Sequence[Row]) -> tuple[bytes, list[str]]:
     """The part, and the packs that it numbers."""
     numbers = {pack: number for number, pack in enumerate(dict.fromkeys(row.pack for row in rows))}
     fields = {
@@ -140,7 +146,7 @@ def seal_batch(boxes: Boxes, rows: Sequence[Row]) -> tuple[bytes, list[str]]:
         "packs": [numbers[row.pack] for row in rows],
     }
     data = b"".join([*(row.vector.tobytes() for row in rows), *(row.sketch.tobytes() for row in rows)])
-    return boxes.seal("batch", fields, data), list(numbers)
+    return sealer.seal("batch", fields, data), list(numbers)
 
 
 class Columns(NamedTuple):
@@ -158,22 +164,24 @@ class Columns(NamedTuple):
         return [Row(*values) for values in zip(*self, strict=True)]
 
 
-def open_batch(boxes: Boxes, part: bytes, batch: Batch, dim: int) -> Columns:
-    fields, data = boxes.open("batch", part)
+def open_batch(sealer: Sealer, part: bytes, batch: Batch, dim: int) -> Columns:
+    fields, data = sealer.open("batch", part)
     vectors = np.frombuffer(data, np.int8, len(batch.ids) * dim).reshape(-1, dim)
-    sketches = np.frombuffer(data, np.uint8, len(batch.ids) * SIDE**2, vectors.size).reshape(-1, SIDE, SIDE)
+    sketches = np.frombuffer(data, np.uint8, len(batch.ids) * SKETCH_SIDE**2, vectors.size).reshape(
+        -1, SKETCH_SIDE, SKETCH_SIDE
+    )
     packs = [batch.packs[number] for number in fields["packs"]]
     return Columns(batch.ids, batch.versions, fields["paths"], fields["dates"], packs, vectors, sketches)
 
 
-def seal_pack(boxes: Boxes, thumbnails: Mapping[str, bytes]) -> bytes:
+def seal_pack(sealer: Sealer, thumbnails: Mapping[str, bytes]) -> bytes:
     lengths = [[image_id, len(jpeg)] for image_id, jpeg in thumbnails.items()]
-    return boxes.seal("thumbnails", lengths, b"".join(thumbnails.values()), least=_LEAST_PACK_BYTES)
+    return sealer.seal("thumbnails", lengths, b"".join(thumbnails.values()), least=_LEAST_PACK_BYTES)
 
 
-def open_pack(boxes: Boxes, part: bytes) -> dict[str, bytes]:
+def open_pack(sealer: Sealer, part: bytes) -> dict[str, bytes]:
     """Thumbnails by id."""
-    (lengths, data), thumbnails = boxes.open("thumbnails", part), {}
+    (lengths, data), thumbnails = sealer.open("thumbnails", part), {}
     for image_id, length in lengths:
         thumbnails[image_id], data = bytes(data[:length]), data[length:]
     return thumbnails

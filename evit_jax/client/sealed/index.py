@@ -1,4 +1,8 @@
-"""Opens a sealed index, and ranks its photos on this machine."""
+"""Opens a sealed index, and ranks its photos on this machine.
+
+A pretrained model sees a grey, turned or screenshot copy as only one of many similar photos. So each photo
+also has a tiny grey sketch. A copy's sketch has the same edges, and that lifts its score above the others'.
+"""
 
 import fnmatch
 import os
@@ -22,24 +26,37 @@ from evit_jax.cipher.codec import decrypt_bytes
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.client.connection import ServerError
 from evit_jax.client.results import Card
-from evit_jax.client.sealed.copies import (
-    SIDE,
-    THRESHOLD,
-    edges,
-    groups_of_copies,
-    lifted,
-    query_sketches,
-    turned,
+from evit_jax.client.sealed.format import (
+    SKETCH_SIDE,
+    Batch,
+    Columns,
+    Manifest,
+    Sealer,
+    Sketch,
+    open_batch,
+    open_pack,
+    quantised,
 )
-from evit_jax.client.sealed.format import Batch, Boxes, Columns, Manifest, open_batch, open_pack, quantised
-from evit_jax.client.sealed.places import Folder, Place, Server, open_place
+from evit_jax.client.sealed.places import Place, Server, fetch_version, open_place
 from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri
-from evit_jax.jpeg.folder import CipherFiles, server_folder
-from evit_jax.jpeg.header import is_cipher, read_header
+from evit_jax.jpeg.header import is_cipher
 from evit_jax.jpeg.rendition import decode
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.protocol import Hit, check_k, unit_query, version_of
+from evit_jax.search.protocol import Hit, check_k, unit_query
+
+# The default score for duplicates. A sure copy reaches it at a cosine of 0.5, and other photos seldom do.
+THRESHOLD = 0.985
+Box = tuple[float, float, float, float]
+
+# Two sketches whose edges correlate by the first may be of one photo, and by the second surely are.
+_MAYBE, _SURELY = 0.85, 0.97
+# What is left of a sure copy's distance from a cosine of 1. It keeps the model's order among copies.
+_LEFT = 0.03
+# Left out on each side, where scans have borders and a frame is found only roughly.
+_MARGIN = 0.04
+_BACKGROUNDS, _FRAMES, _LEAST_SHARE = 3, 3, 0.02
+_TILE, _SKETCHED = 2048, 6
 
 Vector = Float[np.ndarray, " dim"]
 _PACKS_HELD = 128
@@ -124,25 +141,17 @@ class SealedIndex:
         self.cipher_folders = [Path(place.name, folder) for folder in manifest.folders]
         self._rows = {image_id: row for row, image_id in enumerate(self.ids)}
         self._starts = np.cumsum([0, *(len(batch.ids) for batch in manifest.batches)])
-        self._boxes = Boxes(key, manifest.outline.id)
-        self._pack = lru_cache(_PACKS_HELD)(lambda digest: open_pack(self._boxes, place.part(digest)))
+        self._sealer = Sealer(key, manifest.header.id)
+        self._pack = lru_cache(_PACKS_HELD)(lambda digest: open_pack(self._sealer, place.part(digest)))
 
     @cached_property
     def encoder(self) -> Pretrained:
         return encoder_of(self.model_name, self.revision, self._model)
 
     @cached_property
-    def _stores(self) -> list[CipherFiles]:
-        """A server's folder, if that is what was indexed. Its files do not lie under their ids."""
-        folders = (
-            {folder.resolve() for folder in self.cipher_folders} if isinstance(self._place, Folder) else ()
-        )
-        return [CipherFiles.open(folder) for folder in folders if server_folder(folder)]
-
-    @cached_property
     def _batches(self) -> list[Columns]:
         def fetch(batch: Batch) -> Columns:
-            return open_batch(self._boxes, self._place.part(batch.digest), batch, self.dim)
+            return open_batch(self._sealer, self._place.part(batch.digest), batch, self.dim)
 
         opened = Workers().map(fetch, self.manifest.batches, total := len(self.manifest.batches))
         return list(tqdm(opened, "fetching the index", total, disable=None, leave=False, delay=1))
@@ -159,7 +168,7 @@ class SealedIndex:
     @cached_property
     def sketches(self) -> UInt8[np.ndarray, "n 16 16"]:
         return np.concatenate(
-            [np.zeros((0, SIDE, SIDE), np.uint8), *(batch.sketches for batch in self._batches)]
+            [np.zeros((0, SKETCH_SIDE, SKETCH_SIDE), np.uint8), *(batch.sketches for batch in self._batches)]
         )
 
     @cached_property
@@ -228,8 +237,8 @@ class SealedIndex:
         scores = (products / np.sqrt(self._squares * float(query @ query))).clip(-1, 1)
         if sketches is not None:
             near = _at_least(scores, rows, _COPIES_AMONG)[:_COPIES_AMONG]
-            likeness = np.einsum("tqe,ne->tqn", edges(turned(sketches)), edges(self.sketches[near]))
-            scores[near] = lifted(scores[near], likeness.max(axis=(0, 1)))
+            likeness = np.einsum("tqe,ne->tqn", _edges(_orientations(sketches)), _edges(self.sketches[near]))
+            scores[near] = _lift_copies(scores[near], likeness.max(axis=(0, 1)))
         rows = _at_least(scores, rows, k)
         if sketches is not None:
             gaps = np.abs(self.sketches[rows] - sketches[0].astype(np.int16)).sum(axis=(1, 2))
@@ -276,7 +285,7 @@ class SealedIndex:
         if not 0 < threshold <= 1:
             raise EvitError(f"--threshold is {threshold}: give a score above 0 and up to 1, as {THRESHOLD}")
         rows = self._allowed(where)
-        groups = groups_of_copies(self.vectors()[rows], self.sketches[rows], threshold)
+        groups = _groups_of_copies(self.vectors()[rows], self.sketches[rows], threshold)
         found = [sorted(rows[group], key=self.paths.__getitem__) for group in groups]
         found.sort(key=lambda group: (-len(group), self.paths[group[0]]))
         return [[self.ids[row] for row in group] for group in found]
@@ -301,16 +310,8 @@ class SealedIndex:
         """The cipher file, if it claims the version that was indexed. Decrypting it proves the claim."""
         if image_id not in self._versions:
             self.row(image_id)
-        store = next((files for files in self._stores if files.holds(image_id)), None)
-        data = (
-            store.path(image_id).read_bytes() if store else self._place.file(image_id, self.manifest.folders)
-        )
-        if version_of(read_header(data)) != self._versions[image_id]:
-            raise EvitError(
-                "its cipher file is not the one that was indexed, so it may have been swapped or rolled "
-                "back: if you changed the photo, run evit index and evit push --index again"
-            )
-        return data
+        version = self._versions[image_id]
+        return fetch_version(self._place, image_id, self.manifest.folders, version, "evit push --index")
 
 
 def encoder_of(name: str, revision: str, model: str | Path | None = None) -> Pretrained:
@@ -350,8 +351,8 @@ def checked_manifest(place: Place, sealed: bytes, key: OwnerKey, *, new_index: b
     try:
         manifest = Manifest.open(sealed, key)
         if not new_index:
-            place.notes.check(sealed)
-        place.notes.remember(sealed)
+            place.history.check(sealed)
+        place.history.remember(sealed)
     except EvitError as error:
         raise type(error)(f"{printable_name(place.name)}: {error}") from None
     return manifest
@@ -359,7 +360,7 @@ def checked_manifest(place: Place, sealed: bytes, key: OwnerKey, *, new_index: b
 
 def read_sealed(place: Place, key: Key | None, model: str | Path | None, new_index: bool) -> SealedIndex:
     """`open_sealed`, at a place that is open already."""
-    if (sealed := place.manifest()) is None and place.notes.had_index:
+    if (sealed := place.manifest()) is None and place.history.had_index:
         raise EvitError(
             f"{place.name} no longer shows the sealed index that this machine saw there: "
             "put it back with evit index or evit push --index; --keyless searches without it, and leaks"
@@ -396,3 +397,93 @@ def open_sealed(
     """
     with open_place(place, token, ca_file) as opened:
         yield read_sealed(opened, key, model, new_index)
+
+
+def sketch_of(picture: Image.Image, box: Box | None = None) -> Sketch:
+    left, top, right, bottom = box or (0, 0, *picture.size)
+    across, down = _MARGIN * (right - left), _MARGIN * (bottom - top)
+    inner = left + across, top + down, right - across, bottom - down
+    return np.asarray(
+        picture.convert("L").resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR, inner)
+    )
+
+
+def _frames(picture: Image.Image) -> Iterator[Box]:
+    """Where a photo may lie in a screenshot: the large patches that stand out from a plain background."""
+    from scipy import ndimage
+
+    small = picture.convert("L")
+    small.thumbnail((640, 640))
+    grey, scale = np.asarray(small).astype(np.int16), picture.width / small.width
+    counts = np.bincount(grey.ravel(), minlength=256)
+    for background in np.argsort(-counts)[:_BACKGROUNDS]:
+        if counts[background] < _LEAST_SHARE * grey.size:
+            return
+        # Opening rubs out text and thin lines, which would join the photo to what is around it.
+        patches, _ = ndimage.label(ndimage.grey_opening(np.abs(grey - background) > 4, size=(5, 5)))
+        sizes, places = np.bincount(patches.ravel())[1:], ndimage.find_objects(patches)
+        for patch in np.argsort(-sizes)[:_FRAMES]:
+            rows, columns = places[patch]
+            if sizes[patch] >= _LEAST_SHARE * grey.size:
+                bottom = min(rows.stop * scale, picture.height)
+                yield columns.start * scale, rows.start * scale, columns.stop * scale, bottom
+
+
+def query_sketches(picture: Image.Image) -> UInt8[np.ndarray, "n 16 16"]:
+    """The sketch of a picture, and of each photo that it may frame."""
+    return np.stack([sketch_of(picture, box) for box in (None, *_frames(picture))])
+
+
+def _orientations(sketches: UInt8[np.ndarray, "n 16 16"]) -> UInt8[np.ndarray, "8 n 16 16"]:
+    """In every quarter turn, mirrored and not."""
+    sides = sketches, sketches[..., ::-1]
+    return np.stack([np.rot90(side, turns, (-2, -1)) for side in sides for turns in range(4)])
+
+
+def _edges(sketches: UInt8[np.ndarray, "*n 16 16"]) -> Float[np.ndarray, "*n 480"]:
+    """Unit vectors whose product is a correlation. They shrink for a sketch too plain to tell anything."""
+    levels, shape = sketches.astype(np.float32), (*sketches.shape[:-2], SKETCH_SIDE * (SKETCH_SIDE - 1))
+    steps = np.concatenate([np.diff(levels, axis=axis).reshape(shape) for axis in (-2, -1)], axis=-1)
+    # The root keeps one strong edge, such as a horizon, from deciding alone.
+    steps = steps / np.sqrt(np.abs(steps) + 2)
+    return steps / np.maximum(np.linalg.norm(steps, axis=-1, keepdims=True), 8)
+
+
+def _lift_copies(
+    cosines: Float[np.ndarray, " n"], likeness: Float[np.ndarray, " n"]
+) -> Float[np.ndarray, " n"]:
+    """Scores, given how the pairs' edges correlate. They are the cosines themselves, but for copies."""
+    return cosines + (1 - cosines) * np.interp(likeness, [_MAYBE, _SURELY], [0, 1 - _LEFT])
+
+
+def _pair_scores(vectors: np.ndarray, sketches: np.ndarray, these: slice, those: slice) -> np.ndarray:
+    """The cosines of a tile of pairs, with the copies among each row's best few lifted."""
+    scores = vectors[these] @ vectors[those].T
+    count, rows = min(_SKETCHED, scores.shape[1]), np.arange(len(scores))
+    mine, theirs = _edges(_orientations(sketches[these])), _edges(sketches[those])
+    for columns in np.argpartition(scores, -count, axis=1)[:, -count:].T:
+        likeness = np.einsum("tne,ne->tn", mine, theirs[columns]).max(axis=0)
+        scores[rows, columns] = _lift_copies(scores[rows, columns], likeness)
+    return scores
+
+
+def _groups_of_copies(
+    vectors: Float[np.ndarray, "n dim"], sketches: UInt8[np.ndarray, "n 16 16"], threshold: float
+) -> list[list[int]]:
+    """The rows that scores of `threshold` or more link together. Every pair is compared, in flat memory."""
+    from scipy.sparse import coo_array, csgraph
+
+    groups = np.arange(count := len(vectors))
+    tiles = [(top, left) for top in range(0, count, _TILE) for left in range(top, count, _TILE)]
+    for top, left in tqdm(tiles, "comparing", disable=None, leave=False, delay=1):
+        scores = _pair_scores(vectors, sketches, slice(top, top + _TILE), slice(left, left + _TILE))
+        # Rounding can leave equal vectors just short of 1.
+        first, second = np.nonzero(scores >= threshold - 1e-5)
+        if len(first):
+            ends = groups[top + first], groups[left + second]
+            links = coo_array((np.ones(len(first), bool), ends), (count, count))
+            groups = csgraph.connected_components(links, directed=False)[1][groups]
+    members: dict[int, list[int]] = {}
+    for row in np.flatnonzero(np.bincount(groups)[groups] > 1):
+        members.setdefault(groups[row], []).append(int(row))
+    return list(members.values())

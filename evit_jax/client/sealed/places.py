@@ -1,7 +1,7 @@
 """Where a sealed index lies, in a folder or on a server, and what this machine has seen there.
 
-Neither is trusted. The notes show when an index goes back or goes away, and keep keyless queries from a
-server that has held anything sealed.
+Neither is trusted. The history shows when an index is rolled back or hidden, and keeps keyless queries from
+a server that has held anything sealed.
 """
 
 import json
@@ -16,20 +16,32 @@ from typing import Any, NamedTuple, Self
 import platformdirs
 
 from evit_base.atomic import atomic_file, replace_file
+from evit_base.guard import check_writable
 from evit_base.locations import cache_folder
+from evit_base.text import printable_name
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import check_id
-from evit_jax.jpeg.header import MAX_CIPHER_BYTES
-from evit_jax.search import parts
-from evit_jax.search.parts import MANIFEST, PARTS, SERVED, Outline, PartStore, digest_of
+from evit_jax.jpeg.folder import LOST_AND_FOUND, check_id, server_folder
+from evit_jax.jpeg.header import MAX_CIPHER_BYTES, read_header
+from evit_jax.search.parts import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    MAX_PART_BYTES,
+    PARTS,
+    SERVED,
+    ManifestHeader,
+    PartStore,
+    digest_of,
+    is_sealed_index,
+)
+from evit_jax.search.protocol import version_of
 from evit_jax.search.store import FileStore
 
 _NOTE_VERSION = 1
 _SEALED_FILES = ".only-sealed"
 
 
-class Seen(NamedTuple):
+class ManifestVersion(NamedTuple):
     """An index's id, and a manifest's counter and SHA-256."""
 
     id: str
@@ -38,17 +50,17 @@ class Seen(NamedTuple):
 
     @classmethod
     def of(cls, manifest: bytes) -> Self:
-        outline = Outline.read(manifest)
-        return cls(outline.id, outline.counter, digest_of(manifest))
+        header = ManifestHeader.read(manifest)
+        return cls(header.id, header.counter, digest_of(manifest))
 
     def objection(self, manifest: bytes) -> str | None:
         """Why `manifest` is neither this one nor a later one of the same line, if it is not."""
-        outline = Outline.read(manifest)
-        if outline.id != self.id:
+        header = ManifestHeader.read(manifest)
+        if header.id != self.id:
             return "is another index than"
-        if outline.counter < self.counter:
-            return f"is at update {outline.counter}, which is older than update {self.counter} of"
-        if digest_of(manifest) != self.digest and not outline.follows(self.counter, self.digest):
+        if header.counter < self.counter:
+            return f"is at update {header.counter}, which is older than update {self.counter} of"
+        if digest_of(manifest) != self.digest and not header.follows(self.counter, self.digest):
             return "has had other updates than"
         return None
 
@@ -58,7 +70,7 @@ def place_name(place: str) -> str:
     return digest_of(os.fsencode(place))[:32]
 
 
-class Notes:
+class History:
     """What this machine knows of a place. A server's `info` adds its store's id, which no address changes."""
 
     def __init__(self, place: str, info: Mapping[str, Any] | None = None) -> None:
@@ -90,18 +102,19 @@ class Notes:
         self._write("/expected")
 
     def note_files(self) -> None:
+        """Records that a sealed folder goes to this server, which then gets no keyless query unasked."""
         self._write(_SEALED_FILES)
 
     def remember(self, manifest: bytes) -> None:
-        note = json.dumps({"version": _NOTE_VERSION} | Seen.of(manifest)._asdict())
-        self._write(f"/{Outline.read(manifest).key}.json", note.encode())
+        note = json.dumps({"version": _NOTE_VERSION} | ManifestVersion.of(manifest)._asdict())
+        self._write(f"/{ManifestHeader.read(manifest).key}.json", note.encode())
 
-    def recall(self, fingerprint: str) -> Iterator[Seen]:
+    def recall(self, fingerprint: str) -> Iterator[ManifestVersion]:
         """The last manifest under this key, by each of the place's names."""
         for path in filter(os.path.isfile, (folder / f"{fingerprint}.json" for folder in self._folders)):
             try:
                 fields = json.loads(path.read_bytes())
-                yield Seen(str(fields["id"]), int(fields["counter"]), str(fields["digest"]))
+                yield ManifestVersion(str(fields["id"]), int(fields["counter"]), str(fields["digest"]))
             except (ValueError, KeyError, TypeError):
                 raise EvitError(
                     f"{path}, the note of the last index seen, is damaged: pass --new-index"
@@ -109,17 +122,12 @@ class Notes:
 
     def check(self, manifest: bytes) -> None:
         """Raises unless a manifest follows the last one seen here."""
-        for seen in self.recall(Outline.read(manifest).key):
+        for seen in self.recall(ManifestHeader.read(manifest).key):
             if objection := seen.objection(manifest):
                 raise EvitError(
                     f"its sealed index {objection} the one that this machine saw there, so it may have been "
                     "rolled back or swapped: put the latest back, or pass --new-index to accept this one"
                 )
-
-
-def note_sealed(url: str, info: Mapping[str, Any]) -> None:
-    """Records that a sealed folder goes to this server, which then gets no keyless query unasked."""
-    Notes(url, info).note_files()
 
 
 class Folder:
@@ -128,7 +136,8 @@ class Folder:
     def __init__(self, path: str | Path) -> None:
         self.name = os.path.realpath(path)
         self._served = Path(self.name, SERVED, MANIFEST).is_file()
-        self.store, self.notes = PartStore(Path(self.name, SERVED if self._served else "")), Notes(self.name)
+        self.store = PartStore(Path(self.name, SERVED if self._served else ""))
+        self.history = History(self.name)
         self.has_index = (self.store.folder / MANIFEST).is_file()
 
     def manifest(self) -> bytes | None:
@@ -140,13 +149,13 @@ class Folder:
         return part
 
     def file(self, image_id: str, folders: Sequence[str]) -> bytes:
-        """What lies where the cipher file should. `folders` are the manifest's."""
-        if self._served:
-            with FileStore(Path(self.name)) as store:
-                if store.entry(image_id):
-                    return store.fetch(image_id)
-        for path in (Path(self.name, folder, check_id(image_id)) for folder in folders):
-            if path.is_file() and path.stat().st_size <= MAX_CIPHER_BYTES:
+        """What lies where the cipher file should. `folders` are the manifest's, and may be a server's."""
+        for folder in (Path(self.name, each) for each in (["", *folders] if self._served else folders)):
+            if served := server_folder(folder):
+                with FileStore(served) as store:
+                    if store.entry(image_id):
+                        return store.fetch(image_id)
+            elif (path := folder / check_id(image_id)).is_file() and path.stat().st_size <= MAX_CIPHER_BYTES:
                 return path.read_bytes()
         raise EvitError(f"its cipher file is not in {folders[-1]}: restore it, or run evit index where it is")
 
@@ -162,24 +171,24 @@ class Server:
     def info(self) -> dict[str, Any]:
         """What it announces. A sealed index is noted at once, so that it cannot later be denied."""
         if (info := self.connection.info()).get("sealed_index") is not None:
-            Notes(self.name, info).note_index()
+            History(self.name, info).note_index()
         return info
 
     @property
-    def notes(self) -> Notes:
-        return Notes(self.name, self.info)
+    def history(self) -> History:
+        return History(self.name, self.info)
 
     @property
     def has_index(self) -> bool:
         """Whether it has a sealed index, or should have."""
-        return self.notes.had_index
+        return self.history.had_index
 
     def manifest(self) -> bytes | None:
         if (digest := self.info.get("sealed_index")) is None:
             return None
         if (cached := self._cache.manifest()) and digest_of(cached) == digest:
             return cached
-        return self.connection.request("GET", "/sealed/manifest", limit=parts.MAX_MANIFEST_BYTES)
+        return self.connection.request("GET", "/sealed/manifest", limit=MAX_MANIFEST_BYTES)
 
     def cache(self, manifest: bytes) -> None:
         """Keeps a manifest that has passed every check, and drops the cached parts that it does not list."""
@@ -188,10 +197,7 @@ class Server:
         with suppress(OSError):
             with atomic_file(self._cache.folder / MANIFEST, durable=False) as file:
                 file.write(manifest)
-            wanted = set(Outline.read(manifest).parts)
-            for path in (self._cache.folder / PARTS).glob("[0-9a-f]*"):
-                if path.name not in wanted:
-                    path.unlink(missing_ok=True)
+            self._cache.prune(set(ManifestHeader.read(manifest).parts))
 
     def part(self, digest: str) -> bytes:
         if (part := self._cache.part(digest)) is None:
@@ -204,7 +210,7 @@ class Server:
         """`part`, past the cache."""
         part = None
         try:
-            part = self.connection.request("GET", f"/sealed/parts/{digest}", limit=parts.MAX_PART_BYTES)
+            part = self.connection.request("GET", f"/sealed/parts/{digest}", limit=MAX_PART_BYTES)
         except ServerError as error:
             if error.status != 404:
                 raise
@@ -236,3 +242,37 @@ def open_place(place: str | Path, token: str | None = None, ca_file: Path | None
             yield Server(connection)
     else:
         yield Folder(place)
+
+
+def manifest_header(place: Place, manifest: bytes, *, check: bool = False) -> ManifestHeader:
+    """A manifest's first line. With `check`, it must follow the last one that this machine saw there."""
+    try:
+        if check:
+            place.history.check(manifest)
+        return ManifestHeader.read(manifest)
+    except EvitError as error:
+        raise EvitError(f"{printable_name(place.name)}: {error}") from None
+
+
+def fetch_version(place: Place, image_id: str, folders: Sequence[str], version: str, command: str) -> bytes:
+    """A cipher file, if it claims this `version`. `command` is what would make its place expect another."""
+    data = place.file(image_id, folders)
+    if version_of(read_header(data)) != version:
+        raise EvitError(
+            "its cipher file is not the one that was indexed, so it may have been swapped or rolled "
+            f"back: if you changed the photo, run evit index and {command} again"
+        )
+    return data
+
+
+def check_index_folder(index: str | Path) -> Path:
+    """Raises unless `index` can be written, and is a sealed index or holds nothing."""
+    if "://" in str(index):
+        raise EvitError(f"{index} is no folder: make the index here, and send it with evit push --index")
+    if (index := Path(index)).is_file():
+        raise EvitError(f"{index} is a file, and an index is a folder: give a new name")
+    names = {path.name for folder in (index, index / PARTS) for path in folder.glob("[!.]*")}
+    if names - {PARTS, LOST_AND_FOUND} and not is_sealed_index(index):
+        raise EvitError(f"{index} is not a sealed index and holds other files: give a new or empty folder")
+    check_writable(index)
+    return index

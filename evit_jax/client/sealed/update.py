@@ -1,49 +1,47 @@
-"""Writes a sealed index: brings it up to date with a cipher folder, or carries it over to a new key."""
+"""Writes a sealed index, and brings it up to date with a cipher folder."""
 
 import io
 import logging
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 from evit_base.atomic import PARTIAL_PREFIX
-from evit_base.guard import check_writable
 from evit_base.text import printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
 from evit_jax.client.results import date_of, small_jpeg
-from evit_jax.client.sealed.copies import Sketch, sketch_of
 from evit_jax.client.sealed.format import (
     Batch,
-    Boxes,
     Manifest,
     Row,
+    Sealer,
+    Sketch,
     open_batch,
     open_pack,
     quantised,
     seal_batch,
     seal_pack,
 )
-from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key
-from evit_jax.client.sealed.places import Folder
+from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key, sketch_of
+from evit_jax.client.sealed.places import Folder, check_index_folder
 from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LOST_AND_FOUND, CipherFiles, check_complete, check_id, photo_of
+from evit_jax.jpeg.folder import CipherFiles, check_complete, check_id, photo_of
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.parts import MANIFEST, PARTS, Outline, PartStore, digest_of, is_sealed_index
+from evit_jax.search.parts import ManifestHeader, PartStore, digest_of, is_sealed_index
 from evit_jax.search.protocol import Tally, peek, version_of
 
 logger = logging.getLogger(__name__)
@@ -56,22 +54,6 @@ COMMIT_SECONDS = 5.0
 _EMBEDDED_AT_ONCE = 2 * PACK_ROWS
 _THUMBNAIL_SIDE = 256
 _KEYLESS = "keyless"
-
-#: From the id and version of each old file to those of the new.
-Renamed = Mapping[tuple[str, str], tuple[str, str]]
-
-
-def index_folder(index: str | Path) -> Path:
-    """Raises unless `index` can be written, and is a sealed index or holds nothing."""
-    if "://" in str(index):
-        raise EvitError(f"{index} is no folder: make the index here, and send it with evit push --index")
-    if (index := Path(index)).is_file():
-        raise EvitError(f"{index} is a file, and an index is a folder: give a new name")
-    others = {path.name for path in index.glob("*") if not path.name.startswith(".")} - {LOST_AND_FOUND}
-    if others and not is_sealed_index(index):
-        raise EvitError(f"{index} is not a sealed index and holds other files: give a new or empty folder")
-    check_writable(index)
-    return index
 
 
 @contextmanager
@@ -96,14 +78,14 @@ class Writer:
         self.manifest = self._committed = manifest
         self._key, self._digest = key, digest
         self._place, self._store = Folder(folder), PartStore(folder)
-        self._boxes = Boxes(key, manifest.outline.id)
+        self._sealer = Sealer(key, manifest.header.id)
         self._pending: list[Row] = []
 
     def _rows(self, batch: Batch) -> list[Row]:
-        return open_batch(self._boxes, self._place.part(batch.digest), batch, self.manifest.dim).rows()
+        return open_batch(self._sealer, self._place.part(batch.digest), batch, self.manifest.dim).rows()
 
     def _write(self, rows: Sequence[Row]) -> Batch:
-        part, packs = seal_batch(self._boxes, rows)
+        part, packs = seal_batch(self._sealer, rows)
         return Batch(self._store.put(part), packs, [row.id for row in rows], [row.version for row in rows])
 
     def damaged(self) -> set[str]:
@@ -132,13 +114,13 @@ class Writer:
     def _without(self, rows: list[Row], ids: Collection[str]) -> list[Row]:
         kept, packs = [row for row in rows if row.id not in ids], {}
         for pack in {row.pack for row in rows if row.id in ids} & {row.pack for row in kept}:
-            thumbnails = open_pack(self._boxes, self._place.part(pack))
+            thumbnails = open_pack(self._sealer, self._place.part(pack))
             packs[pack] = self.pack({image: jpeg for image, jpeg in thumbnails.items() if image not in ids})
         return [row._replace(pack=packs.get(row.pack, row.pack)) for row in kept]
 
     def pack(self, thumbnails: Mapping[str, bytes]) -> str:
         """Stores thumbnails by id, and returns what their rows' `pack` is."""
-        return self._store.put(seal_pack(self._boxes, thumbnails))
+        return self._store.put(seal_pack(self._sealer, thumbnails))
 
     def add(self, rows: Sequence[Row]) -> None:
         """Takes the rows of one pack."""
@@ -164,18 +146,17 @@ class Writer:
         if self._digest and self.manifest == self._committed:
             return
         if self._digest:
-            self.manifest = replace(self.manifest, outline=self.manifest.outline.after(self._digest))
+            self.manifest = replace(self.manifest, header=self.manifest.header.after(self._digest))
         sealed = self.manifest.seal(self._key)
         self._store.commit(sealed, self._digest)
         self._committed, self._digest = self.manifest, digest_of(sealed)
-        self._place.notes.remember(sealed)
+        self._place.history.remember(sealed)
 
     def sweep(self) -> None:
         """After a commit, removes what a killed run left: partial files, and parts that no manifest lists."""
-        folder, listed = self._store.folder, set(Outline.read(self._store.manifest() or b"").parts)
-        for path in (*folder.glob(f"{PARTIAL_PREFIX}*"), *(folder / PARTS).glob("*")):
-            if path.name not in listed:
-                path.unlink(missing_ok=True)
+        self._store.prune(set(ManifestHeader.read(self._store.manifest() or b"").parts))
+        for path in self._store.folder.glob(f"{PARTIAL_PREFIX}*"):
+            path.unlink(missing_ok=True)
 
 
 def update_sealed_index(
@@ -208,7 +189,7 @@ def update_sealed_index(
         if Path(index).resolve().is_relative_to(archive.folder.resolve()):
             raise EvitError(f"{index} is inside the cipher folder: put the index beside it")
         check_complete(archive.folder)
-    index = index_folder(index)
+    index = check_index_folder(index)
     files = Report()
     versions, present = _survey(archive, key, files)
     encoder = None if PartStore(index).manifest() is not None else load_pretrained(model or DEFAULT_MODEL)
@@ -375,113 +356,3 @@ def _add(writer: Writer, encoder: Pretrained, photos: list[_Photo]) -> None:
         pack = writer.pack({photo.id: photo.thumbnail for photo in photos[some]})
         pairs = zip(photos[some], vectors[some], strict=True)
         writer.add([Row(p.id, p.version, p.path, p.date, pack, vector, p.sketch) for p, vector in pairs])
-
-
-def indexes_beside(folder: Path, key: OwnerKey, ids: set[str]) -> list[Path]:
-    """The sealed indexes under `key`, beside a cipher folder or in the current one, with any of `ids`."""
-    found: dict[str, Path] = {}
-    for parent in (Path(), Path(os.path.normpath(folder / os.pardir))):
-        for index in sorted(parent.glob("*")):
-            with suppress(EvitError, OSError):
-                sealed = PartStore(index).manifest()
-                if sealed and not ids.isdisjoint(Manifest.open(sealed, key).versions()):
-                    found.setdefault(os.path.realpath(index), index)
-    return list(found.values())
-
-
-class IndexRekeying:
-    """Seals an index again under another key, with no model. Making one checks both, before any write.
-
-    Args:
-        folder: The new cipher folder.
-        ids: Those of the old one.
-    """
-
-    def __init__(
-        self, old: Path, new: Path, old_key: OwnerKey, new_key: OwnerKey, folder: Path, ids: set[str]
-    ) -> None:
-        self.old, self.new, self._key, self._folder = old, index_folder(new), new_key, folder
-        self._place, self._from = Folder(old), None
-        if (sealed := self._place.manifest()) is not None:
-            self._from = checked_manifest(self._place, sealed, old_key)
-            self._boxes = Boxes(old_key, self._from.outline.id)
-            if ids.isdisjoint(self._from.versions()):
-                raise EvitError(
-                    f"{old} has none of these cipher files: give --index the index of this folder"
-                )
-        self._open()
-
-    def _open(self) -> Writer:
-        """The old index may be gone if there is a new one, as after a run that was killed while deleting."""
-        old, real = self._from, os.path.realpath(self._folder)
-        if (sealed := PartStore(self.new).manifest()) is not None:
-            manifest = checked_manifest(Folder(self.new), sealed, self._key)
-            folders = [os.path.realpath(self.new / path) for path in manifest.folders]
-            if real in folders and manifest.revision == (old or manifest).revision:
-                return Writer(self.new, self._key, manifest, digest_of(sealed))
-            raise EvitError(f"{self.new} is another index: give --new-index a new or empty folder")
-        if old is None:
-            raise EvitError(
-                f"{self.old} is not a sealed index: give --index what evit index --key wrote; "
-                "a keyless index is made again with evit index"
-            )
-        manifest = Manifest.new(self._key, old.model, old.revision, old.dim, old.reads_words)
-        folders = [os.path.relpath(real, os.path.realpath(self.new)), real]
-        return Writer(self.new, self._key, replace(manifest, folders=folders))
-
-    def run(self, renamed: Renamed) -> set[str]:
-        """Carries over what the new index lacks of these files, reads it back, and returns all of its ids.
-
-        A photo stays behind if its file has changed since it was indexed, or its part is damaged.
-        """
-        with locked(self.new):
-            writer = self._open()
-            held = writer.manifest.versions()
-            stale = {image for image, version in renamed.values() if held.get(image, version) != version}
-            writer.remove(writer.damaged() | stale)
-            writer.commit()
-            if self._from:
-                held = writer.manifest.versions()
-                lacking = {old: new for old, new in renamed.items() if new[0] not in held}
-                writer.pass_over(
-                    dict(lacking[old] for old in self._from.unsearchable.items() if old in lacking)
-                )
-                for rows, thumbnails in self._packs(self._from, lacking):
-                    pack = writer.pack(thumbnails)
-                    writer.add([row._replace(pack=pack) for row in rows])
-            writer.commit()
-            writer.sweep()
-            if (written := self._open()).damaged():
-                raise EvitError(
-                    f"{self.new} does not read back as it was written: check the disk, and run again"
-                )
-        return set(written.manifest.versions())
-
-    def _packs(self, old: Manifest, renamed: Renamed) -> Iterator[tuple[list[Row], dict[str, bytes]]]:
-        """The rows and thumbnails of each pack, with their new ids and versions."""
-        for batch in tqdm(old.batches, "rekeying the index", unit="batch", disable=None, leave=False):
-            try:
-                rows = open_batch(self._boxes, self._place.part(batch.digest), batch, old.dim).rows()
-            except EvitError:
-                continue
-            for pack, group in groupby((row for row in rows if row[:2] in renamed), lambda row: row.pack):
-                try:
-                    thumbnails = open_pack(self._boxes, self._place.part(pack))
-                except EvitError:
-                    continue
-                moved = {row.id: Row._make((*renamed[row[:2]], *row[2:])) for row in group}
-                yield list(moved.values()), {row.id: thumbnails[image] for image, row in moved.items()}
-
-    def delete_old(self) -> None:
-        """Whatever else its folder holds stays. The manifest goes last, so that a killed run can go on."""
-        if self._from is None:
-            return
-        with locked(self.old):
-            parts = (self.old / PARTS).glob("[0-9a-f]" * 64)
-            for path in (*parts, *self.old.rglob(f"{PARTIAL_PREFIX}*"), self.old / MANIFEST):
-                path.unlink()
-        for path in self.old.glob(".evit-*"):
-            path.unlink()
-        for folder in (self.old / PARTS, self.old):
-            with suppress(OSError):
-                folder.rmdir()

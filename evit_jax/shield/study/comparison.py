@@ -17,11 +17,9 @@ from evit_jax.errors import EvitError
 from evit_jax.shield import rivals
 from evit_jax.shield.ckks import HASH_DEPTH, load_public
 from evit_jax.shield.enrolment import enroll
-from evit_jax.shield.keys import OwnerKeys, generate_keys
+from evit_jax.shield.keys import HashSettings, OwnerKeys, PolyProtect, generate_keys
 from evit_jax.shield.matching import match
 from evit_jax.shield.matryoshka import fit_projection, identity_groups, prefixes, read_annotations
-from evit_jax.shield.polyprotect import HashSettings, PolyProtect
-from evit_jax.shield.projection import Projection
 from evit_jax.shield.queries import encrypt_queries
 from evit_jax.shield.scores import reveal
 from evit_jax.shield.study.measures import (
@@ -41,7 +39,7 @@ from evit_jax.shield.study.measures import (
     unshuffle_units,
 )
 from evit_jax.shield.transforms import DEFAULT_DIM
-from evit_jax.shield.vectors import Vectors, as_vectors, load_vectors, normalise, tile_query
+from evit_jax.shield.vectors import Projection, Vectors, as_vectors, load_vectors, normalise, tile_query
 from input_pipeline.labels import UNSAID, Meanings
 
 Rows = Float[np.ndarray, "n dim"]

@@ -20,31 +20,23 @@ from sklearn.metrics import roc_auc_score
 from sklearn.svm import SVC
 
 from evit_jax.errors import EvitError
+from evit_jax.shield.keys import HashSettings, PolyProtect
 from evit_jax.shield.matryoshka import Annotations, identity_groups
-from evit_jax.shield.polyprotect import HashSettings, PolyProtect
 from evit_jax.shield.rivals import split_units
 from evit_jax.shield.vectors import Vectors, normalise
 from input_pipeline.labels import split_of
 
-FEWEST_ROWS = 16
-MOST_ROWS = 10_000
-
 logger = logging.getLogger(__name__)
-
-FEWEST_IDENTITIES = 4
-MOST_CLASSES = 20
-ROWS_AN_IDENTITY = 10
 
 Scores = Float[np.ndarray, "n n"]
 Identities = Int[np.ndarray, " n"]
 
+FEWEST_ROWS, MOST_ROWS, FEWEST_IDENTITIES, ROWS_AN_IDENTITY = 16, 10_000, 4, 10
 CURVE_POINTS = 60
-
-MOST_TRAINING_ROWS = 1000
-
-TARGETS = 100
-NEWTON_STEPS = 20
-GRADIENT_STEPS = 15
+# For the classifiers that guess an attribute.
+MOST_CLASSES, MOST_TRAINING_ROWS = 20, 1000
+# For inversion: how many templates are attacked, and the steps of Gauss-Newton and of conjugate gradients.
+TARGETS, NEWTON_STEPS, GRADIENT_STEPS = 100, 20, 15
 
 
 @dataclass(frozen=True)
@@ -120,7 +112,7 @@ def draw_population(vectors: Vectors, annotations: Annotations, settings: Settin
         )
     generator = np.random.default_rng(settings.seed)
     shuffled = [groups[index] for index in generator.permutation(len(groups))]
-    fit, test = (_thin(half, settings.rows, generator) for half in (shuffled[::2], shuffled[1::2]))
+    fit, test = (_subsample(half, settings.rows, generator) for half in (shuffled[::2], shuffled[1::2]))
     rows = np.concatenate(fit + test)
     identities = np.repeat(np.arange(len(fit + test)), [len(group) for group in fit + test])
     chosen = vectors._replace(ids=[vectors.ids[row] for row in rows], unit=vectors.unit[rows])
@@ -145,7 +137,7 @@ def draw_population(vectors: Vectors, annotations: Annotations, settings: Settin
     return population
 
 
-def _thin(groups: list[np.ndarray], most: int, generator: np.random.Generator) -> list[np.ndarray]:
+def _subsample(groups: list[np.ndarray], most: int, generator: np.random.Generator) -> list[np.ndarray]:
     """At most `most` rows: first fewer of each identity, and then fewer identities."""
     if sum(map(len, groups)) <= most:
         return groups
@@ -339,11 +331,11 @@ def invert_hash(
         return ((slopes.T @ weights).reshape(-1, dim) @ covariance).ravel()
 
     # The hash is trusted more at each step, so that early steps do not overshoot into its steep parts.
-    for doubt in (np.geomspace(1, 1e-4, NEWTON_STEPS) * hashes.var(axis=0).mean() + 1e-12).tolist():
+    for damping in (np.geomspace(1, 1e-4, NEWTON_STEPS) * hashes.var(axis=0).mean() + 1e-12).tolist():
         slopes = hash_jacobian(key, guesses)
         residuals = (hashes - key(guesses)).ravel() + slopes @ (guesses - mean).ravel()
         system = LinearOperator(
-            (hashes.size,) * 2, lambda w, j=slopes, d=doubt: j @ step(j, w) + d * w, dtype=known.dtype
+            (hashes.size,) * 2, lambda w, j=slopes, d=damping: j @ step(j, w) + d * w, dtype=known.dtype
         )
         weights = cg(system, residuals, weights, maxiter=GRADIENT_STEPS)[0]
         guesses = np.clip((guesses + mean + step(slopes, weights).reshape(-1, dim)) / 2, -1, 1)

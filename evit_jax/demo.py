@@ -1,25 +1,33 @@
-"""The keyless way on a small collection: encrypt, extract, train, index, search and decrypt.
+"""`evit demo`: encrypts a small collection as keyless files, trains on them, and draws a few searches.
 
-The collection is pieces of the photos that scikit-image ships, or a sample of the user's own.
+The collection is pieces of the photos that scikit-image ships, or a sample of the user's own. The picture
+shows each search as the server saw it, and as the owner sees it.
 """
 
+import io
 import itertools
 import logging
 import math
 import os
 import random
 import time
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from posixpath import dirname
 from typing import NamedTuple
 
-from PIL import Image
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image, ImageOps
 
-from evit_base.atomic import PRIVATE, atomic_file, make_folder
+from evit_base.atomic import PRIVATE, atomic_file, make_folder, replace_file
 from evit_base.errors import DataError
+from evit_base.guard import check_output
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_query
 from evit_jax.cipher.keys import OwnerKey, generate_key
@@ -27,7 +35,6 @@ from evit_jax.cipher.labelling import FOLDERS, folder_labels
 from evit_jax.cipher.report import Outcome
 from evit_jax.cipher.sources import Source
 from evit_jax.client.search import KeylessIndex
-from evit_jax.demo.picture import Tile, check_replaceable, draw
 from evit_jax.errors import EvitError, require_extra
 from evit_jax.features.extract import extract
 from evit_jax.jpeg.formats import is_named_as_picture
@@ -61,7 +68,6 @@ MOST_PHOTOS = 400
 PHOTOS_IN_A_ROW = 25
 LISTING_SECONDS = 10
 READING_SECONDS = 20
-
 STEPS = 200
 BATCH_SIZE = 64
 RESULTS = 5
@@ -69,6 +75,21 @@ VIEWS_IN_ALL = 800
 MOST_VIEWS_A_PHOTO = 16
 MOST_SEALED_BYTES = 100 << 20
 _AS_NAMED = Meanings(split_column=NO_COLUMN, lookalikes="keep")
+
+SIGNATURE = {"Software": "evit demo"}
+# The picture's layout, in pixels.
+_DPI, _TILE = 100, (192, 128)
+_GAP, _CAPTION, _LEFT, _ARROW, _TOP, _BETWEEN_SEARCHES = 10, 26, 130, 44, 128, 22
+_INK, _FAINT, _SERVER = "#1c2330", "#566072", "#e9ecf2"
+
+
+class Tile(NamedTuple):
+    """One image's `cipher` file and `plain` file, with a caption for each."""
+
+    cipher: bytes
+    cipher_caption: str
+    plain: bytes
+    plain_caption: str
 
 
 class Collection(NamedTuple):
@@ -210,7 +231,7 @@ def own_collection(source: Source, photos: Path, queries: Path) -> Collection:
         if len(first) < QUERIES:
             first.append(picture)
         if len(first_of_folder) < QUERIES:
-            first_of_folder.setdefault(_folder_of(name), picture)
+            first_of_folder.setdefault(dirname(name), picture)
     if not names:
         raise EvitError(f"{source.root} holds no photo that can be read: give a folder with photos in it")
     if len(names) == 1:
@@ -228,7 +249,7 @@ def own_collection(source: Source, photos: Path, queries: Path) -> Collection:
 def _is_labelled(names: list[str]) -> bool:
     """Whether most of the photos lie in folders that are classes, and can be trained on."""
     try:
-        table = folder_labels({name: (name.rpartition("/")[0], ()) for name in names}, _AS_NAMED)
+        table = folder_labels({name: (dirname(name), ()) for name in names}, _AS_NAMED)
     except DataError:
         return False
     sizes = Counter(filter(None, table.labels))
@@ -236,10 +257,6 @@ def _is_labelled(names: list[str]) -> bool:
     splits = table.splits or ["train"] * len(table.labels)
     trained = {label for label, split in zip(table.labels, splits, strict=True) if split == "train"}
     return len(classes & trained) > 1 and 2 * sum(sizes[label] for label in classes) > len(names)
-
-
-def _folder_of(name: str) -> str:
-    return str(PurePosixPath(name).parent)
 
 
 def _readable(source: Source) -> Iterator[tuple[str, Image.Image]]:
@@ -267,7 +284,7 @@ def _sampling_order(source: Source) -> list[str]:
     deadline, generator = time.monotonic() + LISTING_SECONDS, random.Random(0)
     folders = defaultdict(list)
     for name in sorted(takewhile(lambda _: time.monotonic() < deadline, source.files())):
-        folders[_folder_of(name)].append(name)
+        folders[dirname(name)].append(name)
     places = {}
     for number, names in enumerate(generator.sample(list(folders.values()), len(folders))):
         generator.shuffle(names)
@@ -307,3 +324,77 @@ def _save_queries(pictures: list[Image.Image], folder: Path) -> list[Path]:
     for picture, path in zip(pictures, paths, strict=True):
         picture.save(path)
     return paths
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses a file that is not an earlier picture of the demo's, and a folder that is read-only."""
+
+    def is_ours(path: Path) -> bool:
+        with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as picture:
+            return SIGNATURE.items() <= picture.info.items()
+        return False
+
+    check_output(path, (), is_ours, "was not made by the demo")
+
+
+def draw(path: Path, searches: Sequence[Sequence[Tile]], about: str, *, results: int | None = None) -> None:
+    """Writes a PNG. A search is the query's tile, and then the results', best first.
+
+    Tiles after that many `results` are set apart, for comparison.
+    """
+    columns = max(map(len, searches))
+    apart = 1 + results if results and columns > 1 + results else None
+
+    def left_of(column: int) -> int:
+        return _LEFT + column * (_TILE[0] + _GAP) + sum(_ARROW for gap in (1, apart) if gap and column >= gap)
+
+    row = _TILE[1] + _CAPTION + _GAP
+    width = left_of(max(5, columns)) + 2 * _GAP
+    height = _TOP + len(searches) * (2 * row + _BETWEEN_SEARCHES)
+    figure = Figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
+    axes.set_axis_off()
+
+    def write(x: float, y: float, text: str, size: float, colour: str = _INK, weight: str = "normal") -> None:
+        axes.text(x, y, text, size=size, color=colour, weight=weight, va="center", parse_math=False)
+
+    def show(x: int, y: int, file: bytes, caption: str) -> None:
+        picture = ImageOps.contain(_at_most_four_to_one(decode(file)), _TILE)
+        left, top = x + (_TILE[0] - picture.width) // 2, y + (_TILE[1] - picture.height) // 2
+        box = (left, left + picture.width, top + picture.height, top)
+        axes.imshow(picture, extent=box, aspect="auto", interpolation="none", zorder=2)
+        write(x, y + _TILE[1] + _CAPTION / 2, _short(caption), 9, _FAINT)
+
+    write(2 * _GAP, 36, "Searching photos that stay encrypted", 18, weight="bold")
+    write(2 * _GAP, 70, about, 11, _FAINT)
+    write(left_of(0), _TOP - 16, "Query", 12, weight="bold")
+    write(left_of(1), _TOP - 16, "Results, best first", 12, weight="bold")
+    if apart:
+        write(left_of(apart), _TOP - 16, "For comparison", 12, weight="bold")
+    for number, tiles in enumerate(searches):
+        server = _TOP + number * (2 * row + _BETWEEN_SEARCHES) + _GAP
+        owner = server + row
+        axes.add_patch(Rectangle((_GAP, server - _GAP), width - 2 * _GAP, row, color=_SERVER))
+        write(2 * _GAP, server + _TILE[1] / 2, "The server\nsaw", 12)
+        write(2 * _GAP, owner + _TILE[1] / 2 + _GAP / 2, "The owner\nsees", 12)
+        write(left_of(0) + _TILE[0] + 14, server + _TILE[1] / 2, "→", 22, _FAINT)
+        for column, tile in enumerate(tiles):
+            show(left_of(column), server, tile.cipher, tile.cipher_caption)
+            show(left_of(column), owner, tile.plain, tile.plain_caption)
+
+    png = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(png, format="png", metadata=SIGNATURE)
+    replace_file(path, png.getvalue(), PRIVATE)
+
+
+def _at_most_four_to_one(picture: Image.Image) -> Image.Image:
+    """A thin strip would shrink to no pixels at all."""
+    width, height = picture.size
+    return picture.crop((0, 0, min(width, 4 * height), min(height, 4 * width)))
+
+
+def _short(caption: str) -> str:
+    printable = "".join(letter if letter.isprintable() else "?" for letter in caption)
+    return printable if len(printable) <= 24 else "…" + printable[-23:]

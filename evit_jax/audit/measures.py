@@ -21,7 +21,7 @@ from PIL import Image
 
 from evit_base.text import printable_name
 from evit_base.workers import Workers
-from evit_jax.audit.recognition import COPIES, Described, as_file, describe
+from evit_jax.audit.recognition import COPIES, FileDescriptors, describe, saved_as_jpeg
 from evit_jax.cipher.codec import Record, mcu_order, padme, seal, seal_original, unscramble
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
@@ -118,7 +118,7 @@ class Encrypted(NamedTuple):
     figures: dict[str, float]
 
 
-class Specimen(NamedTuple):
+class Sample(NamedTuple):
     """`picture` is the decoded photo, `schemes` has its keyless files, and `sealed_bytes` is its sealed size.
 
     `order`, the secret of the shuffle, and `digest`, the original's SHA-256, are kept only to score attacks.
@@ -129,12 +129,12 @@ class Specimen(NamedTuple):
     plain: Rendition
     order: np.ndarray
     schemes: dict[str, Encrypted]
-    sealed_bytes: int = 0
-    digest: bytes = b""
-    flat: bool = False
+    sealed_bytes: int
+    digest: bytes
+    flat: bool
 
 
-def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
+def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Sample:
     """Encrypts `photo` as `evit encrypt` does, then again with one pixel changed, and with one key bit."""
     picture = decode(photo)
     small = resize(picture)
@@ -175,7 +175,7 @@ def examine(name: str, photo: bytes, key: OwnerKey, quality: int) -> Specimen:
         schemes[scheme] = Encrypted(jpeg, lengths, huffman, figures)
     order = mcu_order(key.image_key(read_header(schemes["shuffled"].jpeg)))
     sealed = sum(map(len, seal_original(key, record, b""))) + padded
-    return Specimen(name, picture, plain, order, schemes, sealed, record.digest, is_flat(truth))
+    return Sample(name, picture, plain, order, schemes, sealed, record.digest, is_flat(truth))
 
 
 def own_features(rendition: Rendition) -> tuple[np.ndarray, np.ndarray]:
@@ -183,13 +183,13 @@ def own_features(rendition: Rendition) -> tuple[np.ndarray, np.ndarray]:
     return Scan.unstuff(rendition.scan).measure()[:2]
 
 
-def _copy_of(one: Specimen, kind: str) -> tuple[np.ndarray, np.ndarray, int]:
+def _copy_of(one: Sample, kind: str) -> tuple[np.ndarray, np.ndarray, int]:
     """The features and the size of an attacker's copy."""
     if kind == "same":
         # Whoever has the very file can seal it, and gets the same size under any key.
         return *own_features(one.plain), one.sealed_bytes
     picture = COPIES[kind](one.picture)
-    return *own_features(render(picture, one.plain.quality)), len(as_file(picture))
+    return *own_features(render(picture, one.plain.quality)), len(saved_as_jpeg(picture))
 
 
 def _compared(pair: tuple[Rendition, Rendition]) -> tuple[float, float]:
@@ -199,7 +199,7 @@ def _compared(pair: tuple[Rendition, Rendition]) -> tuple[float, float]:
 
 @dataclass
 class Collection:
-    """Lists have an entry for each photo, in a seeded order; `specimens` and `copies` only for the first.
+    """Lists have an entry for each photo, in a seeded order; `samples` and `copies` only for the first.
 
     Attributes:
         figures: By scheme.
@@ -213,10 +213,10 @@ class Collection:
     """
 
     names: list[str] = field(default_factory=list)
-    specimens: list[Specimen] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     figures: dict[str, list[dict[str, float]]] = field(default_factory=lambda: defaultdict(list))
-    descriptors: dict[str, list[Described]] = field(default_factory=lambda: defaultdict(list))
-    copies: dict[tuple[str, str], list[Described]] = field(default_factory=lambda: defaultdict(list))
+    descriptors: dict[str, list[FileDescriptors]] = field(default_factory=lambda: defaultdict(list))
+    copies: dict[tuple[str, str], list[FileDescriptors]] = field(default_factory=lambda: defaultdict(list))
     unrelated: list[tuple[float, float]] = field(default_factory=list)
     sealed_bytes: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
@@ -227,34 +227,34 @@ class Collection:
     def targets(self) -> int:
         return min(MAX_TARGETS, (len(self.names) + 1) // 2)
 
-    def add(self, chunk: list[Specimen]) -> None:
-        self.names += [specimen.name for specimen in chunk]
-        self.sealed_bytes += [specimen.sealed_bytes for specimen in chunk]
-        self.digests += [specimen.digest for specimen in chunk]
-        self.flat += sum(specimen.flat for specimen in chunk)
+    def add(self, chunk: list[Sample]) -> None:
+        self.names += [sample.name for sample in chunk]
+        self.sealed_bytes += [sample.sealed_bytes for sample in chunk]
+        self.digests += [sample.digest for sample in chunk]
+        self.flat += sum(sample.flat for sample in chunk)
         for scheme in SCHEMES:
-            encrypted = [specimen.schemes[scheme] for specimen in chunk]
+            encrypted = [sample.schemes[scheme] for sample in chunk]
             self.figures[scheme] += [one.figures for one in encrypted]
             features = Features(
                 np.stack([e.lengths for e in encrypted]), np.stack([e.huffman for e in encrypted])
             )
             self.descriptors[scheme].append(describe(features, scheme))
-        if kept := chunk[: MAX_TARGETS + MAX_OWN - len(self.specimens)]:
-            self.specimens += kept
+        if kept := chunk[: MAX_TARGETS + MAX_OWN - len(self.samples)]:
+            self.samples += kept
             self._add_copies(kept)
             self._add_unrelated(kept)
 
-    def _add_copies(self, specimens: list[Specimen]) -> None:
+    def _add_copies(self, samples: list[Sample]) -> None:
         for kind in COPIES:
-            copies = Workers().map(partial(_copy_of, kind=kind), specimens, len(specimens))
+            copies = Workers().map(partial(_copy_of, kind=kind), samples, len(samples))
             lengths, huffman, sizes = zip(*copies, strict=True)
             self.copy_bytes[kind] += sizes
             features = Features(np.stack(lengths), np.stack(huffman))
             for scheme in SCHEMES:
                 self.copies[scheme, kind].append(describe(features, scheme))
 
-    def _add_unrelated(self, specimens: list[Specimen]) -> None:
-        plain = [specimen.plain for specimen in specimens]
+    def _add_unrelated(self, samples: list[Sample]) -> None:
+        plain = [sample.plain for sample in samples]
         pairs = [pair for pair in itertools.pairwise(plain) if pair[0].portrait == pair[1].portrait]
         self.unrelated += Workers().map(_compared, pairs, len(pairs))
 
@@ -272,7 +272,7 @@ def collect(
             return read
         return Outcome(name, DONE, "audited", examine(name, read[0], key, quality))
 
-    def specimens() -> Iterator[Specimen]:
+    def samples() -> Iterator[Sample]:
         total = min(limit, len(names))
         with closing(Workers().map(lambda name: attempt(work, name), shuffled, total)) as outcomes:
             for outcome in progress(outcomes, total, "audit"):
@@ -280,7 +280,7 @@ def collect(
                 if outcome.state == DONE:
                     yield outcome.value
 
-    collection, wanted = Collection(), itertools.islice(specimens(), limit)
+    collection, wanted = Collection(), itertools.islice(samples(), limit)
     while chunk := list(itertools.islice(wanted, _CHUNK)):
         collection.add(chunk)
     if not collection.names:

@@ -1,1 +1,0 @@
-"""The whole job on a small collection, ending in a picture."""

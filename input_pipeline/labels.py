@@ -3,6 +3,7 @@
 What can be read in two ways is refused, and `Meanings` says which was meant.
 """
 
+import itertools
 import logging
 import re
 import unicodedata
@@ -124,7 +125,7 @@ def classes_of(
         where: The place of a label in the source, for messages.
         declared: Names from a dataset's own list of classes. Each is a class, however it is spelled.
     """
-    texts = {label: tidy(label) for label in labels}
+    texts = {label: tidy(label) for label in dict.fromkeys(labels)}
     spelled = {text: label for label, text in reversed(texts.items())}
     known = {*meanings.real, *declared}
     missing, doubtful = _no_labels({*spelled} - {"", *meanings.missing}, known)
@@ -400,7 +401,8 @@ def _flags(values: Mapping[str, Counter[str]], names: list[str], meanings: Meani
 
 def file_key(name: str) -> str:
     """`name` as label files are matched: NFC, trimmed, with slashes and without a leading `./`."""
-    return re.sub(r"^(\./)+", "", unicodedata.normalize("NFC", name).strip().replace("\\", "/"))
+    key = unicodedata.normalize("NFC", name).strip().replace("\\", "/")
+    return re.sub(r"^(\./)+", "", key) if key.startswith("./") else key
 
 
 @dataclass(frozen=True)
@@ -444,14 +446,13 @@ class Labels:
         An entry that matches no name exactly may still match one in another letter case, or with the
         `.jpg` that a kept name gains.
         """
-        keys = [file_key(name) for name in names]
-        unused = {file: row for row, file in enumerate(self.files)}
-        rows = np.fromiter((unused.get(key, -1) for key in keys), np.int64, len(keys))
-        for key in keys:
-            unused.pop(key, None)
+        keys, entries = list(map(file_key, names)), dict(zip(self.files, itertools.count()))
+        rows = np.fromiter(map(entries.get, keys, itertools.repeat(-1)), np.int64, len(keys))
+        unused = np.flatnonzero(np.bincount(rows + 1, minlength=len(self.files) + 1)[1:] == 0)
         folded: dict[str, int] = {}
-        for file, row in unused.items():
-            folded[file.casefold()] = -1 if file.casefold() in folded else row
+        for row in unused.tolist() if (rows < 0).any() else ():
+            file = self.files[row].casefold()
+            folded[file] = -1 if file in folded else row
         for position in np.flatnonzero(rows < 0) if folded else ():
             key = keys[position].casefold()
             rows[position] = folded.get(key, folded.get(key.removesuffix(".jpg"), -1))
@@ -524,6 +525,8 @@ def labels_in(path: Location, table: Table, meanings: Meanings = UNSAID) -> Labe
 
 def _distinct(labels: Labels, lines: Sequence[int]) -> Labels:
     """Drops rows that repeat another, and refuses those that contradict one."""
+    if len(set(labels.files)) == len(labels.files):
+        return labels
     first: dict[str, int] = {}
     columns = {"label": labels.labels, **labels.split_columns}
     for row, file in enumerate(labels.files):
@@ -535,7 +538,5 @@ def _distinct(labels: Labels, lines: Sequence[int]) -> Labels:
                     f"{labels.source}, lines {lines[earlier]} and {lines[row]}: {file} has {name} "
                     f"{cells[earlier]!r} and {cells[row]!r}; keep one of the rows"
                 )
-    if len(first) == len(labels.files):
-        return labels
     kept = {name: [cells[row] for row in first.values()] for name, cells in columns.items()}
     return Labels(labels.source, list(first), kept.pop("label"), kept)

@@ -66,12 +66,11 @@ def open_table(
 def parse_table(path: Location, required: Required, content: bytes | None = None) -> Table:
     """All that `open_table` reads, by column."""
     with open_table(path, required, content) as (names, rows):
-        table = Table({name: [] for name in names}, numbers := array("L"))
-        for line, cells in rows:
-            numbers.append(line)
-            for column, cell in zip(table.columns.values(), cells, strict=True):
-                column.append(cell)
-    return table
+        lines, cells = array("L"), list[str]()
+        for line, row in rows:
+            lines.append(line)
+            cells += row
+    return Table({name: cells[place :: len(names)] for place, name in enumerate(names)}, lines)
 
 
 def read_table(path: Location, required: Required) -> dict[str, list[str]]:
@@ -162,21 +161,23 @@ def _rows(
     # Labels and splits repeat, so one string serves all the cells that hold it.
     repeated: dict[str, str] = {}
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = header_line
+    line, width, are_named = header_line, len(names), all(names)
     try:
         for row in reader:
             line = header_line + reader.line_num
             cells = [repeated.get(cell) or _clean(cell) for cell in row]
-            if not any(cells) or [cell.lower() for cell in cells] == names:
+            if not any(cells) or (cells[0].lower() == names[0] and [*map(str.lower, cells)] == names):
                 continue
-            if any(cells[len(names) :]):
+            if len(cells) > width and any(cells[width:]):
                 raise DataError(
                     f"{path}, line {line}: more cells than the header has; "
                     f"put quotes around text that holds {separator!r}"
                 )
             if len(repeated) < 1 << 14:
                 repeated.update(zip(row, cells, strict=True))
-            yield line, [cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name]
+            if len(cells) != width or not are_named:
+                cells = [cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name]
+            yield line, cells
     except csv.Error as error:
         raise DataError(f"{path}, line {line + 1}: {error}; check the quotes there") from None
 

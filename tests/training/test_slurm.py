@@ -119,12 +119,6 @@ def test_photos_become_a_score_through_a_killed_task_in_each_stage(
         shutil.copy(photo, tmp_path / "images" / f"{number}.jpg")
         lines.append(f"{number}.jpg,{photo.parent.name},{'test' if number % 3 == 0 else 'train'}")
     (tmp_path / "splits.csv").write_text("\n".join(lines))
-    command = [sys.executable, "-m", "benchmarks.rehearsal", tmp_path, tmp_path, "--photos=120", "--shards=2"]
-    command += [
-        "--config",
-        tiny_file,
-        "--set=steps=600",
-        "--set=checkpoint_every=20",
-        f"--set={SETTINGS[-1]}",
-    ]
+    command = [sys.executable, "-m", "benchmarks.rehearsal", tmp_path, tmp_path, "--photos=120"]
+    command += ["--config", tiny_file, "--set", "steps=600", "checkpoint_every=20", SETTINGS[-1]]
     subprocess.run(command, cwd=request.config.rootpath, env=host_environment, check=True)

@@ -52,7 +52,7 @@ def timed(name: str, *arguments: object) -> tuple[float, float, int]:
     assert status == 0, f"{name} failed"
     cost = time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
     score = f", map {json.loads(printed)['map']:.4f}" if printed else ""
-    print(f"{name}: {cost[0]:.1f} s, {cost[1]:.1f} s of CPU, {cost[2] / 1e9:.2f} GB{score}")
+    print(f"{name}: {cost[0]:.1f} s, {cost[1]:.1f} s of CPU, {cost[2] / 1e9:.2f} GB{score}", flush=True)
     return cost
 
 
@@ -72,6 +72,7 @@ def main() -> None:
     args = parser.parse_args()
     count, queries = (1_000_000, 10_000) if args.part == "faiss" else (100_000, 100)
     count, queries = args.count or count, args.queries or queries
+    args.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         write(folder := Path(scratch), count, args)
         if args.part == "faiss":

@@ -25,7 +25,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -71,24 +71,29 @@ class Watched:
         return sum(self.seconds[shard].values())
 
 
-def crop(corel: Path, cut: int, row: dict[str, str]) -> bytes:
-    photo = Image.open(corel / "images" / row["file"]).convert("RGB")
-    left, top = 2 * (cut % 10), 2 * (cut // 10 % 10)
-    box = left, top, photo.width - 20 + left, photo.height - 20 + top
-    photo.crop(box).save(file := io.BytesIO(), "JPEG", quality=90)
-    return file.getvalue()
+def crops_of(corel: Path, cuts: range, row: dict[str, str]) -> list[bytes]:
+    photo, crops = Image.open(corel / "images" / row["file"]).convert("RGB"), []
+    for left, top in ((2 * (cut % 10), 2 * (cut // 10)) for cut in cuts):
+        box = left, top, photo.width - 20 + left, photo.height - 20 + top
+        photo.crop(box).save(file := io.BytesIO(), "JPEG", quality=90)
+        crops.append(file.getvalue())
+    return crops
 
 
-def distinct_crops(corel: Path, originals: list[dict[str, str]]) -> Iterator[tuple[dict[str, str], bytes]]:
-    """Corel10K holds some photos twice, and their second crops are passed over."""
-    seen = set()
+def distinct_crops(corel: Path, count: int) -> Iterator[tuple[dict[str, str], bytes]]:
+    """Corel10K holds some photos twice. Their second crops are passed over, and further cuts make up."""
+    # Whole classes come first, so that a small set still has photos of one kind to find.
+    originals, seen = rows(corel)[:count], set()
+    each = -(-count // len(originals))
     with ProcessPoolExecutor(usable_cores()) as pool:
-        for cut in range(100):
-            crops = pool.map(partial(crop, corel, cut), originals, chunksize=50)
-            for row, photo in zip(originals, crops, strict=True):
-                if (digest := hashlib.sha256(photo).digest()) not in seen:
-                    seen.add(digest)
-                    yield row, photo
+        for first in range(0, 100, each):
+            task = partial(crops_of, corel, range(first, first + each))
+            with closing(pool.map(task, originals, chunksize=20)) as made:
+                for row, crops in zip(originals, made, strict=True):
+                    for photo in crops:
+                        if (digest := hashlib.sha256(photo).digest()) not in seen:
+                            seen.add(digest)
+                            yield row, photo
 
 
 def make_photos(corel: Path, folder: Path, count: int) -> None:
@@ -96,10 +101,7 @@ def make_photos(corel: Path, folder: Path, count: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "photos").mkdir(parents=True)
     table = [["file", "label", "split"]]
-    # Whole classes come first, so that a small set still has photos of one kind to find.
-    for number, (row, photo) in enumerate(
-        itertools.islice(distinct_crops(corel, rows(corel)[:count]), count)
-    ):
+    for number, (row, photo) in enumerate(itertools.islice(distinct_crops(corel, count), count)):
         (folder / "photos" / f"{number}.jpg").write_bytes(photo)
         table.append([f"{number}.jpg", row["label"], row["split_b"]])
     output_of(*EVIT, "keygen", "key", folder=folder)

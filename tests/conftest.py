@@ -6,6 +6,7 @@ import os
 import tempfile
 import uuid
 from contextlib import ExitStack
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -116,7 +117,8 @@ def shared_data():
 def make_photo():
     """Draws a textured picture. Pictures of one `kind` look alike; `seed` tells them apart."""
 
-    def draw(kind=0, seed=0, size=(240, 160)):
+    @lru_cache(64)
+    def draw(kind, seed, size):
         style, own = np.random.default_rng([0, kind]), np.random.default_rng([1, kind, seed])
         picture = np.zeros((size[1], size[0], 3))
         for cells in (3, 8, 20, 50, 120):
@@ -126,7 +128,7 @@ def make_photo():
             picture += layer @ style.normal(0, style.uniform(0.03, 0.3), (3, 3)) * own.uniform(0.7, 1.3)
         return Image.fromarray(np.clip(picture + 128, 0, 255).astype(np.uint8))
 
-    return draw
+    return lambda kind=0, seed=0, size=(240, 160): draw(kind, seed, tuple(size)).copy()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A small archive, a model fitted to it, and servers on loopback."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import httpx
@@ -47,6 +49,14 @@ class Archive(NamedTuple):
 @pytest.fixture(autouse=True)
 def _no_token(monkeypatch):
     monkeypatch.delenv("EVIT_TOKEN", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    """Those between a client's retries, and the two of 0.1 s with which uvicorn shuts down."""
+    monkeypatch.setattr("evit_jax.client.connection._LONGEST_PAUSE", 0.01)
+    hurried = vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)}
+    monkeypatch.setattr("uvicorn.server.asyncio", SimpleNamespace(**hurried))
 
 
 @pytest.fixture(scope="session")
@@ -99,9 +109,9 @@ def _compiled(built):
 
 
 @pytest.fixture
-def index(tmp_path, model, _compiled):
+def index(tmp_path, _compiled):
     """An empty index, which borrows an embedder that is already compiled."""
-    with Index.open(tmp_path / "index", model, create=True) as index:
+    with Index.open(tmp_path / "index", _compiled.model, create=True) as index:
         index.embedder = _compiled
         yield index
 
@@ -156,7 +166,8 @@ def url(index, host):
 
 @pytest.fixture
 def http(url):
-    with httpx.Client(base_url=url) as client:
+    # Loading the certificate authorities would take longer than most tests' requests.
+    with httpx.Client(base_url=url, verify=False) as client:
         yield client
 
 
@@ -164,7 +175,7 @@ def http(url):
 def owner(index, host):
     """A client with a token, at a server over `index` that therefore erases what it is told to."""
     url = host(create_app(index, {"owner": True}))
-    with httpx.Client(base_url=url, headers={"Authorization": "Bearer owner"}) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": "Bearer owner"}, verify=False) as client:
         yield client
 
 
@@ -223,14 +234,24 @@ class Vault:
 
 @pytest.fixture
 def vault(tmp_path, new_machine, make_photo, tiny_siglip):
-    vault, exif = Vault(tmp_path), Image.Exif()
+    return _six_photos(tmp_path, make_photo, tiny_siglip)
+
+
+@pytest.fixture(scope="session")
+def shared_vault(tmp_path_factory, make_photo, tiny_siglip):
+    """`vault`, for tests that change nothing in it."""
+    return _six_photos(tmp_path_factory.mktemp("vault"), make_photo, tiny_siglip)
+
+
+def _six_photos(root, make_photo, model):
+    vault, exif = Vault(root), Image.Exif()
     exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = "2019:07:04 10:30:00"
     for kind, name in enumerate(("2021/a.jpg", "2021/b.jpg", "2021/[x]/c.jpg")):
         vault.put(name, make_photo(kind))
     vault.put("2021-copies/a.jpg", make_photo(0))
     vault.put("old/Café.jpg", make_photo(3), year=2020)
     vault.put("old/taken.jpg", make_photo(4, size=(900, 1200)), exif=exif)
-    update_sealed_index(vault.cipher, vault.index, vault.key, tiny_siglip)
+    update_sealed_index(vault.cipher, vault.index, vault.key, model)
     return vault
 
 

@@ -480,6 +480,7 @@ def test_an_interrupted_pull_stops_retrying(cipher, index, host, tmp_path, monke
         download(store, item, target)
 
     monkeypatch.setattr(RemoteStore, "download", interrupted)
+    monkeypatch.setattr("evit_jax.client.connection._LONGEST_PAUSE", 8)
     with pytest.raises(KeyboardInterrupt):
         pull(host(failing), tmp_path / "copy", retries=5)
     # The two other files would each be asked for six times.

@@ -35,7 +35,7 @@ def page(host):
 
         def serve(index, key):
             app, path = create_app(KeylessIndex(index, key) if isinstance(index, Index) else index, key)
-            return stack.enter_context(httpx.Client(base_url=host(app) + path, timeout=60))
+            return stack.enter_context(httpx.Client(base_url=host(app) + path, timeout=60, verify=False))
 
         yield serve
 

@@ -42,7 +42,7 @@ def check_folder(path, count):
 def write_until_killed(url, prefix, files, possible, busy, seed):
     """Adds, replaces and deletes. `possible[id]` is what the server may hold, with None for nothing."""
     draws = random.Random(seed)
-    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, verify=False) as client:
         for step in itertools.count():
             image_id = f"{prefix}/{draws.randrange(12)}.jpg"
             data = draws.choice(files) if draws.random() < 0.85 else None
@@ -61,7 +61,7 @@ def write_until_killed(url, prefix, files, possible, busy, seed):
 
 
 def check_server(url, path, possible):
-    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, verify=False) as client:
         held = {}
         for image_id, allowed in possible.items():
             answer = client.get(f"/images/{image_id}")
@@ -191,7 +191,7 @@ def test_a_really_full_disk(serve, archive, model, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
         pytest.skip("a small private file system cannot be mounted here")
     _, url = serve(tmp_path, "--model", model, prefix=mount)
-    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, verify=False) as client:
         answers = {name: client.put(f"/images/{name}", content=data) for name, data in archive.files.items()}
         stored = [name for name, answer in answers.items() if answer.is_success]
         refused = [name for name, answer in answers.items() if answer.status_code == 507]

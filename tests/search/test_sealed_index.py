@@ -85,8 +85,8 @@ def test_an_exact_copy_comes_first_among_near_copies(tmp_path, spread):
             assert index.like(str(row), 1) == [(str(row), 1)]
 
 
-def test_words_stay_text_on_the_page(evit, vault, tmp_path):
-    evit(*vault.search, "--text", "<script>a dog", "--html", tmp_path / "found.html")
+def test_words_stay_text_on_the_page(evit, shared_vault, tmp_path):
+    evit(*shared_vault.search, "--text", "<script>a dog", "--html", tmp_path / "found.html")
     assert "&lt;script&gt;a dog" in (tmp_path / "found.html").read_text()
 
 
@@ -111,8 +111,8 @@ def test_nothing_plain_is_on_the_disk(evit, vault, tmp_path):
         (["--path", "old/cafe\u0301.jpg"], "old/Café.jpg"),
     ],
 )
-def test_filters(evit, vault, options, expected):
-    assert set(paths(evit(*vault.search, "--text", "a dog", *options))) == set(expected.split())
+def test_filters(evit, shared_vault, options, expected):
+    assert set(paths(evit(*shared_vault.search, "--text", "a dog", *options))) == set(expected.split())
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,8 @@ def test_filters(evit, vault, options, expected):
         ([__file__], "test_sealed_index.py: "),
     ],
 )
-def test_mistakes(evit, vault, options, cause):
-    outcome = evit(*vault.search, *options)
+def test_mistakes(evit, shared_vault, options, cause):
+    outcome = evit(*shared_vault.search, *options)
     assert outcome.status == 1
     assert cause in outcome.err
 
@@ -341,9 +341,9 @@ def screenshot(photo, ground):
         lambda photo: screenshot(photo, "black"),
     ],
 )
-def test_a_copy_is_lifted_and_no_other_photo(vault, make_photo, alter):
+def test_a_copy_is_lifted_and_no_other_photo(shared_vault, make_photo, alter):
     alter(make_photo(1)).save(copy := io.BytesIO(), "JPEG")
-    with open_sealed(vault.index, vault.key) as index:
+    with open_sealed(shared_vault.index, shared_vault.key) as index:
         vector = index.encoder.embed_pixels(index.encoder.prepare(decode(copy.getvalue()))[None])[0]
         cosines, (first, *rest) = dict(index.nearest(vector)), index.by_photo(copy.getvalue())
         assert index.describe(first.id)["path"] == "2021/b.jpg"

@@ -7,12 +7,9 @@ import pytest
 
 from evit_jax.cli.main import main
 
-ROOT = Path(__file__).parents[2]
-MODEL = ROOT / "tests" / "golden" / "models" / "compact-1"
-
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory, photo_folder):
+def home(tmp_path_factory, photo_folder, model):
     """`key`, and `index`, in which `whole.jpg` has its original and `small.jpg` is search-only."""
     home = tmp_path_factory.mktemp("home")
     commands = [["keygen", home / "key"]]
@@ -30,7 +27,7 @@ def home(tmp_path_factory, photo_folder):
                 "shuffled",
                 *options,
             ],
-            ["index", home / f"{name}-cipher", home / "index", "--model", MODEL],
+            ["index", home / f"{name}-cipher", home / "index", "--model", model],
         ]
     assert not any(main(list(map(str, command))) for command in commands)
     return home
@@ -86,10 +83,12 @@ def test_outputs_are_refused_before_the_search(search, home, tmp_path, monkeypat
     assert os.listdir() == ["mine.html"]
 
 
-def test_embed_reads_a_servers_folder_and_passes_over_lost_and_found(evit, home, tmp_path, monkeypatch):
+def test_embed_reads_a_servers_folder_and_passes_over_lost_and_found(
+    evit, home, model, tmp_path, monkeypatch
+):
     ids = sorted(path.name for path in home.glob("*-cipher/*.jpg"))
-    assert evit("embed", home / "index", tmp_path / "out.npz", "--model", MODEL, "--shard", "0/2").status == 0
-    assert evit("embed", home / "index", tmp_path / "out.npz", "--model", MODEL, "--shard", "1/2").status == 0
+    assert evit("embed", home / "index", tmp_path / "out.npz", "--model", model, "--shard", "0/2").status == 0
+    assert evit("embed", home / "index", tmp_path / "out.npz", "--model", model, "--shard", "1/2").status == 0
     assert np.load(tmp_path / "out.npz")["ids"].tolist() == ids
     cipher, scandir = shutil.copytree(home / "whole-cipher", tmp_path / "disk"), os.scandir
     (cipher / "lost+found").mkdir()
@@ -100,7 +99,7 @@ def test_embed_reads_a_servers_folder_and_passes_over_lost_and_found(evit, home,
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    done = evit("embed", cipher, tmp_path / "out.npz", "--model", MODEL)
+    done = evit("embed", cipher, tmp_path / "out.npz", "--model", model)
     assert (done.status, done.err.count("lost+found"), "embedded 1" in done.err) == (0, 1, True)
 
 

@@ -149,9 +149,8 @@ def test_tokens_have_roles(host, index, archive):
     ]
 
     def statuses(authorization):
-        with httpx.Client(
-            base_url=url, headers={"Authorization": authorization} if authorization else {}
-        ) as client:
+        headers = {"Authorization": authorization} if authorization else {}
+        with httpx.Client(base_url=url, headers=headers, verify=False) as client:
             return [client.request(method, path, content=body).status_code for method, path, body in calls]
 
     for stranger in (None, "Bearer write", "Bearer", "Basic writer", b"Bearer \xe9"):

@@ -55,7 +55,7 @@ def copy(made, tmp_path):
 
 @pytest.fixture
 def store(tmp_path):
-    with Index.open(tmp_path / "server", create=True) as index:
+    with Index.open(tmp_path / "server", "histogram", create=True) as index:
         yield index
 
 
@@ -120,7 +120,9 @@ def test_through_a_server(copy, find, evit, keys, serve, store, photo_folder, tm
 
     with open_sealed(copy.index, load_owner_key(copy.key)) as index:
         secrets = [PHOTO.encode(), index.model_name.encode(), index.vectors()[0].tobytes()[:16], b"weights"]
-    for path in [*copy.gallery.iterdir(), *Path(os.environ["XDG_CACHE_HOME"]).glob("evit/legends/*")]:
+    cached = list(Path(os.environ["XDG_CACHE_HOME"]).glob("evit-jax/legends/*"))
+    assert cached
+    for path in [*copy.gallery.iterdir(), *cached]:
         assert not any(secret in path.read_bytes() for secret in secrets)
 
 

@@ -1,9 +1,9 @@
 """Runs the commands and the Python examples of the README and the manual, as they are written there.
 
-Each block of code runs in a folder of its own, on 24 small photos. What it reads and does not make is copied
-there first. Every model is tiny, training takes two steps, `URL` is a server on loopback, and a launch is a
-dry run. A command is only parsed if it never ends, names another machine or a download, or has a word in
-capitals for the reader to fill in.
+Each block of code runs in a folder of its own, on 24 small photos, and the tutorial's blocks run as one. What
+a block reads and does not make is copied there first. Every model is tiny, training takes two steps, `URL` is
+a server on loopback, and a launch is a dry run. A command is only parsed if it never ends, names another
+machine or a download, or has a word in capitals for the reader to fill in.
 """
 
 import re
@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import evit_jax
 from evit_jax.cli.main import build_parser, main
@@ -54,11 +55,11 @@ FUNCTIONS = {
     "embed": "embed(",
     "index": "_index(",
 }
-SEALED_PAGES = "sealed.md", "archive.md", "shield.md"
-# Two never end, and a dry run leaves no status.
-ONLY_PARSED = "serve", "browse", "status"
-ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$|^weights/dinov2$")
-SMALL_VIT = "width=16", "depth=1", "heads=1", "mlp=16", "huffman_width=16"
+# Two never end, a dry run leaves no status, and `compare` times the paper's model in PyTorch.
+ONLY_PARSED = "serve", "browse", "status", "compare"
+ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$")
+# A closing phase would have each step traced and compiled twice.
+SMALL_VIT = "width=16", "depth=1", "heads=1", "mlp=16", "huffman_width=16", "closing_share=0"
 EXPERIMENT = '[[stages]]\nname = "h"\nconfig = "histogram"\nset = { model.width = 4 }\n'
 
 
@@ -78,6 +79,13 @@ def blocks(language):
         for text in [page.read_text("utf-8")]
         for found in re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     ]
+
+
+def command_blocks():
+    found = [block for block in blocks("sh") if "evit " in block.code]
+    steps = [block for block in found if block.page == "tutorial.md"]
+    tutorial = steps[0]._replace(code="".join(step.code for step in steps))
+    return [tutorial, *(block for block in found if block not in steps)]
 
 
 def commands(block):
@@ -110,7 +118,9 @@ def inputs(tmp_path_factory, photo_folder, tiny_siglip):
         (year / f"photo{number}.jpg").rename(year / f"{name}.jpg")
     for name in ("beach", "dog", "photo", "query"):
         shutil.copy(year / "beach.jpg", root / f"{name}.jpg")
+    Image.open(year / "beach.jpg").save(root / "query.png")
     shutil.copytree(pictures, root / "photos")
+    (root / "names.txt").write_text("".join(f"{folder.name}\n" for folder in pictures.iterdir()))
     rows = [f"{path.relative_to(pictures)},{path.parent.name}" for path in sorted(pictures.rglob("*.jpg"))]
     (root / "labels.csv").write_text("\n".join(["file,label", *rows]))
     splits = [f"{row},{'test' if number % 3 == 2 else 'train'}" for number, row in enumerate(rows)]
@@ -122,6 +132,9 @@ def inputs(tmp_path_factory, photo_folder, tiny_siglip):
     zipfile.ZipFile(ROOT / "tests" / "cipher" / "published.zip").extractall(root / "published")
     (root / "published" / "wds").rename(root / "shards")
     shutil.copytree(ROOT / "examples", root / "examples")
+    for block in blocks("python"):
+        if named := re.match(r"# (\w+\.py)\n", block.code):
+            (root / named[1]).write_text(block.code)
 
     @cache
     def find(name):
@@ -137,14 +150,13 @@ def inputs(tmp_path_factory, photo_folder, tiny_siglip):
 
 
 @pytest.fixture
-def provide(block, inputs, tmp_path, monkeypatch):
+def provide(inputs, tmp_path, monkeypatch):
     """Copies the input that a word names into the block's folder."""
     monkeypatch.chdir(tmp_path)
 
     def copy(word):
         name = word.rpartition("=")[2].partition("/")[0]
-        sealed = name == "photos.index" and block.page in SEALED_PAGES
-        if not Path(name).exists() and (found := inputs("sealed.index" if sealed else name)):
+        if not Path(name).exists() and (found := inputs(name)):
             (shutil.copytree if found.is_dir() else shutil.copy)(found, name)
 
     return copy
@@ -175,13 +187,15 @@ def makes(words, name):
     return maker[:kind] == words[:kind] and words.index(name) >= maker.index(name)
 
 
-@pytest.mark.parametrize("block", [each for each in blocks("sh") if "evit " in each.code], ids=str)
+@pytest.mark.parametrize("block", command_blocks(), ids=str)
 def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch):
     serving, complete = (), True
     for program, *words in commands(block):
         if program == "export":
-            monkeypatch.setenv(*words[0].split("="))
-            provide("examples")
+            variable, files = words[0].split("=")
+            monkeypatch.setenv(variable, files)
+            for file in files.split(","):
+                provide(file)
         if program != "evit":
             continue
         build_parser().parse_args([re.sub(r"^N$", "1", word) for word in words])
@@ -193,7 +207,7 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
         for word in words[1:]:
             if not makes(words, word):
                 provide(word)
-        if words[0] in ONLY_PARSED:
+        if set(words[:2]) & set(ONLY_PARSED):
             serving = tuple(words[1:])
             continue
         done = evit(*(server(*serving) if word == "URL" else word for word in tiny(words, tiny_siglip)))

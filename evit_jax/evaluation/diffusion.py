@@ -2,7 +2,7 @@
 
 Only the links among a query's nearest `CANDIDATES` are followed, so a query's work does not grow with the
 gallery. Weights go by rank and not by cosine, so one setting serves any model. The settings were chosen
-on validation classes: see docs/reranking.md.
+on validation classes: see docs/evaluation.md.
 """
 
 from collections.abc import Callable

@@ -65,8 +65,8 @@ def test_every_kind_of_model_runs_at_any_batch_size(
 def test_the_recipe_needs_neither_this_package_nor_jax(evit, tmp_path, model_folder, features, expected):
     assert evit("export", tmp_path / "encoder.onnx", "--model", model_folder).status == 0
     np.savez(tmp_path / "features.npz", lengths=features.lengths[:20], huffman=features.huffman[:20])
-    page = (ROOT / "docs" / "export.md").read_text("utf-8")
-    recipe = re.search(r"^## ONNX$.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+    page = (ROOT / "docs" / "embeddings.md").read_text("utf-8")
+    recipe = re.search(r"^### ONNX$.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
     script = f"import sys; sys.modules.update(evit_jax=None, jax=None)\n{recipe}np.save('out', embeddings)"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected[:20], atol=1e-4)

@@ -1,4 +1,4 @@
-"""Runs the code in docs/embeddings.md and docs/export.md as it is written there."""
+"""Runs the code in docs/embeddings.md as it is written there."""
 
 import os
 import re
@@ -21,9 +21,9 @@ from evit_jax.models.saved import load_model, save_model
 QUERY = "kind2/photo3.jpg"
 
 
-def recipe(heading, name="embeddings.md"):
-    page = (Path(__file__).parents[2] / "docs" / name).read_text("utf-8")
-    return re.search(rf"^## {heading}$.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+def recipe(heading):
+    page = (Path(__file__).parents[2] / "docs" / "embeddings.md").read_text("utf-8")
+    return re.search(rf"^#+ {heading}$.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_stablehlo_runs_at_any_batch_size_without_this_package(
     np.savez(tmp_path / "features.npz", lengths=features.lengths[:7], huffman=features.huffman[:7])
     script = (
         "import sys; sys.modules.update(evit_jax=None, input_pipeline=None, flax=None)\n"
-        + recipe("StableHLO", "export.md")
+        + recipe("StableHLO")
         + "one = encoder.call(lengths[:1], huffman[:1])\n"
         + "np.savez('out.npz', seven=embeddings, one=one, on=encoder.platforms)"
     )

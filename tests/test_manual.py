@@ -230,7 +230,11 @@ def test_the_examples_run(block, provide, tiny_siglip, monkeypatch):
     exec(compile(block.code.replace('"siglip"', repr(str(tiny_siglip))), str(block), "exec"), {})
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for pattern in ("*.md", "docs/**/*.md", "weights/*/*.md") for page in sorted(ROOT.glob(pattern))],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"]\(([^):#]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
         path = page.parent / target if target else page

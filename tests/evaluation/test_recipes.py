@@ -47,7 +47,7 @@ def folder(tmp_path, monkeypatch, exported, photo_folder):
 def database_url():
     """A server of our own, on a socket in a private folder."""
     if not shutil.which("initdb"):
-        pytest.skip("PostgreSQL with pgvector is not on the PATH; see docs/embeddings.md")
+        pytest.skip("initdb is not on the PATH: install conda-forge's postgresql and pgvector")
     with tempfile.TemporaryDirectory() as home:
         # PostgreSQL refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None

@@ -60,7 +60,7 @@ def query_vector(
 
     Args:
         photo: A photo or a cipher file: its path or its bytes.
-        model: As given to `evit embed --model`; None is the packaged model.
+        model: As given to `evit embed --model`; None is the default model.
         dim: As given to `evit embed --dim`.
         embeddings: The file from `evit embed` that is to be searched. It gives the defaults of `model` and
             `dim`, and a model that did not make it is refused.

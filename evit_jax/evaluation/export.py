@@ -31,7 +31,7 @@ def export_encoder(
 
     Args:
         out: The file to write.
-        model: A workdir, a saved model or `histogram`; None is the packaged model.
+        model: A workdir, a saved model or `histogram`; None is the default model.
         dim: A size that the model was trained for; None is the full width.
     """
     if as_onnx := Path(out).suffix.lower() == ".onnx":

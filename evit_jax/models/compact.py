@@ -64,9 +64,9 @@ class CompactConfig(EncoderConfig):
     anchor_columns: float = setting(0.5, "The anchor's share of the embedding's columns.", above=0, below=1)
     anchor_labels: bool = _free(False, "Fits the anchor's metric to labels under any objective.")
     view_weight: float = _free(0.0, "How hard that metric tries to equate a photo and its views.")
-    posterior: float = _free(0.0, "If set, an ArcFace model embeds its belief, as a softmax at this scale.")
+    posterior: float = _free(0.0, "If set, an ArcFace model embeds class probabilities, at this scale.")
     matryoshka: tuple[int, ...] = _free((64, 128), "Shorter embeddings that are trained too.", above=0)
-    vote: float = _free(0.0, "The share of the belief that comes from the vote.", most=1)
+    vote: float = _free(0.0, "The share of class probabilities that comes from ridge regression.", most=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

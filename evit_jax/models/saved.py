@@ -40,7 +40,7 @@ def save_model(model: Model, folder: str | Path | epath.Path, *, half: bool = Fa
 def load_model(source: str | Path | epath.Path | None = None) -> Model:
     """Opens a saved model, a workdir's best model, or the one at `WORKDIR/checkpoints/STEP`.
 
-    None and `default` name the packaged model, and `histogram` the packaged training-free descriptor.
+    None and `default` name the default model, and `histogram` the training-free descriptor.
     A model whose files have changed raises `DamagedModelError`.
     """
     name = "default" if source is None else str(source)

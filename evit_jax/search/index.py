@@ -82,7 +82,7 @@ class Index(FileStore):
     ) -> Self:
         """Opens the index in the folder `path`. With `create`, makes an empty one if there is none.
 
-        `model` and `dim` are for a new index, and default to the packaged model's full width. An index
+        `model` and `dim` are for a new index, and are the default model's if not given. An index
         that exists keeps its own, and refuses others.
         """
         path = Path(path)

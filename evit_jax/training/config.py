@@ -155,7 +155,7 @@ def flat_fields(section: Any, prefix: str = "", *, late_defaults: bool = True) -
 
 
 def read_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Reads the shipped recipe or TOML file `source`, and applies `overrides` such as `moco.momentum=0.9`.
+    """Reads the shipped config or TOML file `source`, and applies `overrides` such as `moco.momentum=0.9`.
 
     Either name may end in a line of hardware, as `vit-arcface-8gpu` does. A file's `base` names the config
     that it starts from: a shipped one, or a path relative to the file.

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 from evit_base.errors import explained, may_pass
 from evit_jax import __version__
@@ -21,6 +22,7 @@ COMMANDS = {
 }
 
 
+@cache
 def build_parser() -> Parser:
     parser = Parser(
         prog="evit",

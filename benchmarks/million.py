@@ -2,7 +2,6 @@
 
     python -m benchmarks.million fill SCRATCH && python -m benchmarks.million build SCRATCH
     python -m benchmarks.million query SCRATCH
-    python -m benchmarks.million copies SCRATCH    # an exact copy among 60,000 near-copies
 
 Each stage is a process of its own, so that its peak memory is its own. SCRATCH takes 1.8 GB.
 
@@ -52,21 +51,6 @@ def _model() -> Model:
     config = HistogramConfig(width=DIM)
     example = np.zeros((1, BLOCKS, LENGTHS), np.uint8), np.zeros((1, HUFFMAN), np.int32)
     return Model(config, dict(config.build().init(jax.random.key(0), *example)), TAGS)
-
-
-def copies(scratch: Path, count: int = 60_000, queries: int = 200) -> None:
-    """Each vector is one photo's plus noise of length `spread`, beside a sixth as many other photos."""
-    model = _model()
-    for spread in (0.1, 0.01):
-        near = draw(1, 0) + spread * draw(count, 1)
-        vectors = np.vstack([near / np.linalg.norm(near, axis=1, keepdims=True), draw(count // 6, 2)])
-        with Index.open(scratch / f"copies-{spread}", model, create=True) as index:
-            index.add([Entry(str(row)) for row in range(len(vectors))], vectors, model.fingerprint, TAGS)
-            index.tidy()
-            rows, start = range(0, count, count // queries), time.process_time()
-            first = sum(index.nearest(vectors[row], K)[0].id == str(row) for row in rows)
-            each = (time.process_time() - start) / queries
-        print(f"spread {spread}: first {first} times of {queries}; {each * 1e3:.0f} ms of CPU", flush=True)
 
 
 def fill(scratch: Path, count: int) -> None:
@@ -140,14 +124,14 @@ def query(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("stage", choices=["fill", "build", "query", "copies"])
+    parser.add_argument("stage", choices=["fill", "build", "query"])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--count", type=int, default=1_000_000)
     args = parser.parse_args()
     if args.stage == "fill":
         fill(args.scratch, args.count)
     else:
-        {"build": build, "query": query, "copies": copies}[args.stage](args.scratch)
+        {"build": build, "query": query}[args.stage](args.scratch)
 
 
 if __name__ == "__main__":

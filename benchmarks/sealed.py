@@ -1,24 +1,17 @@
-"""The sealed way on Corel10K's test photos, and its speed among 100,000.
+"""The sealed way on Corel10K's test photos.
 
     python -m benchmarks.sealed scores COREL SCRATCH --model dinov2
     python -m benchmarks.sealed words COREL SCRATCH
     python -m benchmarks.sealed copies COREL SCRATCH
-    python -m benchmarks.sealed speed SCRATCH
-    python -m benchmarks.sealed exact SCRATCH
 
-The first three encrypt and index as a user would, and reuse what is already made. With --validation, they
-take 700 photos that neither split tests on.
+Each encrypts and indexes as a user would, and reuses what is already made. With --validation, it
+takes 700 photos that neither split tests on.
 """
 
 import argparse
 import io
-import json
 import random
 import shutil
-import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,10 +21,9 @@ from PIL import Image, ImageDraw, ImageOps
 from benchmarks.corel import evit, rows
 from evit_jax.cipher.keys import OwnerKey, generate_key, load_owner_key
 from evit_jax.client.sealed.format import SKETCH_SIDE, Manifest, Row, quantised
-from evit_jax.client.sealed.index import THRESHOLD, Filter, SealedIndex, open_sealed
+from evit_jax.client.sealed.index import THRESHOLD, SealedIndex, open_sealed
 from evit_jax.client.sealed.update import PACK_ROWS, Writer
 from evit_jax.evaluation.metrics import retrieval_scores
-from evit_jax.models.pretrained import Pretrained, load_pretrained
 
 
 def _key(scratch: Path) -> OwnerKey:
@@ -120,13 +112,11 @@ def copies(index: SealedIndex, corel: Path, count: int = 100) -> None:
     print(f"of the {len(index.ids)} originals, {sum(map(len, groups))} fall into {len(groups)} groups")
 
 
-def synthetic_index(
-    folder: Path, key: OwnerKey, count: int, dim: int, encoder: Pretrained | None = None
-) -> None:
+def synthetic_index(folder: Path, key: OwnerKey, count: int, dim: int) -> None:
     """An index of random vectors, which share one empty thumbnail pack."""
-    made_by = (encoder.name, encoder.revision) if encoder else ("synthetic", "0" * 64)
     folder.mkdir(parents=True)
-    writer, draw = Writer(folder, key, Manifest.new(key, *made_by, dim, True)), np.random.default_rng(0)
+    writer = Writer(folder, key, Manifest.new(key, "synthetic", "0" * 64, dim, True))
+    draw = np.random.default_rng(0)
     pack = writer.pack({})
     for start in range(0, count, PACK_ROWS):
         vectors = quantised(draw.normal(size=(min(PACK_ROWS, count - start), dim)))
@@ -147,72 +137,17 @@ def synthetic_index(
     writer.commit()
 
 
-def exact(scratch: Path, count: int = 60_000, dim: int = 768, queries: int = 200) -> None:
-    """Near-copies with one sketch, each one photo's vector plus noise of a hundredth of its length."""
-    key, draw = _key(scratch), np.random.default_rng(0)
-    vectors = draw.standard_normal(dim, np.float32) + 0.01 * draw.standard_normal((count, dim), np.float32)
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    sketches = draw.integers(0, 256, (1, SKETCH_SIDE, SKETCH_SIDE), np.uint8)
-    (folder := scratch / "near-copies.index").mkdir()
-    writer = Writer(folder, key, Manifest.new(key, "synthetic", "0" * 64, dim, False))
-    pack = writer.pack({})
-    for row, vector in enumerate(quantised(vectors)):
-        writer.add([Row(str(row), "", "", "", pack, vector, sketches[0])])
-    writer.commit()
-    with open_sealed(folder, key) as index:
-        rows = range(0, count, count // queries)
-        first = sum(index.nearest(vectors[row], 1, sketches=sketches)[0].id == str(row) for row in rows)
-    print(f"an exact copy is first {first} times of {queries}")
-
-
-def _median(work: Callable[[], object], rounds: int) -> float:
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
-
-
-def speed(scratch: Path, count: int = 100_000) -> None:
-    key, encoder, folder = _key(scratch), load_pretrained("siglip"), scratch / "synthetic.index"
-    if not folder.exists():
-        synthetic_index(folder, key, count, encoder.dim, encoder)
-    with open_sealed(folder, key) as index:
-        query, plain, where = (
-            encoder.embed_words(["a dog on a beach"])[0],
-            index.vectors(),
-            Filter("2010", path="*trip 1*"),
-        )
-        peer = _median(lambda: np.argpartition(plain @ query, -10), 30)
-        for name, work in {
-            "a warm query": lambda: index.nearest(query),
-            "with a date and a pattern": lambda: index.nearest(query, where=where),
-        }.items():
-            seconds = _median(work, 30)
-            print(f"{name}: {seconds * 1e3:.1f} ms, {seconds / peer:.1f}x plain NumPy ({peer * 1e3:.1f} ms)")
-        print(f"the encoder, for words: {_median(lambda: encoder.embed_words(['a cat']), 10) * 1e3:.0f} ms")
-    command = [sys.executable, "-m", "evit_jax", "search", str(folder), "--key", f"{scratch}/owner.key"]
-    command.append("--json")
-    whole = _median(lambda: json.loads(subprocess.check_output([*command, "--text", "a dog on a beach"])), 5)
-    peer = _median(lambda: subprocess.check_call([sys.executable, "-c", "import jax"]), 5)
-    print(f"evit search --text: {whole:.1f} s, {whole / peer:.1f}x importing JAX ({peer:.1f} s)")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     jobs = {"scores": scores, "words": words, "copies": copies}
-    synthetic: dict[str, Callable[[Path], None]] = {"speed": speed, "exact": exact}
-    parser.add_argument("job", choices=[*jobs, *synthetic])
-    parser.add_argument("corel", type=Path, nargs="?")
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("corel", type=Path)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", default="siglip")
     parser.add_argument("--validation", action="store_true")
     args = parser.parse_args()
-    if args.job in synthetic:
-        return synthetic[args.job](args.scratch)
     key = _key(args.scratch)
     with open_sealed(_build(args), key) as index:
         jobs[args.job](index, args.corel)

@@ -101,6 +101,7 @@ API = {
         "evit_jax.shield.photos": "PhotoGallery PhotoGallery.by_words PhotoGallery.by_photo",
         "evit_jax.shield.transforms": "compress hash_embeddings",
         "evit_jax.shield.study.comparison": "evaluate",
+        "evit_jax.shield.rivals": "laplace_noise NegativeRecognition shuffle_units match_units",
     },
     "Errors": {"evit_jax.errors": "EvitError"},
 }

@@ -36,11 +36,12 @@ API = {
     "Labels and features": {
         "input_pipeline.labels": "read_labels Meanings",
         "input_pipeline.splitting": "split_labels",
+        "input_pipeline.corel10k": "split_corel10k",
         "evit_jax.features.extract": "extract",
         "evit_jax.features.source": "stream_features",
         "input_pipeline.store": "open_features",
         "input_pipeline.tf_data": "dataset",
-        "input_pipeline.sampler": "batch_positions host_slice",
+        "input_pipeline.sampler": "batch_positions host_slice padded_batches",
     },
     "Train": {
         "evit_jax.training.config": "read_config",
@@ -57,7 +58,7 @@ API = {
     "Embed and score": {
         "evit_jax.evaluation.embed": "embed",
         "evit_jax.evaluation.files": "read_embeddings",
-        "evit_jax.client.query_vector": "query_vector",
+        "evit_jax.client.query_vector": "query_vector QueryEncoder",
         "evit_jax.evaluation.evaluate": "evaluate load_runs",
         "evit_jax.evaluation.summary": "summarise",
         "evit_jax.evaluation.metrics": "measure",

@@ -16,8 +16,8 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
+from evit_base.errors import EvitError
 from evit_base.workers import usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embed import list_photos
 from evit_jax.jpeg import rendition
 from evit_jax.models.pretrained import Pretrained, load_pretrained

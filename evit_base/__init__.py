@@ -1,1 +1,1 @@
-"""The ground floor: errors, whole-file writes, the overwrite guard and workers. It imports no other layer."""
+"""What the other packages share: errors, paths, safe outputs and workers. It imports none of them."""

@@ -34,7 +34,8 @@ class BucketPath(PosixGPath):
     """
 
     @contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _connection(self) -> Iterator[Any]:
+        """The file system, for a block whose errors are translated."""
         files = _file_system()
         from gcsfs.retry import RETRIABLE_EXCEPTIONS, HttpError
 
@@ -55,7 +56,7 @@ class BucketPath(PosixGPath):
 
     def info(self) -> dict[str, Any]:  # type: ignore[override]
         """The object's metadata, or nothing if it is not there."""
-        with suppress(FileNotFoundError), self._asking() as files:
+        with suppress(FileNotFoundError), self._connection() as files:
             return files.info(str(self))
         return {}
 
@@ -66,12 +67,12 @@ class BucketPath(PosixGPath):
         return self.info().get("type") == "directory"
 
     def stat(self) -> StatResult:  # type: ignore[override]
-        with self._asking() as files:
+        with self._connection() as files:
             info = files.info(str(self))
         return StatResult(info["type"] == "directory", info["size"], 0, None, None, None)
 
     def iterdir(self) -> Iterator[Self]:
-        with self._asking() as files:
+        with self._connection() as files:
             own, names = str(self).removeprefix("gs://"), files.ls(str(self))
         return (self / name.rstrip("/").rpartition("/")[2] for name in names if name.rstrip("/") != own)
 
@@ -80,31 +81,31 @@ class BucketPath(PosixGPath):
 
     @contextmanager
     def open(self, mode: str = "r", **options: Any) -> Iterator[IO]:  # type: ignore[override]
-        with self._asking() as files, files.open(str(self), mode, **options) as file:
+        with self._connection() as files, files.open(str(self), mode, **options) as file:
             yield file
 
     def read_bytes(self) -> bytes:
-        with self._asking() as files:
+        with self._connection() as files:
             return files.cat_file(str(self))
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok), self._asking() as files:
+        with suppress(*[FileNotFoundError] * missing_ok), self._connection() as files:
             files.rm_file(str(self))
 
     def files(self) -> list[Self]:
         """This object, or every one below this folder."""
-        with self._asking() as files:
+        with self._connection() as files:
             return [type(self)(f"gs://{name}") for name in files.find(str(self)) if not name.endswith("/")]
 
     def download(self, local: Path) -> None:
         local.parent.mkdir(parents=True, exist_ok=True)
-        with self._asking() as files:
+        with self._connection() as files:
             files.get_file(str(self), os.fspath(local))
 
     def upload(self, local: Path) -> None:
         """Copies a file here, or all that a folder holds. An object appears only once it is whole."""
         if not local.is_dir():
-            with self._asking() as files:
+            with self._connection() as files:
                 files.put_file(os.fspath(local), str(self), consistency="md5")
         for entry in sorted(local.iterdir()) if local.is_dir() else ():
             (self / entry.name).upload(entry)

@@ -48,6 +48,12 @@ def names_in(folder: Location) -> list[str]:
     return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
 
 
+def sha256_of(path: str | Path) -> str:
+    """Of a local file, in hexadecimal."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def cache_folder() -> Path:
     """Where this machine keeps copies. It can be deleted whenever nothing is running."""
     import platformdirs
@@ -77,7 +83,7 @@ def local_copy(path: Location) -> Location:
 
 
 @contextmanager
-def borrowed(path: Location) -> Iterator[Path]:
+def temporary_copy(path: Location) -> Iterator[Path]:
     """The file or folder on a disk, for the length of the block."""
     if not (remote := bucket_path(path)):
         yield Path(path)

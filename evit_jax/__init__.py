@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from evit_base.errors import EvitError as EvitError
+
 __version__ = "0.2.0"
 
 _HOMES = {
@@ -27,9 +29,8 @@ _HOMES = {
     "Index": "search.index",
     "update_sealed_index": "client.sealed.update",
     "open_sealed": "client.sealed.index",
-    "EvitError": "errors",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "EvitError"]
 
 
 def __getattr__(name: str) -> Any:

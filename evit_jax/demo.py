@@ -25,9 +25,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
 
-from evit_base.atomic import PRIVATE, atomic_file, make_folder, replace_file
-from evit_base.errors import DataError
-from evit_base.guard import check_output
+from evit_base.errors import DataError, EvitError, require_extra
+from evit_base.outputs import PRIVATE, atomic_file, check_output, make_folder, replace_file
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_query
 from evit_jax.cipher.keys import OwnerKey, generate_key
@@ -35,7 +34,6 @@ from evit_jax.cipher.labelling import FOLDERS, folder_labels
 from evit_jax.cipher.report import Outcome
 from evit_jax.cipher.sources import Source
 from evit_jax.client.search import KeylessIndex
-from evit_jax.errors import EvitError, require_extra
 from evit_jax.features.extract import extract
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode
@@ -270,7 +268,7 @@ def _readable(source: Source) -> Iterator[tuple[str, Image.Image]]:
         try:
             found = source.read(name)
             if not isinstance(found, Outcome):
-                yield name, decode(found[0])
+                yield name, decode(found.data)
                 count += 1
         except (EvitError, OSError) as error:
             logger.warning("warning: left out %s: %s", name, getattr(error, "strerror", None) or error)

@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 
 VARIABLE = "EVIT_PLUGINS"
 

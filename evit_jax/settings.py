@@ -5,7 +5,7 @@ import math
 from types import UnionType
 from typing import Any, ClassVar, Literal, Union, get_args, get_origin
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 
 _LARGEST_WHOLE = 2**31 - 1
 

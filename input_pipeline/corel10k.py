@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evit_base.atomic import atomic_file
 from evit_base.errors import DataError
+from evit_base.outputs import atomic_file
 from input_pipeline.splitting import check_earlier_split
 from input_pipeline.tables import write_table
 

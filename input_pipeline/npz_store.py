@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import atomic_file, published
 from evit_base.errors import DataError, EvitError
-from evit_base.guard import check_output, start_of
 from evit_base.locations import Location, locate, names_in
+from evit_base.outputs import atomic_file, atomic_path, check_output, start_of
 from input_pipeline import records
 from input_pipeline.archives import array_names, drop_pages, open_member, read_arrays, write_arrays
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
@@ -189,7 +188,7 @@ def _whole(stores: Sequence[ArrayStore]) -> Iterator[Chunk]:
 
 def _write_chunks(target: Location, chunks: Iterable[Chunk], capacity: int, run: str) -> None:
     described: list[tuple[Catalogue, Tags]] = []
-    with published(target) as path, tempfile.TemporaryFile(dir=path.parent) as huffman:
+    with atomic_path(target) as path, tempfile.TemporaryFile(dir=path.parent) as huffman:
 
         def add_rest(archive: zipfile.ZipFile) -> None:
             huffman.seek(0)

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from evit_base.atomic import replace_file
 from evit_base.errors import DataError
-from evit_base.guard import check_output
 from evit_base.locations import locate
+from evit_base.outputs import check_output, replace_file
 from input_pipeline.labels import UNSAID, Labels, Meanings, file_key, labels_in
 from input_pipeline.tables import parse_table, read_table, with_column
 

@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import PARTIAL_PREFIX, locked_folder, published
 from evit_base.errors import NO_ROOM, DataError
-from evit_base.guard import check_writable
 from evit_base.locations import Location, is_remote, local_copy, locate, names_in
+from evit_base.outputs import PARTIAL_PREFIX, atomic_path, check_writable, locked_folder
 from input_pipeline import records
 from input_pipeline.archives import read_arrays, write_arrays, write_text
 from input_pipeline.npz_store import SMALL_MEMBERS
@@ -309,7 +308,7 @@ def write_records(
 
     described: list[tuple[Catalogue, Tags]] = []
     checksums = [np.empty(0, "<u4")]
-    with published(locate(out) / records_name(run, file)) as local:
+    with atomic_path(locate(out) / records_name(run, file)) as local:
         try:
             writer = ArrayRecordWriter(str(local), _COMPRESSED if compress else _UNCOMPRESSED)
             try:
@@ -342,7 +341,7 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> l
     """
     folder = locate(out)
     target = folder / part_name(CATALOGUE, run, shard)
-    with published(target) as local, zipfile.ZipFile(local, "w") as archive:
+    with atomic_path(target) as local, zipfile.ZipFile(local, "w") as archive:
         _write_catalogue(out, archive, files)
     return complete(out, run, shard)
 
@@ -427,7 +426,7 @@ def _commit(folder: epath.Path, parts: PartSet) -> None:
         describe(Path(scratch), parts.run, counts, size)
         # Replacing the second switches to the new files at once.
         for name in (FEATURES, INFO):
-            with published(folder / name) as local:
+            with atomic_path(folder / name) as local:
                 local.write_bytes(Path(scratch, name).read_bytes())
     for name in names_in(folder):
         match = OWN_FILE.search(name) if name.startswith(PARTIAL_PREFIX) else OWN_FILE.match(name)

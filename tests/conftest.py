@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from evit_base import atomic
+from evit_base import outputs
 from evit_jax.cli.main import main
 from tests import tiny_pretrained
 
@@ -46,7 +46,7 @@ gc.set_threshold(100_000, 20, 100)
 
 @pytest.fixture(autouse=True)
 def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(atomic, "_wait_for_disk", lambda *_: None)
+    monkeypatch.setattr(outputs, "_wait_for_disk", lambda *_: None)
 
 
 class Outcome(NamedTuple):

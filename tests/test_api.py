@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import evit_jax
-from evit_base.text import printable_name
+from evit_base.errors import printable_name
 from evit_base.workers import read_ahead
 from evit_jax.cipher.batch import Options
 from evit_jax.evaluation.files import read_embeddings

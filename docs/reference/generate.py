@@ -104,7 +104,7 @@ API = {
         "evit_jax.shield.study.comparison": "evaluate",
         "evit_jax.shield.rivals": "laplace_noise NegativeRecognition shuffle_units match_units",
     },
-    "Errors": {"evit_jax.errors": "EvitError"},
+    "Errors": {"evit_base.errors": "EvitError"},
 }
 
 CONFIGS = """# Configs
@@ -249,7 +249,7 @@ def api_entry(module: str, name: str) -> Iterator[str]:
         shown += [line for each in fields for line in lines[each.lineno - 1 : each.end_lineno]]
     else:
         shown = lines[start : node.body[0].lineno - 1]
-    is_at_top = module == f"evit_jax.{evit_jax._HOMES.get(first)}"
+    is_at_top = first == "EvitError" or module == f"evit_jax.{evit_jax._HOMES.get(first)}"
     imported = "" if member else f"from {'evit_jax' if is_at_top else module} import {first}\n\n"
     signature = textwrap.dedent("\n".join(shown)).removesuffix(":")
     yield f"### {name}"

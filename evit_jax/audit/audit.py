@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from evit_base.errors import DataError
-from evit_base.text import printable_name
+from evit_base.errors import DataError, EvitError, printable_name
 from evit_jax.audit.measures import Collection, Sample, collect
 from evit_jax.audit.recognition import (
     COPIES,
@@ -30,8 +29,7 @@ from evit_jax.audit.unshuffling import unshuffle
 from evit_jax.cipher.codec import check_settings
 from evit_jax.cipher.labelling import FOLDERS, folder_labels
 from evit_jax.cipher.report import Report, counted
-from evit_jax.cipher.sources import Source, warn_of_idle
-from evit_jax.errors import EvitError
+from evit_jax.cipher.sources import Source, warn_of_unused
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, SCHEMES, SEALED
 from input_pipeline.labels import NO_COLUMN, UNSAID, Meanings, read_labels
 
@@ -138,7 +136,7 @@ def _listed(source: Source, report: Report) -> list[str]:
             names.append(found)
         else:
             report.add(found)
-    warn_of_idle(source.exclusions, report.skipped)
+    warn_of_unused(source.exclusions, report.skipped)
     return sorted(names)
 
 

@@ -19,14 +19,13 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
 
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
 from evit_base.workers import Workers
 from evit_jax.audit.recognition import COPIES, FileDescriptors, describe, saved_as_jpeg
 from evit_jax.cipher.codec import Record, mcu_order, padme, seal, seal_original, unscramble
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Source
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import LANDSCAPE, PORTRAIT, SCHEMES, read_header, read_scan
 from evit_jax.jpeg.rendition import Rendition, decode, render, resize
 from evit_jax.jpeg.walker import Scan, read_features
@@ -270,7 +269,7 @@ def collect(
         read = source.read(name)
         if isinstance(read, Outcome):
             return read
-        return Outcome(name, DONE, "audited", examine(name, read[0], key, quality))
+        return Outcome(name, DONE, "audited", examine(name, read.data, key, quality))
 
     def samples() -> Iterator[Sample]:
         total = min(limit, len(names))

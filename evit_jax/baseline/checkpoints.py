@@ -17,10 +17,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from evit_base.atomic import replace_file
-from evit_base.guard import check_output, check_replaceable, start_of
+from evit_base.errors import EvitError, require_extra
 from evit_base.locations import is_remote, locate
-from evit_jax.errors import EvitError, require_extra
+from evit_base.outputs import check_output, check_replaceable, replace_file, start_of
 from evit_jax.models.encoder import Variables
 from evit_jax.models.model import Model
 from evit_jax.models.saved import (

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from evit_base.errors import EvitError, require_extra
 from evit_jax.baseline.checkpoints import encoder_state, model_state, read_checkpoint
-from evit_jax.errors import EvitError, require_extra
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model
 from evit_jax.models.vit_recipe import ViTConfig

@@ -14,11 +14,10 @@ from jaxtyping import Float, Int, UInt8
 from PIL import Image
 from tqdm import tqdm
 
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Source
-from evit_jax.errors import EvitError
 from evit_jax.features.extract import make_plan
 from evit_jax.features.source import log_sealed
 from evit_jax.jpeg.formats import is_named_as_picture
@@ -113,7 +112,7 @@ def _candidates(source: Source, report: Report) -> Iterator[str]:
 def _extract(source: Source, seed: int, name: str) -> Outcome:
     if isinstance(found := source.read(name), Outcome):
         return found
-    image = decode(found[0])
+    image = decode(found.data)
     note = AS_THEY_ARE if fills_the_blocks(image) else RESIZED
     return Outcome(name, DONE, note, baseline_features(image, seed))
 

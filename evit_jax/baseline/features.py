@@ -21,9 +21,16 @@ import numpy as np
 from numpy.lib import format as npy
 from tqdm import tqdm
 
-from evit_base.atomic import PARTIAL_PREFIX, atomic_file, claimed, replace_file, sweep_beside
-from evit_base.guard import check_replaceable
+from evit_base.errors import EvitError
 from evit_base.locations import is_remote
+from evit_base.outputs import (
+    PARTIAL_PREFIX,
+    atomic_file,
+    check_replaceable,
+    partial_beside,
+    replace_file,
+    sweep_beside,
+)
 from evit_jax.baseline.extract import (
     CHUNK,
     check_npz_target,
@@ -31,7 +38,6 @@ from evit_jax.baseline.extract import (
     label_columns,
     write_store,
 )
-from evit_jax.errors import EvitError
 from input_pipeline.archives import HEADER_ERRORS
 from input_pipeline.labels import LabelFile
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, row_checksums
@@ -245,7 +251,7 @@ def _staging(stack: ExitStack, folder: Path) -> Path:
     for left in folder.glob(f"{PARTIAL_PREFIX}*.files"):
         if not left.with_suffix("").exists():
             shutil.rmtree(left, ignore_errors=True)
-    stack.callback((lock := stack.enter_context(claimed(folder / NAMES[0]))).unlink)
+    stack.callback((lock := stack.enter_context(partial_beside(folder / NAMES[0]))).unlink)
     staging = Path(f"{lock}.files")
     stack.callback(shutil.rmtree, staging, ignore_errors=True)
     for name in NAMES:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.experiments.design import Dataset, Run, Stage, expand, read_experiment
 from evit_jax.experiments.experiment import run_all
 from evit_jax.experiments.results import Scores, markdown, summary

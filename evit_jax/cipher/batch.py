@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evit_base.atomic import replace_file, writing_into
-from evit_base.guard import check_writable
-from evit_base.text import printable_name
-from evit_base.trash import Trash
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import check_writable, replace_file, writing_into
+from evit_base.versions import Trash
 from evit_base.workers import PROCESS_THRESHOLD, Workers
 from evit_jax.cipher.codec import Record
 from evit_jax.cipher.datasets import Dataset, find_dataset, is_dataset_file
@@ -26,7 +25,7 @@ from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.cipher.label_file import LabelRow, check_replaceable, trash_rows, write_label_file
 from evit_jax.cipher.labelling import match_labels, own_rows, rows_of
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt, counted, progress
-from evit_jax.cipher.sources import Source, check_link, is_cipher_folder, warn_of_idle
+from evit_jax.cipher.sources import Source, check_link, is_cipher_folder, warn_of_unused
 from evit_jax.cipher.stored import (
     Archive,
     Origin,
@@ -40,7 +39,6 @@ from evit_jax.cipher.stored import (
     try_sync_labels,
     write_origin,
 )
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     LABELS,
     SEALED_LABELS,
@@ -496,6 +494,6 @@ def encrypt_tree(
         is_whole = complete and report.ok and source.only is None
         _warn_of_leaks(job, trashed, labelled=rows is not None, whole=is_whole)
     if shard.count == 1:
-        warn_of_idle(source.exclusions, report.skipped)
+        warn_of_unused(source.exclusions, report.skipped)
     _log_summary(job, dataset, report, losses)
     return report

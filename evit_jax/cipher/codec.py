@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.keys import ZERO_NONCE, Key, OwnerKey, subkey
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import (
     ALL_SCHEMES,
     DEFAULT_QUALITY,

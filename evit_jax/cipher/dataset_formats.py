@@ -25,11 +25,9 @@ from typing import Any, NamedTuple, Self
 
 import google_crc32c
 
-from evit_base.errors import DataError
-from evit_base.text import printable_name
+from evit_base.errors import DataError, EvitError, printable_name
 from evit_jax.cipher.report import FAILED, SKIPPED, Outcome
 from evit_jax.cipher.sources import has_photo_name, skipped
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_ORIGINAL_BYTES
 from evit_jax.jpeg.rendition import check_file_size, is_picture
 from input_pipeline.labels import Meanings, is_named_as_split, split_of, tidy

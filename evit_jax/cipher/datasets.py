@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from evit_base.text import printable, printable_name
+from evit_base.errors import EvitError, printable, printable_name
 from evit_jax.cipher.dataset_formats import (
     INFO,
     TAR_SUFFIXES,
@@ -25,7 +25,6 @@ from evit_jax.cipher.dataset_formats import (
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
 from evit_jax.cipher.sources import Photo, Source, has_photo_name, skipped
 from evit_jax.cipher.stored import kept_id
-from evit_jax.errors import EvitError
 from input_pipeline.labels import Meanings
 from input_pipeline.shards import Shard
 
@@ -210,7 +209,7 @@ def find_dataset(source: Source) -> Dataset | None:
 
 def _is_photo(tree: Source, name: str) -> bool:
     try:
-        return not isinstance(tree.take(name), Outcome)
+        return not isinstance(tree.read(name), Outcome)
     except (OSError, EvitError):
         return has_photo_name(name)
 

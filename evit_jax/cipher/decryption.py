@@ -13,9 +13,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import PRIVATE, publish, replace_durably, stage, writing_into
-from evit_base.guard import start_of
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
+from evit_base.locations import sha256_of
+from evit_base.outputs import PRIVATE, publish, replace_durably, stage, start_of, writing_into
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Decrypted, Record, check_path
 from evit_jax.cipher.datasets import find_dataset
@@ -32,7 +32,7 @@ from evit_jax.cipher.report import (
     attempt_each,
     progress,
 )
-from evit_jax.cipher.sources import Photo, Source, check_link, warn_of_idle
+from evit_jax.cipher.sources import Photo, Source, check_link, warn_of_unused
 from evit_jax.cipher.stored import (
     Archive,
     check_place,
@@ -42,8 +42,7 @@ from evit_jax.cipher.stored import (
     read_record,
     try_sync_labels,
 )
-from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import SEALED_LABELS, photo_of, sha256_of
+from evit_jax.jpeg.folder import SEALED_LABELS, photo_of
 from evit_jax.jpeg.header import is_cipher
 from input_pipeline.labels import file_key
 from input_pipeline.shards import Shard
@@ -230,7 +229,7 @@ def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
 
 def _digest(source: Source, file: str | Photo | Outcome) -> Outcome:
     if isinstance(file, str):
-        return attempt(lambda name: _digest(source, source.take(name)), file)
+        return attempt(lambda name: _digest(source, source.read(name)), file)
     if isinstance(file, Outcome):
         is_left_out = file.state == SKIPPED and file.note.startswith(".") and file.note not in _ANNOTATIONS
         return file._replace(state=FAILED, note=_LEFT_IN_DATASET) if is_left_out else file
@@ -270,7 +269,7 @@ def _compare(source: Source, stored: _Contents, report: Report, workers: Workers
         name = path.decode("utf-8", "surrogateescape")
         logger.warning("%s: missing from the source; only its cipher file is left", printable_name(name))
         report.add(Outcome(name, DONE, ONLY_STORED))
-    warn_of_idle(source.exclusions, report.skipped)
+    warn_of_unused(source.exclusions, report.skipped)
 
 
 def verify_tree(

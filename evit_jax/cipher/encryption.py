@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from evit_base.text import printable_name
-from evit_base.trash import TRASH, Trash
-from evit_base.versions import Copy, Verdict, decide
+from evit_base.errors import EvitError, printable_name
+from evit_base.locations import sha256_of
+from evit_base.versions import TRASH, Copy, Trash, Verdict, decide
 from evit_jax.cipher.codec import Record, check_settings, seal, seal_original
 from evit_jax.cipher.keys import OwnerKey, WrongKeyError, canonical
 from evit_jax.cipher.report import DONE, Outcome, attempt
@@ -31,8 +31,7 @@ from evit_jax.cipher.stored import (
     read_record,
     write_cipher_file,
 )
-from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import VIEWS, Checksums, photo_of, sha256_of, view_id
+from evit_jax.jpeg.folder import VIEWS, Checksums, photo_of, view_id
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
@@ -446,7 +445,7 @@ class Encryption:
         return group
 
     def _begin(self, given: str | Photo | Outcome, name: str) -> Outcome:
-        if isinstance(found := self.source.take(given) if isinstance(given, str) else given, Outcome):
+        if isinstance(found := self.source.read(given) if isinstance(given, str) else given, Outcome):
             return found
         file = _File(found, self.id_of(name), Record.of(found.data, name, found.mtime_ns))
         file.write = self._plan(file.id, file.record, file.picture)

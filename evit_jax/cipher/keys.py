@@ -17,9 +17,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
-from evit_base.atomic import sync_folder
-from evit_base.guard import check_output
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import check_output, sync_folder
 from evit_jax.jpeg.header import Header
 
 KEY_FILE_VERSION = 1

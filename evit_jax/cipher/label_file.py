@@ -10,16 +10,15 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from evit_base.atomic import atomic_file
-from evit_base.errors import DataError
-from evit_base.trash import Trash
+from evit_base.errors import DataError, EvitError
+from evit_base.outputs import atomic_file
+from evit_base.versions import Trash
 from evit_jax.cipher.dataset_formats import TableReader
 from evit_jax.cipher.datasets import find_dataset, is_dataset_file
 from evit_jax.cipher.encryption import Encryption
 from evit_jax.cipher.keys import OwnerKey, canonical
 from evit_jax.cipher.sources import Source
 from evit_jax.cipher.stored import read_record
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LABELS
 from input_pipeline.labels import NO_COLUMN, UNSAID, Labels, Meanings, lookalike_message, tidy, words_in
 from input_pipeline.tables import open_table, read_table, write_rows

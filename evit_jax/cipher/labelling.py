@@ -15,8 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from evit_base.errors import DataError
-from evit_base.text import printable_name
+from evit_base.errors import DataError, printable_name
 from evit_jax.cipher.dataset_formats import TfdsReader
 from evit_jax.cipher.datasets import Dataset
 from evit_jax.cipher.label_file import LabelRow

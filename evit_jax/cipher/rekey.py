@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import store, writing_into
-from evit_base.guard import check_writable
-from evit_base.text import printable_name
-from evit_base.trash import TRASH
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import check_writable, store, writing_into
+from evit_base.versions import TRASH
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import Record, check_path, reseal
 from evit_jax.cipher.keys import OwnerKey, WrongKeyError
@@ -26,8 +25,7 @@ from evit_jax.cipher.stored import (
     read_record,
     write_cipher_file,
 )
-from evit_jax.errors import EvitError
-from evit_jax.jpeg.folder import LABELS, LOST_AND_FOUND, PASSED_OVER, Checksums
+from evit_jax.jpeg.folder import IGNORED_PREFIXES, LABELS, LOST_AND_FOUND, Checksums
 from evit_jax.jpeg.header import DamagedError, Header, read_file_header
 
 REKEYED, ALREADY_DONE = "rekeyed", "already done"
@@ -72,7 +70,7 @@ class _Job:
                 ) from None
         check_place(key, image_id, record)
         *folders, name = check_path(image_id).split("/")
-        if image_id == LABELS or any(part.startswith(PASSED_OVER) for part in (*folders, name)):
+        if image_id == LABELS or any(part.startswith(IGNORED_PREFIXES) for part in (*folders, name)):
             raise EvitError("its id is reserved in a cipher folder: decrypt it, and encrypt it again")
         if name == opaque_id(key, record.path):
             name = opaque_id(self.new_key, record.path)
@@ -214,12 +212,12 @@ def check_new_folder(new: Path, new_key: OwnerKey) -> None:
         )
 
 
-def strangers(folder: Path, ours: Collection[str]) -> list[str]:
+def other_files(folder: Path, ours: Collection[str]) -> list[str]:
     """What else a cipher folder holds."""
     return sorted(name for name in _names(folder) if name not in ours)
 
 
-def clear_out(folder: Path, changes: Mapping[str, Change], also: Collection[Path]) -> None:
+def delete_old_files(folder: Path, changes: Mapping[str, Change], also: Collection[Path]) -> None:
     """Deletes the files that were rekeyed, those in `also`, our bookkeeping, and the folders so emptied.
 
     The cipher files go last, so that a run which is killed here can be run again.

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from evit_base.errors import NO_ROOM
-from evit_base.text import printable_name
+from evit_base.errors import NO_ROOM, EvitError, printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
-from evit_jax.errors import EvitError
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from evit_base.atomic import PARTIAL_PREFIX
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import PARTIAL_PREFIX
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, Outcome, attempt
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import CHECKSUMS, LABELS, LOST_AND_FOUND, ORIGINS
 from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_ORIGINAL_BYTES, is_cipher
@@ -63,7 +62,7 @@ class Exclusion(NamedTuple):
         return _begins_with(names, self.parts)
 
 
-def warn_of_idle(exclusions: Iterable[Exclusion], kinds: Container[str]) -> None:
+def warn_of_unused(exclusions: Iterable[Exclusion], kinds: Container[str]) -> None:
     """Warns of each pattern that is not among the `kinds` of files skipped, since it may be mistyped."""
     for exclusion in exclusions:
         if exclusion.kind not in kinds:
@@ -143,7 +142,7 @@ class Source:
     Attributes:
         exclude: The cipher folder, if it lies inside.
         exclusions: What else to leave out, besides thumbnail caches.
-        all_files: Whether `take` also reads what is no picture.
+        all_files: Whether `read` also reads what is no picture.
     """
 
     root: str
@@ -254,12 +253,7 @@ class Source:
             raise EvitError("a plain file inside the cipher folder, and not encrypted: move it out")
         return skipped(name)
 
-    def read(self, name: str) -> tuple[bytes, int] | Outcome:
-        """`take`, for a caller that needs only the bytes and the modification time."""
-        found = self.take(name)
-        return found if isinstance(found, Outcome) else (found.data, found.mtime_ns)
-
-    def take(self, name: str) -> Photo | Outcome:
+    def read(self, name: str) -> Photo | Outcome:
         """A picture, a file that was given alone or, with `all_files`, any; else the outcome of a skip."""
         named = has_photo_name(name)
         with open(f"{self.root}/{name}", "rb", buffering=0 if named else -1) as file:

@@ -20,19 +20,17 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from evit_base.atomic import replace_file, store
-from evit_base.text import printable_name
-from evit_base.trash import Trash
-from evit_base.versions import Copy, Verdict, decide
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import replace_file, store
+from evit_base.versions import Copy, Trash, Verdict, decide
 from evit_jax.cipher.codec import Decrypted, Record, decrypt_bytes, open_record, seal_original
 from evit_jax.cipher.keys import ZERO_NONCE, Key, OwnerKey, WrongKeyError, canonical
 from evit_jax.cipher.report import DONE, FAILED, Outcome, Report, attempt
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
+    IGNORED_PREFIXES,
     LABELS,
     LABELS_AGREED,
     ORIGINS,
-    PASSED_OVER,
     SEALED_LABELS,
     VIEWS,
     Checksums,
@@ -86,7 +84,7 @@ def _is_usable_id(image_id: str, parts: list[str]) -> bool:
 def id_keeping_name(folder: str, key: OwnerKey, path: str) -> str:
     """`kept_id`, or the opaque id if that is unfit, unless an earlier release has stored a file under it."""
     parts = (image_id := kept_id(path)).split("/")
-    is_reserved = parts[0] == VIEWS or any(part.startswith(PASSED_OVER) for part in parts)
+    is_reserved = parts[0] == VIEWS or any(part.startswith(IGNORED_PREFIXES) for part in parts)
     if not is_reserved and (_is_usable_id(image_id, parts) or os.path.isfile(f"{folder}/{image_id}")):
         return image_id
     return opaque_id(key, path)

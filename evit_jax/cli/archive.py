@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evit_base.guard import check_page, check_writable
-from evit_base.text import printable
+from evit_base.errors import EvitError, printable, require_extra
+from evit_base.outputs import check_page, check_writable
 from evit_jax.cli.arguments import ANY_KEY, OWNER_KEY, Arg, Args, Group, OneOf, command, given, values
 from evit_jax.cli.embeddings import MODELS
-from evit_jax.errors import EvitError, require_extra
 
 if TYPE_CHECKING:
     from evit_jax.client.sealed.index import Filter, SealedIndex

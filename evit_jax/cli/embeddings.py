@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evit_base.errors import EvitError, require_extra
 from evit_jax.cli.arguments import (
     MEANINGS,
     MISTAKE_STATUS,
@@ -19,7 +20,6 @@ from evit_jax.cli.arguments import (
     values,
 )
 from evit_jax.cli.training import TRAINED_ON
-from evit_jax.errors import EvitError, require_extra
 
 if TYPE_CHECKING:
     from evit_jax.evaluation.evaluate import Run
@@ -108,7 +108,7 @@ def evit_evaluate(args: Args) -> None:
     forms of mAP@100. The lenient one, map_at_100_hits, divides by the relevant photos that a query found, as
     the authors' code does. The strict one, map_at_100, divides by all its relevant photos, as the paper says.
     """
-    from evit_base.guard import check_page
+    from evit_base.outputs import check_page
     from evit_jax.evaluation.evaluate import load_runs
     from evit_jax.evaluation.summary import score_table, summarise
 

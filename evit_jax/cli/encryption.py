@@ -8,6 +8,7 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
 
+from evit_base.errors import EvitError
 from evit_jax.cli.arguments import (
     ANY_KEY,
     EXCLUDE,
@@ -26,7 +27,6 @@ from evit_jax.cli.arguments import (
     shard_in,
     values,
 )
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import ALL_SCHEMES
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from evit_base.errors import EvitError
 from evit_jax.cli.arguments import Arg, Args, Group, Parser, command, labels_in
 from evit_jax.cli.embeddings import evit_embed, evit_evaluate
 from evit_jax.cli.encryption import encrypt_arguments, evit_encrypt
 from evit_jax.cli.training import INIT, PROFILE, SET, TRAINED_ON, evit_extract
-from evit_jax.errors import EvitError
 
 if TYPE_CHECKING:
     from evit_jax.experiments.job import Facts, Stage
@@ -194,7 +194,7 @@ def _check_key(path: os.PathLike) -> None:
 
 
 def _check_encrypt(args: Args, shards: int, is_here: bool) -> "Facts":
-    from evit_base.guard import check_writable
+    from evit_base.outputs import check_writable
     from evit_jax.cipher.batch import check_tree
     from evit_jax.jpeg.folder import SHARDS, refuse_address, shard_jobs
 

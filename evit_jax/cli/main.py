@@ -7,11 +7,10 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from evit_base.errors import explained, may_pass
+from evit_base.errors import EvitError, explained, may_pass
 from evit_jax import __version__
 from evit_jax.cli import archive, baseline, embeddings, encryption, launch, shield, training
 from evit_jax.cli.arguments import Parser
-from evit_jax.errors import EvitError
 
 COMMANDS = {
     "Encrypt photos": encryption.COMMANDS,

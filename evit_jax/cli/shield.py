@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evit_base.text import printable
+from evit_base.errors import EvitError, printable, require_extra
 from evit_jax.cli.archive import CONNECTION, NEW_INDEX, OUTPUTS, check_outputs, connection_in
 from evit_jax.cli.arguments import (
     LABEL_WORDS,
@@ -22,7 +22,6 @@ from evit_jax.cli.arguments import (
     meanings_in,
     values,
 )
-from evit_jax.errors import EvitError, require_extra
 
 if TYPE_CHECKING:
     from evit_jax.shield.enrolment import Legend

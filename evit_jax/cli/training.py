@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 
+from evit_base.errors import EvitError
 from evit_jax.cli.arguments import (
     JSON,
     LABEL_COLUMN,
@@ -25,7 +26,6 @@ from evit_jax.cli.arguments import (
     shard_in,
     values,
 )
-from evit_jax.errors import EvitError
 
 logger = logging.getLogger(__name__)
 

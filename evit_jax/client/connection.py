@@ -14,8 +14,7 @@ from urllib.parse import quote
 
 import httpx
 
-from evit_base.text import printable
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, printable
 from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search.protocol import API_VERSION, MAX_BATCH, FileState, Trashed, is_loopback

@@ -11,26 +11,24 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.atomic import publish, replace_durably, stage, writing_into
-from evit_base.text import printable, printable_name
-from evit_base.trash import TRASH, Trash
-from evit_base.versions import Verdict
+from evit_base.errors import EvitError, printable, printable_name
+from evit_base.locations import sha256_of
+from evit_base.outputs import publish, replace_durably, stage, writing_into
+from evit_base.versions import TRASH, Trash, Verdict
 from evit_base.workers import read_ahead
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.stored import decrypt_file, read_record, sync_labels
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
 from evit_jax.client.sealed.index import read_sealed
 from evit_jax.client.sealed.places import ManifestVersion, Server, check_index_folder, manifest_header
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
+    IGNORED_PREFIXES,
     LABELS,
-    PASSED_OVER,
     SEALED_LABELS,
     VIEWS,
     CipherFiles,
     deletion_mark,
     server_folder,
-    sha256_of,
 )
 from evit_jax.jpeg.header import Header
 from evit_jax.search.parts import PartStore, digest_of, files_digest, is_sealed_index
@@ -157,7 +155,7 @@ class _Receiver:
 
     def receive(self, theirs: FileState) -> Step:
         image, parts = theirs.id, theirs.id.split("/")
-        is_reserved = parts[0] in (VIEWS, LABELS) or any(part.startswith(PASSED_OVER) for part in parts)
+        is_reserved = parts[0] in (VIEWS, LABELS) or any(part.startswith(IGNORED_PREFIXES) for part in parts)
         if is_reserved and image != SEALED_LABELS:
             if theirs.deleted:
                 return Step.UNCHANGED

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.text import printable
+from evit_base.errors import EvitError, printable
 from evit_base.versions import Verdict
 from evit_jax.cipher.stored import UNRENDERED
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
 from evit_jax.client.sealed.places import Folder, History, ManifestVersion, Server, manifest_header
-from evit_jax.errors import EvitError
 from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import LABELS, SEALED_LABELS, CipherFiles, has_unsealed_labels, photo_of
 from evit_jax.jpeg.header import Header

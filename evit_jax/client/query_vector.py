@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_query
 from evit_jax.client.search import read_query
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.files import describe_embeddings
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, is_cipher, read_header, refuse_sealed

@@ -13,10 +13,9 @@ from shlex import quote
 
 from tqdm import tqdm
 
-from evit_base.atomic import PARTIAL_PREFIX
-from evit_base.guard import check_writable
-from evit_base.text import printable_name
-from evit_base.trash import TRASH, Trash
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import PARTIAL_PREFIX, check_writable
+from evit_base.versions import TRASH, Trash
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.label_file import carry_labels, read_label_rows
@@ -25,9 +24,9 @@ from evit_jax.cipher.rekey import (
     check_apart,
     check_keys,
     check_new_folder,
-    clear_out,
+    delete_old_files,
+    other_files,
     rekey_files,
-    strangers,
 )
 from evit_jax.cipher.report import Report, counted
 from evit_jax.cipher.stored import Archive, carry_origins, header_of, sync_labels
@@ -35,7 +34,6 @@ from evit_jax.client.sealed.format import Manifest, Row, Sealer, open_batch, ope
 from evit_jax.client.sealed.index import checked_manifest
 from evit_jax.client.sealed.places import Folder, check_index_folder
 from evit_jax.client.sealed.update import Writer, locked
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     DELETED,
     LABELS,
@@ -150,12 +148,12 @@ def rekey(
     labels = [LABELS] if has_labels else []
     left = [os.path.relpath(item.path, old) for item in Trash(old).items() if item.path not in trash]
     if archive.served is None:
-        _name_strangers(old, [*strangers(old, {*ids, *labels}), *left])
+        _name_strangers(old, [*other_files(old, {*ids, *labels}), *left])
     report.deleted = delete and report.ok
     if report.deleted:
         if sealed:
             sealed.delete_old()
-        clear_out(old, changes, [*trash, *(old / name for name in labels)])
+        delete_old_files(old, changes, [*trash, *(old / name for name in labels)])
     else:
         report.remaining += [f"{counted(len(changes), 'file')} in {old}"] if changes else []
         report.remaining += [] if report.ok else ["perhaps those that failed"]

@@ -13,14 +13,13 @@ from typing import NamedTuple, Protocol
 from PIL import ExifTags, Image
 from tqdm import tqdm
 
-from evit_base.atomic import PRIVATE, replace_file, writing_into
-from evit_base.text import printable, printable_name
+from evit_base.errors import EvitError, printable, printable_name
+from evit_base.outputs import PRIVATE, replace_file, writing_into
 from evit_jax.cipher.codec import Decrypted, decrypt_bytes
 from evit_jax.cipher.decryption import Restoration, stage_photo
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
 from evit_jax.cipher.stored import check_place
 from evit_jax.client.connection import ServerError
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri, render_page
 from evit_jax.jpeg.header import LANDSCAPE, is_cipher
 from evit_jax.jpeg.rendition import decode

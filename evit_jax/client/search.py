@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_query
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.client.connection import ServerError
 from evit_jax.client.results import Card, card_of, date_of, open_photo
 from evit_jax.client.sealed.index import Filter, SealedIndex, read_sealed
 from evit_jax.client.sealed.places import Folder, Server, open_place
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,

@@ -16,11 +16,10 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from evit_base.atomic import replace_file
-from evit_base.locations import borrowed, is_remote, locate, names_in
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
+from evit_base.locations import is_remote, locate, names_in, temporary_copy
+from evit_base.outputs import replace_file
 from evit_base.workers import read_ahead, usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.files import (
     ROW_GROUP_ROWS,
@@ -34,7 +33,7 @@ from evit_jax.evaluation.files import (
 from evit_jax.evaluation.provenance import Provenance, read_provenance, workdir_of
 from evit_jax.features.source import Failures, list_files, open_source, read_many, stream_features
 from evit_jax.jpeg import rendition
-from evit_jax.jpeg.folder import LOST_AND_FOUND, PASSED_OVER, photo_of
+from evit_jax.jpeg.folder import IGNORED_PREFIXES, LOST_AND_FOUND, photo_of
 from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
 from evit_jax.models.model import Model
@@ -340,7 +339,7 @@ def _files_in(folder: Path, on_error: OnError) -> Iterator[str]:
 
     cached = 0
     for parent, _, names in os.walk(folder, onerror=unreadable):
-        for path in (Path(parent, name) for name in names if not name.startswith(PASSED_OVER)):
+        for path in (Path(parent, name) for name in names if not name.startswith(IGNORED_PREFIXES)):
             if in_cache(name := path.relative_to(folder).as_posix()):
                 cached += 1
             elif os.path.isfile(path):
@@ -402,7 +401,7 @@ def _part(out: str | Path, run: str, shard: Shard) -> epath.Path:
 def _read_part(part: epath.Path) -> Iterator[Batch]:
     if not part.stat().length:
         return
-    with borrowed(part) as local:
+    with temporary_copy(part) as local:
         arrays = read_arrays(local, (), mapped=("ids", "embeddings"))
         marks = Embeddings(arrays["ids"], arrays["embeddings"], describe_embeddings(local)[0]).marks
     for start in range(0, len(arrays["ids"]), ROW_GROUP_ROWS):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.model import Model
 from input_pipeline.records import Features, FeatureStore
 

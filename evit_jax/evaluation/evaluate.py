@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evit_base.errors import EvitError, printable
 from evit_base.locations import bucket_path, is_remote, locate
-from evit_base.text import printable
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import ids_path, read_columns, read_embeddings
 from evit_jax.evaluation.metrics import Measures, mean_scores, measure, query_rows
 from evit_jax.evaluation.provenance import (

@@ -7,10 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from evit_base.atomic import replace_file
-from evit_base.guard import check_output, start_of
+from evit_base.errors import require_extra
 from evit_base.locations import locate
-from evit_jax.errors import require_extra
+from evit_base.outputs import check_output, replace_file, start_of
 from evit_jax.models.saved import load_model, model_files
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS
 

@@ -21,11 +21,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from evit_base.atomic import atomic_file
-from evit_base.errors import DataError
-from evit_base.guard import check_output, end_of, start_of
+from evit_base.errors import DataError, EvitError
 from evit_base.locations import Location, bucket_path, local_copy, locate, names_in, staged_folder
-from evit_jax.errors import EvitError
+from evit_base.outputs import atomic_file, check_output, end_of, start_of
 from input_pipeline.archives import (
     HEADER_ERRORS,
     array_names,

@@ -16,8 +16,8 @@ import onnx
 from jax.extend.core import Literal
 from onnx import helper, numpy_helper
 
+from evit_base.errors import EvitError
 from evit_jax import __version__
-from evit_jax.errors import EvitError
 from evit_jax.models.model import Model, made_up_images
 
 # The first with the bitwise operators. The IR version is that of its release, so older runtimes load it.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from evit_base.atomic import atomic_file
+from evit_base.outputs import atomic_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

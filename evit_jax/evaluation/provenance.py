@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import replace_file
+from evit_base.errors import EvitError
 from evit_base.locations import Location, is_remote, locate
-from evit_jax.errors import EvitError
+from evit_base.outputs import replace_file
 from input_pipeline.records import Features, FeatureStore
 
 NAME, VERSION = "trained-on.npz", 1

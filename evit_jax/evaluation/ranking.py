@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from evit_base.errors import EvitError
 from evit_base.workers import read_ahead, usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.evaluation import diffusion
 
 Vectors = Float[np.ndarray, "rows dim"]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from evit_jax.errors import EvitError, require_extra
+from evit_base.errors import EvitError, require_extra
 from evit_jax.evaluation.evaluate import Run, short_names
 from evit_jax.evaluation.pages import figure_uri, write_page
 from evit_jax.evaluation.summary import Resample, summarise, uncertainty_cells

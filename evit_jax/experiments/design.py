@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evit_base.errors import EvitError
 from evit_base.locations import Location, names_in
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.evaluate import catalogue_labels, scored_entries
 from evit_jax.objectives.objective import OBJECTIVES
 from evit_jax.shipped import shipped_folder

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.training.log import PEAK_TFLOPS
 
 GIB = 1 << 30

@@ -16,12 +16,10 @@ import jax
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import replace_file
-from evit_base.errors import explained, may_pass
+from evit_base.errors import EvitError, explained, may_pass, printable
 from evit_base.locations import Location, locate
-from evit_base.text import printable
+from evit_base.outputs import replace_file
 from evit_base.workers import process_pool, run_task
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.evaluate import catalogue_labels, checked_run, embed_rows, scored_entries
 from evit_jax.evaluation.files import write_batches
 from evit_jax.evaluation.provenance import write_provenance

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from evit_base.errors import EvitError
 from evit_base.locations import is_remote
-from evit_jax.errors import EvitError
 
 #: The exit status of a failure that starting again cannot cure. Any other failure is tried again.
 MISTAKE = 2

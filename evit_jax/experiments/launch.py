@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from evit_base.errors import EvitError
 from evit_base.locations import is_remote
-from evit_jax.errors import EvitError
 from evit_jax.experiments.job import CORES_AN_ACCELERATOR, MISTAKE, Facts, Job, Stage
 from evit_jax.experiments.status import DONE, Launched, ask, kubectl, launched, ranges, records_of, writer_of
 from evit_jax.plugins import named_plugins

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
+from evit_base.errors import EvitError
 from evit_base.workers import usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.experiments.compiler import Shape, compiled_memory, one_device_step
 from evit_jax.experiments.devices import GIB, Device, find_device
 from evit_jax.experiments.estimate import estimated_memory

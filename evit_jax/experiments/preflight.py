@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from evit_base.guard import check_writable
+from evit_base.errors import EvitError
 from evit_base.locations import is_remote
-from evit_jax.errors import EvitError
+from evit_base.outputs import check_writable
 from evit_jax.experiments.design import (
     Dataset,
     datasets_from,

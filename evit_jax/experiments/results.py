@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from evit_base.atomic import atomic_file, replace_file
-from evit_base.guard import check_page, check_replaceable
+from evit_base.errors import printable
 from evit_base.locations import Location, locate
-from evit_base.text import printable
+from evit_base.outputs import atomic_file, check_page, check_replaceable, replace_file
 from evit_jax.evaluation.pages import render_page
 from evit_jax.experiments.design import Trial
 from evit_jax.training.workdir import Workdir

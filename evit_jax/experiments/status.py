@@ -19,10 +19,8 @@ from pathlib import Path, PurePath
 
 import platformdirs
 
-from evit_base.atomic import replace_file
-from evit_base.errors import Unreachable
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, Unreachable, printable_name
+from evit_base.outputs import replace_file
 from evit_jax.experiments.job import Facts
 
 VERSION = 1

@@ -14,10 +14,9 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from evit_base.errors import EvitError, printable_name
 from evit_base.locations import Location, is_remote, locate
-from evit_base.text import printable_name
 from evit_base.workers import process_pool, run_task, usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.features.source import (
     Batch,
     Failure,

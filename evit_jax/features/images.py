@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg.header import is_cipher, read_header, refuse_sealed
 from evit_jax.jpeg.rendition import check_file_size, decode, render, upright
 from evit_jax.jpeg.walker import Scan

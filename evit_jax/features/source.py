@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evit_base.errors import EvitError, printable_name
 from evit_base.locations import Location
-from evit_base.text import printable_name
 from evit_base.workers import read_ahead, usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import (
     CipherFiles,
     as_files,

@@ -18,8 +18,8 @@ from typing import Self
 
 import numpy as np
 
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, printable_name
+from evit_base.locations import sha256_of
 from evit_jax.jpeg.header import (
     HEADER_BYTES,
     SEALED_CAUSE,
@@ -58,7 +58,7 @@ SEALED_LABELS = ".evit-labels"
 LABELS_AGREED = ".evit-labels-agreed"
 LOST_AND_FOUND = "lost+found"
 # Our bookkeeping and partial files, and the resource forks that macOS leaves on other file systems.
-PASSED_OVER = (".evit-", "._")
+IGNORED_PREFIXES = (".evit-", "._")
 
 _VIEW_ID = re.compile(rf"{VIEWS}/[0-9]+/(.+)", re.DOTALL)
 _ENTRY = np.dtype([("id", ">u8"), ("nonce", "u1", 32), ("kind", "u1"), ("value", "V32"), ("crc", ">u4")])
@@ -164,7 +164,7 @@ def iter_cipher_ids(folder: str | Path, unreadable: Unreadable | None = None) ->
         try:
             with os.scandir(os.path.join(folder, prefix) if prefix else folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith(PASSED_OVER):
+                    if entry.name.startswith(IGNORED_PREFIXES):
                         continue
                     try:
                         if entry.is_dir(follow_symlinks=False):
@@ -298,11 +298,6 @@ def agreed_labels(folder: str | Path) -> list[str]:
 def has_unsealed_labels(folder: str | Path) -> bool:
     """Whether labels.csv is new or edited since a key last sealed it, so that a push cannot back it up."""
     return (path := Path(folder, LABELS)).is_file() and sha256_of(path) not in agreed_labels(folder)
-
-
-def sha256_of(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def short_id(image_id: str) -> int:

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 
 END_OF_BLOCK = 0x00
 SIXTEEN_ZEROS = 0xF0

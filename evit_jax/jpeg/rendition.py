@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg import formats, loading, samples
 from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT, frame_segments
 from evit_jax.jpeg.loading import MARGIN, ORIENTATION, rendition_size

@@ -1,6 +1,5 @@
 """Reads a workdir's checkpoints: which are whole, whether their bytes have changed, and the model in one."""
 
-import hashlib
 import json
 import logging
 import os
@@ -13,8 +12,8 @@ from pathlib import Path
 
 from etils import epath
 
-from evit_base.locations import Location, borrowed, bucket_path, names_in
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.locations import Location, bucket_path, names_in, sha256_of, temporary_copy
 from evit_jax.models.encoder import encoder_config
 from evit_jax.models.model import Model, Origin
 
@@ -90,7 +89,7 @@ def write_checksums(folder: Path) -> None:
 
     Beside the state are only Orbax's notes of the commit, which come later and which nothing here reads.
     """
-    digests = {path.relative_to(folder).as_posix(): _digest(path) for path in _files(folder / _ITEM)}
+    digests = {path.relative_to(folder).as_posix(): sha256_of(path) for path in _files(folder / _ITEM)}
     (folder / CHECKSUMS).write_text(json.dumps({"version": VERSION, "sha256": digests}, indent=2) + "\n")
 
 
@@ -100,9 +99,9 @@ def opened_checkpoint(folder: Location, cure: str) -> Iterator[Path]:
 
     A failure in the block counts as damage too, since Orbax raises a bare Exception whatever the reason.
     """
-    with borrowed(folder) as local:
+    with temporary_copy(folder) as local:
         # This reads every file, so a fault of a permission or a mount is raised as the system's own.
-        found = {path.relative_to(local).as_posix(): _digest(path) for path in _files(local)}
+        found = {path.relative_to(local).as_posix(): sha256_of(path) for path in _files(local)}
         if fault := _fault(local / CHECKSUMS, found):
             raise EvitError(f"the checkpoint {folder} is damaged ({fault}): {cure}")
         with _item(local.absolute()) as item:
@@ -154,8 +153,3 @@ def _item(step: Path) -> Iterator[Path]:
 def _files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         yield from _files(path) if path.is_dir() else [path]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

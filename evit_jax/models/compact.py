@@ -16,7 +16,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, UInt8
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks, unit
 from evit_jax.models.fitting import empty_whitening, fit_whitening, nearest, whiten
 from evit_jax.models.histogram import BINS, root_histogram

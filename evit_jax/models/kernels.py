@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.sampling import Dropout
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from evit_base.errors import EvitError
 from evit_base.locations import Location
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import DEFAULT_QUALITY
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags
 

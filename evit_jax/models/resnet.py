@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig
 from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, LENGTHS

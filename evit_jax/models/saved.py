@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from evit_base.atomic import replace_file
+from evit_base.errors import EvitError
 from evit_base.locations import locate
-from evit_jax.errors import EvitError
+from evit_base.outputs import replace_file
 from evit_jax.models.model import DamagedModelError, Model, Origin, damaged
 from input_pipeline.records import Tags
 

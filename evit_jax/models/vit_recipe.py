@@ -16,7 +16,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, UInt8
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.encoder import EncoderConfig, Variables
 from evit_jax.models.fitting import empty_whitening, fit_whitening, whiten
 from evit_jax.models.kernels import cudnn_obstacle, fast_attention, fast_dot_general

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, printable_name
 from evit_jax.models.encoder import Variables, unit
 from evit_jax.models.fitting import fit_whitening
 from evit_jax.objectives.objective import Files, ObjectiveConfig, RunConfig

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.encoder import Variables, unit
 from evit_jax.objectives.objective import AXIS, Batch, Metrics, ObjectiveConfig, RunConfig, State
 from evit_jax.settings import setting

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg.folder import SEALED_LABELS
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import DELETED, FileState, Trashed, version_of

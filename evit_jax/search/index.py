@@ -13,10 +13,9 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 from filelock import FileLock
 
-from evit_base.atomic import PARTIAL_PREFIX, replace_file
-from evit_base.guard import check_writable
+from evit_base.errors import EvitError
 from evit_base.locations import locate
-from evit_jax.errors import EvitError
+from evit_base.outputs import PARTIAL_PREFIX, check_writable, replace_file
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import DATABASE, check_id
 from evit_jax.jpeg.header import (

@@ -14,9 +14,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from evit_base.atomic import sync_folder
-from evit_base.guard import check_writable
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import check_writable, sync_folder
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import DATABASE
 from evit_jax.jpeg.header import read_cipher_jpeg, read_file_header, read_header

@@ -19,8 +19,8 @@ import faiss
 import numpy as np
 from tqdm import tqdm
 
-from evit_base.atomic import atomic_file
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import atomic_file
 from evit_jax.evaluation import diffusion
 from evit_jax.search.database import Database, Position, Space
 from evit_jax.search.protocol import Hit, check_k, unit_query

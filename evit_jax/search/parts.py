@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 
 from filelock import FileLock
 
-from evit_base.atomic import PARTIAL_PREFIX, atomic_file, replace_file
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import PARTIAL_PREFIX, atomic_file, replace_file
 from evit_jax.search.protocol import ConflictError
 
 FORMAT, VERSION = "evit-sealed-index", 1

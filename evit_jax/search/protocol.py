@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg.header import Header, check_length, read_file_header
 
 API_VERSION = 1

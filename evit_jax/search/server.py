@@ -20,9 +20,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from evit_base.text import printable
+from evit_base.errors import EvitError, printable
 from evit_base.workers import usable_cores
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_CIPHER_BYTES, read_header
 from evit_jax.search import model_change, web

@@ -15,8 +15,8 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO, Literal, Self, TypeVar
 
-from evit_base.atomic import sync_folder
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import sync_folder
 from evit_jax.jpeg.folder import DATABASE, IMAGES
 from evit_jax.jpeg.header import Header, check_length, read_file_header
 from evit_jax.search.database import Database, Entry

@@ -16,14 +16,13 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from evit_base.atomic import replace_file
-from evit_base.errors import NO_ROOM
-from evit_base.text import printable
+from evit_base.errors import NO_ROOM, EvitError, printable
+from evit_base.locations import sha256_of
+from evit_base.outputs import replace_file
 from evit_base.versions import Copy, Verdict, decide
 from evit_base.workers import read_ahead
-from evit_jax.errors import EvitError
 from evit_jax.features.source import Failures
-from evit_jax.jpeg.folder import SEALED_LABELS, Checksums, CipherFiles, check_id, deletion_mark, sha256_of
+from evit_jax.jpeg.folder import SEALED_LABELS, Checksums, CipherFiles, check_id, deletion_mark
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import (
     DELETED,

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_base.atomic import sweep_beside
-from evit_base.text import printable
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, printable
+from evit_base.outputs import sweep_beside
 from evit_jax.features.source import list_files, log_sealed, read_many
 from evit_jax.jpeg.folder import (
     SEALED_LABELS,

@@ -26,10 +26,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from evit_base.errors import NO_ROOM
-from evit_base.text import printable
+from evit_base.errors import NO_ROOM, EvitError, printable
 from evit_jax import __version__
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search.protocol import ConflictError, Tokens
 

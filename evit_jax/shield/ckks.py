@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 # NumPy and a second copy of SEAL, which takes the host about as long as a search.
 import _sealapi_cpp as seal
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.shield.files import Reader, open_envelope
 
 Ciphertext: TypeAlias = Any

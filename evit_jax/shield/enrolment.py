@@ -19,10 +19,9 @@ import safetensors.numpy
 from filelock import FileLock
 from tqdm import tqdm
 
-from evit_base.atomic import PARTIAL_PREFIX, atomic_file, remove_unless_held
-from evit_base.guard import check_writable
+from evit_base.errors import EvitError
+from evit_base.outputs import PARTIAL_PREFIX, atomic_file, check_writable, remove_unless_held
 from evit_jax.cipher.codec import padme
-from evit_jax.errors import EvitError
 from evit_jax.shield.files import (
     BLOCK_NAME,
     LEGEND_NAME,

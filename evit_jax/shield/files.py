@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-from evit_base import guard
-from evit_base.atomic import atomic_file
-from evit_jax.errors import EvitError
+from evit_base import outputs
+from evit_base.errors import EvitError
+from evit_base.outputs import atomic_file
 
 FORMAT_VERSION = 1
 MAGIC = b"EVITSHLD"
@@ -143,7 +143,7 @@ def check_output(path: Path, kind: str) -> None:
             return True
         return False
 
-    guard.check_output(path, (), is_ours, f"does not hold {KINDS[kind]}")
+    outputs.check_output(path, (), is_ours, f"does not hold {KINDS[kind]}")
 
 
 class BlockLayout(NamedTuple):

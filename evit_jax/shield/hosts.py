@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import atomic_file
+from evit_base.errors import EvitError
 from evit_base.locations import cache_folder
+from evit_base.outputs import atomic_file
 from evit_jax.client.connection import Connection, ServerError
 from evit_jax.client.sealed.places import is_url, place_name
-from evit_jax.errors import EvitError
 from evit_jax.shield.ckks import load_public
 from evit_jax.shield.enrolment import Legend, legend_of, open_legend
 from evit_jax.shield.files import Gallery, Reader, open_gallery

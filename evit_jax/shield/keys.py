@@ -22,9 +22,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from jaxtyping import Float
 from numpy.polynomial import Polynomial, chebyshev
 
-from evit_base.atomic import atomic_file
-from evit_base.guard import check_writable
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import atomic_file, check_writable
 from evit_jax.shield.ckks import (
     HASH_DEPTH,
     POLYNOMIAL_DEGREE,

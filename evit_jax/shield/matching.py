@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from evit_base.atomic import atomic_file
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import atomic_file
 from evit_jax.shield.ckks import (
     POLYNOMIAL_DEGREE,
     Ciphertext,

@@ -15,8 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from evit_base.errors import DataError
-from evit_jax.errors import EvitError
+from evit_base.errors import DataError, EvitError
 from evit_jax.shield.vectors import Projection, Vectors, check_dim
 from input_pipeline.labels import UNSAID, Labels, Meanings, classes_of, file_key, without_missing
 from input_pipeline.tables import read_table, text_column

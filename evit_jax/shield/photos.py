@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.keys import Key
 from evit_jax.client.sealed.format import quantised
 from evit_jax.client.sealed.index import encoder_of, query_picture
 from evit_jax.client.sealed.places import Place, fetch_version, is_url, open_place
-from evit_jax.errors import EvitError
 from evit_jax.models.pretrained import Pretrained
 from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import Hit

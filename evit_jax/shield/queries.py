@@ -5,7 +5,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from evit_base.atomic import atomic_file
+from evit_base.outputs import atomic_file
 from evit_jax.shield.files import Space, Writer, check_output
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.vectors import Vectors, load_vectors, tile_query

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search.protocol import check_k
 from evit_jax.shield.files import Reader
 from evit_jax.shield.hosts import Host, open_host

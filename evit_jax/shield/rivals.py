@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.shield.vectors import normalise
 
 NEGATIVE_FEATURES = 4096

@@ -7,7 +7,7 @@ from typing import Any
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search.web import RAW_BODY, can_read, read_body
 from evit_jax.shield.ckks import load_public
 from evit_jax.shield.files import Reader, open_gallery, read_manifest

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search.protocol import Hit, check_k
 from evit_jax.shield.enrolment import digest_of_ids
 from evit_jax.shield.files import MAX_DIM, BlockLayout, Reader, open_envelope

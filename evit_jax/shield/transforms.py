@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from evit_base.guard import check_writable
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import check_writable
 from evit_jax.evaluation.files import check_embeddings_output, write_embeddings
 from evit_jax.shield.keys import OwnerKeys, load_keys
 from evit_jax.shield.vectors import Vectors, as_vectors, load_projection, load_vectors, principal_projection

@@ -13,8 +13,8 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Float, Int
 
-from evit_base.atomic import PRIVATE, atomic_file
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import PRIVATE, atomic_file
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.shield.files import MAX_DIM, BlockLayout
 

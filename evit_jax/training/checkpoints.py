@@ -18,10 +18,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from evit_base.atomic import replace_file, sync_folder
+from evit_base.errors import EvitError, printable_name
 from evit_base.locations import bucket_path
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.outputs import replace_file, sync_folder
 from evit_jax.models.checkpoint import (
     COMMITTED,
     UNFINISHED,

@@ -18,8 +18,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from evit_base.errors import Unreachable, explained, may_pass
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, Unreachable, explained, may_pass
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_type_hints
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import EncoderConfig, config_class
 from evit_jax.objectives.arcface import ArcFaceConfig

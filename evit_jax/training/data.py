@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import atomic_file
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
+from evit_base.outputs import atomic_file
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks
 from evit_jax.models.fitting import nearest
 from evit_jax.objectives.objective import Batch, Files

@@ -20,9 +20,9 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from evit_base.atomic import replace_file
+from evit_base.errors import printable_name
 from evit_base.locations import is_remote, staged_folder
-from evit_base.text import printable_name
+from evit_base.outputs import replace_file
 from evit_jax.models.checkpoint import first_words, plain_path
 from evit_jax.training.config import Config
 from evit_jax.training.workdir import Workdir

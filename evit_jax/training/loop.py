@@ -15,9 +15,7 @@ import jax
 import numpy as np
 import optax
 
-from evit_base.errors import NO_ROOM
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.errors import NO_ROOM, EvitError, printable_name
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.compilation import cached_compilation

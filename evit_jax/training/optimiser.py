@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.settings import Section, setting
 
 

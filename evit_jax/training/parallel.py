@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.objectives.objective import AXIS, Batch, Metrics
 from evit_jax.training.config import Config
 from evit_jax.training.step import TrainState

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from evit_base.text import printable_name
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError, printable_name
 from evit_jax.evaluation.provenance import workdir_of, write_provenance
 from evit_jax.models.checkpoint import saved_steps
 from evit_jax.models.encoder import ENCODERS, ONE_IMAGE, EncoderConfig, Variables

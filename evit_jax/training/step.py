@@ -17,7 +17,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.encoder import Variables, unit
 from evit_jax.objectives.objective import AXIS, Batch, Loss, Metrics
 from evit_jax.training.config import Config

@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from evit_base.atomic import replace_file
-from evit_base.guard import check_writable, start_of
+from evit_base.errors import EvitError
 from evit_base.locations import is_remote, locate
+from evit_base.outputs import check_writable, replace_file, start_of
 from evit_jax import __version__
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.provenance import NAME as PROVENANCE
 from evit_jax.models.checkpoint import saved_steps
 from evit_jax.models.encoder import config_class

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 
-from evit_base.atomic import PARTIAL_PREFIX, atomic_file, replace_file
+from evit_base.outputs import PARTIAL_PREFIX, atomic_file, replace_file
 
 WRITER = """
 import sys
-from evit_base.atomic import atomic_file
+from evit_base.outputs import atomic_file
 with atomic_file(sys.argv[1]):
     print(flush=True)
     sys.stdin.read()

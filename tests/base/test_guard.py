@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from evit_base.errors import EvitError
-from evit_base.guard import check_output, check_page, check_replaceable
+from evit_base.outputs import check_output, check_page, check_replaceable
 from evit_jax.evaluation.pages import write_page
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax import read_config
 from evit_jax.baseline.checkpoints import model_state, read_checkpoint, state_model
-from evit_jax.errors import EvitError
 from evit_jax.models.model import Model, made_up_images
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig

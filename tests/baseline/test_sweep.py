@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.baseline.sweep import plan
-from evit_jax.errors import EvitError
 from evit_jax.experiments import experiment as runs
 
 TINY = ["steps=4", "batch_size=4", "model.width=8", "model.mlp=8", "moco.queue_size=8"]

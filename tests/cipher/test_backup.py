@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from evit_base.trash import Trash
+from evit_base.errors import EvitError
+from evit_base.versions import Trash
 from evit_jax.cipher import encryption
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.sources import Exclusion, Source
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embed import list_photos
 from evit_jax.jpeg.folder import cipher_ids
 from evit_jax.jpeg.formats import in_cache

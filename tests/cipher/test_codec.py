@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import (
     Record,
     decrypt_bytes,
@@ -23,7 +24,6 @@ from evit_jax.cipher.codec import (
     unscramble,
 )
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import SCHEMES, read_header
 from evit_jax.jpeg.rendition import Rendition, decode, render
 from evit_jax.jpeg.walker import fisher_yates, read_features

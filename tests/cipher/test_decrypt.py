@@ -8,12 +8,12 @@ import re
 import pytest
 from PIL import Image
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
 from evit_jax.cipher.decryption import Restoration, list_photos, share_images, stage_photo
 from evit_jax.cipher.keys import OwnerKey, load_key, save_key
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.errors import EvitError
 
 
 @pytest.fixture

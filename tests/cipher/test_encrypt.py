@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.jpeg.folder import CHECKSUMS, cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import evit_jax
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, save_key

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from evit_base import atomic, workers
-from evit_base.atomic import PARTIAL_PREFIX, _wait_for_disk, stage, writing_into
+from evit_base import outputs, workers
+from evit_base.errors import EvitError
+from evit_base.outputs import PARTIAL_PREFIX, _wait_for_disk, stage, writing_into
 from evit_jax.cipher import encryption
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.stored import decrypt_file
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import check_complete
 
 DIES_IN_A_WRITE = """
@@ -96,8 +96,8 @@ def test_a_run_waits_for_its_own_disk_alone(run, photo_folder, tmp_path, monkeyp
 
     with pytest.raises(OSError, match="Bad file descriptor"):
         _wait_for_disk(tmp_path, -1)
-    monkeypatch.setattr(atomic, "_wait_for_disk", _wait_for_disk)
-    monkeypatch.setattr(atomic.ctypes, "CDLL", lambda *_, **__: SimpleNamespace(syncfs=syncfs))
+    monkeypatch.setattr(outputs, "_wait_for_disk", _wait_for_disk)
+    monkeypatch.setattr(outputs.ctypes, "CDLL", lambda *_, **__: SimpleNamespace(syncfs=syncfs))
     monkeypatch.delattr(os, "sync")
     assert run("encrypt", photo_folder / "kind0", tmp_path / "out", "--scheme", "sealed").status == 0
     assert waits == [(str(tmp_path / "out"), 6)]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher import keys
-from evit_jax.errors import EvitError
 
 
 def test_a_key_is_private_fresh_and_never_overwritten(evit, tmp_path):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher import encryption
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.stored import Unrendered, carry_origins, opaque_id, read_origins, write_origin

@@ -11,8 +11,8 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode, render, resize
 from evit_jax.jpeg.walker import read_features
 

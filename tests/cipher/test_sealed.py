@@ -7,10 +7,10 @@ import tarfile
 import pytest
 from PIL import Image
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import Record, decrypt_bytes, encrypt_bytes, open_record
 from evit_jax.cipher.keys import SharedKeys
 from evit_jax.cipher.stored import opaque_id
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import cipher_ids
 from evit_jax.jpeg.header import HEADER_BYTES, DamagedError, read_header
 from tests.cipher import reference

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options, encrypt_tree
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import SHARDS, check_complete
 from input_pipeline.shards import Shard
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation import files
 from input_pipeline import tables
 from tests.evaluation.test_files import GOLDEN, IDS, VECTORS, each_format

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import evit_jax
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import SUFFIXES, read_embeddings
 from evit_jax.jpeg import rendition
 from evit_jax.models.pretrained import load_pretrained

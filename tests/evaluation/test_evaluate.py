@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation.evaluate import evaluate
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.evaluation.metrics import BASIC_SCORES, retrieval_scores

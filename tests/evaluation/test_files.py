@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation import files
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "evaluation"

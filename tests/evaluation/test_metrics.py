@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation import diffusion, metrics, ranking
 
 

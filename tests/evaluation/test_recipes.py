@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.client.query_vector import QueryEncoder
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embed import embed
 from evit_jax.evaluation.files import read_embeddings, write_embeddings
 from evit_jax.models.saved import load_model, save_model

@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 
 import evit_jax
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings, write_embeddings
 from evit_jax.evaluation.metrics import measure
 from evit_jax.evaluation.summary import compare, intervals

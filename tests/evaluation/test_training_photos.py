@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import evit_jax
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import SUFFIXES
 from evit_jax.evaluation.provenance import read_provenance
 from input_pipeline.npz_store import write_npz

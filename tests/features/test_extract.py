@@ -9,10 +9,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_query
 from evit_jax.cipher.keys import OwnerKey
-from evit_jax.errors import EvitError
 from evit_jax.features.extract import extract
 from evit_jax.features.source import read_many, stream_features
 from evit_jax.jpeg.folder import cipher_ids, photo_of, view_id

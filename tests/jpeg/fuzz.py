@@ -42,9 +42,9 @@ def mutate(data, draw, hot):
 def fuzz(seconds, seed):
     import numpy as np
 
+    from evit_base.errors import EvitError
     from evit_jax.cipher import codec
     from evit_jax.cipher.keys import OwnerKey
-    from evit_jax.errors import EvitError
     from evit_jax.jpeg import header, walker
     from evit_jax.jpeg.rendition import Rendition
     from tests.cipher import reference

@@ -14,7 +14,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode, is_picture, upright
 from tests.jpeg import deep_files

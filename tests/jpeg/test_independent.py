@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, UnidentifiedImageError
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.jpeg.rendition import decode, resize
 from tests.jpeg.deep_files import drawing, photoshop, saved, stored_and_shown, tiffs
 

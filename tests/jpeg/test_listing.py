@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.keys import OwnerKey, save_key
-from evit_jax.errors import EvitError
 from evit_jax.features.source import list_files, stream_features
 from evit_jax.jpeg.folder import CipherFiles, cipher_ids
 from evit_jax.search.database import Database, Entry

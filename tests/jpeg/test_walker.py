@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_query
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import HEADER_BYTES, frame_segments, read_cipher_jpeg, read_header
 from evit_jax.jpeg.rendition import decode, render
 from evit_jax.jpeg.walker import Scan, read_features

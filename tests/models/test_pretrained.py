@@ -16,7 +16,7 @@ import safetensors.numpy
 from jax.sharding import Mesh
 from PIL import Image
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models import compilation
 from evit_jax.models.pretrained import is_pretrained, load_pretrained, runner, towers
 from evit_jax.models.pretrained.folder import Framing, Weights, describe

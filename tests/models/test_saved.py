@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.encryption import make_view
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.models.model import Model
 from evit_jax.models.saved import PACKAGED, load_model, save_model

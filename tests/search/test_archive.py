@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from fastapi import FastAPI, Response
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cipher.stored import opaque_id

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search.index import Index
 from evit_jax.search.protocol import Trashed
 from evit_jax.search.server import create_app

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import read_header
 from evit_jax.search import store as store_module
 from evit_jax.search.protocol import version_of

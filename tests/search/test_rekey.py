@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher import rekey as rekeying
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes

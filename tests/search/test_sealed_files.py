@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.client.query_vector import query_vector
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.jpeg.header import HEADER_BYTES, DamagedError, SealedError, read_header
 from evit_jax.search.index import Index

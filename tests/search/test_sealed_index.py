@@ -12,6 +12,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, generate_key
@@ -20,7 +21,6 @@ from evit_jax.client.sealed import update
 from evit_jax.client.sealed.format import Manifest, Row, quantised
 from evit_jax.client.sealed.index import Filter, open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.rendition import decode
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 from evit_jax.search.parts import ManifestHeader

@@ -8,10 +8,10 @@ import httpx
 import pytest
 from fastapi.responses import JSONResponse, Response
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import SharedKeys, save_key
 from evit_jax.client.search import open_index, search
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import read_header
 from evit_jax.search.parts import PartStore, digest_of
 from evit_jax.search.server import create_app

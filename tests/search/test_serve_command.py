@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search import web
 from evit_jax.search.protocol import client_token, server_tokens
 

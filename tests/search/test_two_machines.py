@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from evit_base.trash import Trash
+from evit_base.versions import Trash
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.stored import write_cipher_file
 from evit_jax.client.connection import RemoteStore

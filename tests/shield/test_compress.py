@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.shield.matryoshka import (
     TEMPERATURE,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.search.web import base_app
 from evit_jax.shield.enrolment import enroll
 from evit_jax.shield.keys import generate_keys

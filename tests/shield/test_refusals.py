@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.shield.files import Reader, Writer
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import load_owner_key
 from evit_jax.cli.main import main
 from evit_jax.client.sealed.index import open_sealed
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.search.index import Index
 from evit_jax.search.server import create_app

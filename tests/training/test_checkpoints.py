@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.checkpoint import CHECKSUMS, UNFINISHED, write_checksums
 from evit_jax.models.saved import load_model
 from evit_jax.training.checkpoints import Checkpoints

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.training.cluster import cluster_arguments
 
 SRUN = {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}

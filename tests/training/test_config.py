@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.training.config import config_from_fields, flat_fields, read_config, shipped_configs
 
 

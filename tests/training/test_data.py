@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax import train
-from evit_jax.errors import EvitError
 from evit_jax.models import fitting
 from evit_jax.training.config import ValidationConfig
 from evit_jax.training.data import MOST_HELD_OUT, split_photos

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import yaml
 
+from evit_base.errors import EvitError
 from evit_jax.cli.main import build_parser
-from evit_jax.errors import EvitError
 from evit_jax.experiments import experiment as runs
 from evit_jax.experiments.design import (
     Dataset,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.experiments.compiler import stand_in_for_cudnn, traced_step
 from evit_jax.experiments.plan import check
 from evit_jax.models import kernels

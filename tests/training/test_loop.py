@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax import embed, evaluate, read_config
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.experiments.plan import check
 from evit_jax.models.saved import load_model

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.experiments.devices import tpu_slice
 from evit_jax.experiments.plan import plan
 from evit_jax.training.config import read_config

@@ -15,8 +15,8 @@ import pytest
 import yaml
 
 import evit_jax
+from evit_base.errors import EvitError
 from evit_jax import plugins
-from evit_jax.errors import EvitError
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import ENCODERS, EncoderConfig
 from evit_jax.models.vit_recipe import ViTConfig

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.moco import MocoConfig
 from evit_jax.objectives.objective import Batch

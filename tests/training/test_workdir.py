@@ -4,8 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax import read_config, train
-from evit_jax.errors import EvitError
 from evit_jax.models.compilation import cached_compilation
 from evit_jax.training.log import Logbook
 from evit_jax.training.workdir import Workdir, differences, identify

@@ -15,13 +15,11 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evit_base.errors import explained
-from evit_base.text import printable
+from evit_base.errors import EvitError, explained, printable
 from evit_jax.cipher.keys import Key
 from evit_jax.client.results import card_of, date_of, open_photo, query_card
 from evit_jax.client.sealed.index import Filter, SealedIndex
 from evit_jax.client.search import KeylessIndex, is_outage, open_index
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES
 from evit_jax.search import web
 from evit_jax.search.protocol import Hit

@@ -11,9 +11,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from jaxtyping import Float, Int8, UInt8
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import padme
 from evit_jax.cipher.keys import ZERO_NONCE, OwnerKey, WrongKeyError
-from evit_jax.errors import EvitError
 from evit_jax.search.parts import ManifestHeader, files_digest
 
 Kind = Literal["manifest", "batch", "thumbnails"]

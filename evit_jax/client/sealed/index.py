@@ -20,7 +20,7 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 from tqdm import tqdm
 
-from evit_base.text import printable, printable_name
+from evit_base.errors import EvitError, printable, printable_name
 from evit_base.workers import Workers
 from evit_jax.cipher.codec import decrypt_bytes
 from evit_jax.cipher.keys import Key, OwnerKey
@@ -38,7 +38,6 @@ from evit_jax.client.sealed.format import (
     quantised,
 )
 from evit_jax.client.sealed.places import Place, Server, fetch_version, open_place
-from evit_jax.errors import EvitError
 from evit_jax.evaluation.pages import image_uri
 from evit_jax.jpeg.header import is_cipher
 from evit_jax.jpeg.rendition import decode

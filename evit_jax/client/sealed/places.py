@@ -15,12 +15,10 @@ from typing import Any, NamedTuple, Self
 
 import platformdirs
 
-from evit_base.atomic import atomic_file, replace_file
-from evit_base.guard import check_writable
+from evit_base.errors import EvitError, printable_name
 from evit_base.locations import cache_folder
-from evit_base.text import printable_name
+from evit_base.outputs import atomic_file, check_writable, replace_file
 from evit_jax.client.connection import Connection, ServerError
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import LOST_AND_FOUND, check_id, server_folder
 from evit_jax.jpeg.header import MAX_CIPHER_BYTES, read_header
 from evit_jax.search.parts import (

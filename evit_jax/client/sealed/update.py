@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from evit_base.atomic import PARTIAL_PREFIX
-from evit_base.text import printable_name
+from evit_base.errors import EvitError, printable_name
+from evit_base.outputs import PARTIAL_PREFIX
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
@@ -36,7 +36,6 @@ from evit_jax.client.sealed.format import (
 )
 from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key, sketch_of
 from evit_jax.client.sealed.places import Folder, check_index_folder
-from evit_jax.errors import EvitError
 from evit_jax.jpeg.folder import CipherFiles, check_complete, check_id, photo_of
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode, is_picture

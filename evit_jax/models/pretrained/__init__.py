@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.models.pretrained.folder import FILES, Tokenizer, Weights, damaged, describe
 from evit_jax.models.pretrained.published import PUBLISHED, checksum, fetch, is_pretrained, revision
 

@@ -11,8 +11,7 @@ import safetensors
 from jaxtyping import UInt8
 from PIL import Image
 
-from evit_base.text import printable
-from evit_jax.errors import EvitError, require_extra
+from evit_base.errors import EvitError, printable, require_extra
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evit_base.atomic import atomic_file
-from evit_base.errors import Unreachable
+from evit_base.errors import EvitError, Unreachable, require_extra
 from evit_base.locations import cache_folder
-from evit_jax.errors import EvitError, require_extra
+from evit_base.outputs import atomic_file
 
 logger = logging.getLogger(__name__)
 

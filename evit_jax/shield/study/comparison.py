@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.shield import rivals
 from evit_jax.shield.ckks import HASH_DEPTH, load_public
 from evit_jax.shield.enrolment import enroll

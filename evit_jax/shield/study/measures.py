@@ -19,7 +19,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.svm import SVC
 
-from evit_jax.errors import EvitError
+from evit_base.errors import EvitError
 from evit_jax.shield.keys import HashSettings, PolyProtect
 from evit_jax.shield.matryoshka import Annotations, identity_groups
 from evit_jax.shield.rivals import split_units

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from evit_base.atomic import replace_file
-from evit_base.guard import check_output, check_page, start_of
-from evit_base.text import printable
+from evit_base.errors import printable
+from evit_base.outputs import check_output, check_page, replace_file, start_of
 from evit_jax.evaluation.pages import image_uri, write_page
 
 _RESULTS_START = re.compile(rb'\{\s*"version": \d+,\s*"embeddings": ".*",\s*"dim": \d+,\s*"settings"')

@@ -1,7 +1,9 @@
-"""Outputs that appear whole or not at all, on a disk or in a bucket: one file, or a batch of them.
+"""Writes outputs safely, on a disk or in a bucket: one file, or a batch of them.
 
-Each is written under a hidden name. A writer locks that file, or for a batch its folder, and the system lets
-go when the writer dies, however it dies. So a later run can tell what a killed one left, and sweep it up.
+Before the work starts, the `check_` functions keep a command from writing over its input or a file of another
+kind. The output then appears whole or not at all, because it is first written under a hidden name. A writer
+locks that file, or for a batch its folder, and the system releases the lock when the writer dies. So a later
+run can tell what a killed one left, and remove it.
 """
 
 import ctypes
@@ -15,15 +17,25 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from evit_base.errors import DataError, EvitError
-from evit_base.guard import check_writable
 from evit_base.locations import Location, bucket_path, locate
+
+_EDGE_BYTES = 4096
+_DEVICE_FOLDERS = Path("/dev"), Path("/dev/fd")
+# Our keys, shield files and private keys in PEM; then JPEG, PNG, GIF, TIFF and raw, WebP, Photoshop and HEIF.
+_IRREPLACEABLE = re.compile(
+    rb'\s*\{\s*"format": ?"evit-(key|share)"|EVITSHLD|-----BEGIN [A-Z ]*PRIVATE KEY'
+    rb"|\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF|8BPS|....ftyp",
+    re.DOTALL,
+)
+# Every page that we write has this in its content security policy.
+_PAGE_MARK = b"default-src 'none'; img-src data:"
 
 PARTIAL_PREFIX = ".evit-partial-"
 
-_NAME = re.compile(rf"{re.escape(PARTIAL_PREFIX)}([0-9a-f]{{6}})[0-9a-f]{{10}}(-.+)?", re.DOTALL)
+_PARTIAL_NAME = re.compile(rf"{re.escape(PARTIAL_PREFIX)}([0-9a-f]{{6}})[0-9a-f]{{10}}(-.+)?", re.DOTALL)
 _HOST = f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"[:6]
 _DAY = 24 * 3600
 # Listing a larger folder for every file written to it would take time that grows with the square.
@@ -32,6 +44,93 @@ _swept_large: set[str] = set()
 
 #: The `mode` of a file that only its owner can read. The folders that are made for one are private too.
 PRIVATE = 0o600
+
+
+def check_output(
+    out: str | Path,
+    inputs: Iterable[str | Path] = (),
+    is_ours: Callable[[Path], bool] | None = None,
+    otherwise: str = "",
+) -> None:
+    """Refuses an output that cannot be written, is no plain file, or is one of `inputs` under whatever name.
+
+    Args:
+        is_ours: Says whether a file that is there, and not empty, is an output of this kind. Without
+            it, only keys and photos are kept safe.
+        otherwise: Ends the sentence "it exists and ..." for a file that is not.
+    """
+    path: Any = bucket_path(out) or Path(out)
+    if path.is_dir():
+        raise EvitError(f"{out} is a folder: name a new file, or give a path inside it")
+    if not bucket_path(out):
+        # /dev/stdout may lead to a plain file, but it is the link that would be replaced.
+        if path.parent in _DEVICE_FOLDERS or (path.exists() and not path.is_file()):
+            raise EvitError(f"{out} is a device or a pipe, which cannot be written whole: name a file")
+        check_writable(path.parent)
+    if not path.exists():
+        return
+    if any(_is_same_file(path, source) for source in inputs):
+        raise EvitError(f"{out} is also an input, and would be lost: name another file to write")
+    if locate(path).stat().length and not (is_ours or _is_replaceable)(path):
+        raise EvitError(
+            f"{out} exists and {otherwise or 'is a key or a photo'}: "
+            "name a new file, or first give that one another name"
+        )
+
+
+def check_writable(folder: Location) -> None:
+    """Refuses a folder, there or still to be made, in which no file can be made. A bucket is not asked."""
+    if "://" in os.fspath(folder) or Path(folder).parts[:1] == ("gs:",):
+        return
+    nearest = next((place for place in (Path(folder), *Path(folder).parents) if os.path.exists(place)), None)
+    if nearest and not nearest.is_dir():
+        raise EvitError(f"{nearest} is a file, where a folder is needed: choose another place for the output")
+    if nearest and not os.access(nearest, os.W_OK | os.X_OK):
+        raise EvitError(
+            f"the folder {nearest.absolute()} is read-only: make it writable, or put the output elsewhere"
+        )
+
+
+def check_replaceable(out: str | Path, endings: tuple[str, ...], mark: bytes, kind: str) -> None:
+    """`check_output` for a `kind` of file that has `mark` near its start.
+
+    A file without it passes only if it has one of `endings`, and is neither a key nor a photo.
+    """
+
+    def is_ours(path: Path) -> bool:
+        return mark.lower() in start_of(path).lower() or (
+            path.suffix.lower() in endings and _is_replaceable(path)
+        )
+
+    check_output(out, (), is_ours, f"is not {kind}")
+
+
+def check_page(out: str | Path, inputs: Iterable[str | Path] = ()) -> None:
+    """`check_output` for an HTML page, which replaces one of ours and no other."""
+    check_output(out, inputs, lambda path: _PAGE_MARK in start_of(path), "is not a page that evit wrote")
+
+
+def start_of(path: Path) -> bytes:
+    """Enough of a file to tell its kind."""
+    with path.open("rb") as file:
+        return file.read(_EDGE_BYTES)
+
+
+def end_of(path: Path) -> bytes:
+    """`start_of`, for the formats that describe themselves last."""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _EDGE_BYTES, 0))
+        return file.read()
+
+
+def _is_replaceable(path: Path) -> bool:
+    return not _IRREPLACEABLE.match(start_of(path))
+
+
+def _is_same_file(path: Path, other: str | Path) -> bool:
+    if bucket_path(other) or bucket_path(path):
+        return str(path) == str(other)
+    return os.path.exists(other) and path.samefile(other)
 
 
 def _lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> bool:
@@ -44,7 +143,7 @@ def _lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> bool:
 
 
 @contextmanager
-def claimed(target: Path, mode: int = 0o666) -> Iterator[Path]:
+def partial_beside(target: Path, mode: int = 0o666) -> Iterator[Path]:
     """A new empty file beside `target`, which no sweep takes during the block. Write it in place."""
     while True:
         partial = target.with_name(f"{PARTIAL_PREFIX}{_HOST}{secrets.token_hex(5)}{_ending(target)}")
@@ -78,7 +177,7 @@ def sweep_beside(target: Path) -> None:
         return
     if len(names) > _LARGE_FOLDER:
         _swept_large.add(folder)
-    for match in filter(None, map(_NAME.fullmatch, names)):
+    for match in filter(None, map(_PARTIAL_NAME.fullmatch, names)):
         path = os.path.join(folder, match[0])
         with suppress(OSError):
             if (
@@ -114,7 +213,7 @@ def make_folder(folder: Location, mode: int = 0o666) -> None:
 
 
 @contextmanager
-def published(target: Location, *, durable: bool = True, mode: int = 0o666) -> Iterator[Path]:
+def atomic_path(target: Location, *, durable: bool = True, mode: int = 0o666) -> Iterator[Path]:
     """Yields an empty local file to write in place. It replaces `target` if the block ends well.
 
     It first removes what killed writers left in the folder, and nothing of one that is alive.
@@ -137,7 +236,7 @@ def published(target: Location, *, durable: bool = True, mode: int = 0o666) -> I
         raise DataError(f"{path.name} cannot be written to a bucket by this command: give a local path")
     make_folder(path.parent, mode)
     sweep_beside(path)
-    with claimed(path, mode) as partial:
+    with partial_beside(path, mode) as partial:
         try:
             yield partial
             (replace_durably if durable else Path.replace)(partial, path)
@@ -151,13 +250,13 @@ def published(target: Location, *, durable: bool = True, mode: int = 0o666) -> I
 
 @contextmanager
 def atomic_file(path: Location, *, durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """`published`, as an open file."""
-    with published(path, durable=durable, mode=mode) as partial, partial.open("r+b") as file:
+    """`atomic_path`, as an open file."""
+    with atomic_path(path, durable=durable, mode=mode) as partial, partial.open("r+b") as file:
         yield file
 
 
 def replace_file(path: Location, content: bytes, mode: int = 0o666) -> None:
-    """`published`, for bytes that are at hand."""
+    """`atomic_path`, for bytes that are at hand."""
     with atomic_file(path, mode=mode) as file:
         file.write(content)
 

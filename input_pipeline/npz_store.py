@@ -40,10 +40,8 @@ class ArrayStore(FeatureStore):
         self.catalogue, self.features, self.tags = catalogue, features, tags
 
     @cached_property
-    def fingerprint(self) -> str:
-        return records.fingerprint(
-            self.as_stored().catalogue, self.tags, records.row_checksums(self.features)
-        )
+    def checksums(self) -> np.ndarray:
+        return records.row_checksums(self.features)
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)

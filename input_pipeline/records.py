@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -104,8 +105,19 @@ class FeatureStore(ABC):
 
     @property
     @abstractmethod
+    def checksums(self) -> np.ndarray:
+        """The `row_checksums` of every row."""
+
+    @cached_property
     def fingerprint(self) -> str:
-        """A digest of the stored catalogue and the features, the same wherever the store is moved."""
+        """A digest of the stored catalogue and the features, the same in either kind of store."""
+        catalogue = self._stored or self.catalogue
+        digest = hashlib.blake2b(f"{self.tags.scheme},{self.tags.quality}".encode(), digest_size=16)
+        for column in (catalogue.ids, catalogue.labels, catalogue.splits):
+            text = "" if column is None else "\0".join(map(str, column))
+            digest.update(text.encode(errors="surrogateescape") + b"\1")
+        digest.update(np.asarray(catalogue.photos, "<i8").tobytes() + self.checksums.astype("<u4").tobytes())
+        return digest.hexdigest()
 
     def empty_missing_labels(self, real: Iterable[object]) -> None:
         """Reads labels such as `-1` and `NA` as none, unless the store lists them as `real`."""
@@ -248,13 +260,3 @@ def row_checksums(features: Features) -> np.ndarray:
         for lengths, huffman in rows
     )
     return np.fromiter(sums, "<u4", len(features.lengths))
-
-
-def fingerprint(catalogue: Catalogue, tags: Tags, checksums: np.ndarray) -> str:
-    """The same for the same rows, in either kind of store."""
-    digest = hashlib.blake2b(f"{tags.scheme},{tags.quality}".encode(), digest_size=16)
-    for column in (catalogue.ids, catalogue.labels, catalogue.splits):
-        text = "" if column is None else "\0".join(map(str, column))
-        digest.update(text.encode(errors="surrogateescape") + b"\1")
-    digest.update(np.asarray(catalogue.photos, "<i8").tobytes() + checksums.astype("<u4").tobytes())
-    return digest.hexdigest()

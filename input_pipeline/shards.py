@@ -1,16 +1,19 @@
 """One job cut into shards for many machines, and whether the files that they leave are all there.
 
 The name of a shard's file, or part, holds its run: a digest of what was read. So parts of different runs
-never replace one another, and are never taken for one set.
+never replace one another, and are never taken for one set. A new run keeps an earlier one's work for each
+shard whose own input is unchanged.
 """
 
 import hashlib
 import itertools
+import json
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -76,6 +79,24 @@ def missing_shards(present: Collection[int], count: int) -> str:
 
 
 RUN_PATTERN = "[0-9a-f]{12}"
+
+
+def digest_of(*inputs: object) -> str:
+    """A name that matches `RUN_PATTERN`, for values that JSON can write."""
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:12]
+
+
+def with_sizes(ids: Iterable[str], path: Callable[[str], Path]) -> list[tuple[str, int]]:
+    """Sizes stand in for contents, which only the shard that holds a file reads."""
+
+    def size(image: str) -> int:
+        try:
+            return os.stat(path(image)).st_size
+        except OSError:
+            # Reading the file will fail too, and name it.
+            return -1
+
+    return [(image, size(image)) for image in ids]
 
 
 def changed_since(output: Location, inputs: Iterable[Location]) -> bool:

@@ -20,9 +20,13 @@ def open_features(path: Location, memory: int = INPUT_MEMORY) -> FeatureStore:
 
     Batches that are read ahead take up to `memory` MiB.
     """
+    store = TfdsStore(path) if locate(path).is_dir() else _joined_npz(path)
+    store.memory = memory
+    return store
+
+
+def _joined_npz(path: Location) -> FeatureStore:
     location = locate(path)
-    if location.is_dir():
-        return TfdsStore(path, memory)
     if found := find_parts(names_in(location.parent), location.stem):
         # A shard that ran again after its set was joined leaves a part, which adds nothing.
         joined = run_of(path) if location.exists() else None
@@ -33,6 +37,4 @@ def open_features(path: Location, memory: int = INPUT_MEMORY) -> FeatureStore:
             )
     if not location.exists():
         raise DataError(f"{path} does not exist: make features with evit extract")
-    store = read_npz(path)
-    store.memory = memory
-    return store
+    return read_npz(path)

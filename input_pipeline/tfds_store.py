@@ -14,7 +14,7 @@ import threading
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,16 +27,7 @@ from evit_base.outputs import PARTIAL_PREFIX, atomic_path, check_writable, locke
 from input_pipeline import records
 from input_pipeline.archives import read_arrays, write_arrays, write_text
 from input_pipeline.npz_store import SMALL_MEMBERS
-from input_pipeline.records import (
-    BLOCKS,
-    HUFFMAN,
-    INPUT_MEMORY,
-    LENGTHS,
-    Catalogue,
-    Features,
-    FeatureStore,
-    Tags,
-)
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
 from input_pipeline.shards import (
     RUN_PATTERN,
     Chunk,
@@ -137,7 +128,7 @@ def read_part(folder: Location, run: str, shard: Shard, names: Collection[str]) 
 class TfdsStore(FeatureStore):
     """A `FeatureStore` over a folder that `tfds_store` wrote."""
 
-    def __init__(self, folder: Location, memory: int = INPUT_MEMORY) -> None:
+    def __init__(self, folder: Location) -> None:
         self._folder, names = locate(folder), set(names_in(folder))
         parts = _whole_set(folder, names)
         described, checksums, file_rows, present = [], [], [], set()
@@ -162,11 +153,10 @@ class TfdsStore(FeatureStore):
         self._starts = np.cumsum([0, *file_rows])
         self._reader = lru_cache(MAX_OPEN_FILES)(self._open)
         self._locks = [threading.Lock() for _ in self._files]
-        self.memory = memory
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return records.fingerprint(self.as_stored().catalogue, self.tags, self._checksums)
+    @property
+    def checksums(self) -> np.ndarray:
+        return self._checksums
 
     def read(self, rows: np.ndarray) -> Features:
         rows = np.asarray(rows, np.int64)
@@ -334,16 +324,40 @@ def write_records(
     return Written(texts, catalogue.photos, tags, np.concatenate(checksums), labels)
 
 
-def finish(out: Location, run: str, shard: Shard, files: Sequence[Written]) -> list[int]:
+def finish(out: Location, run: str, shard: Shard, files: Sequence[Written], source: str = "") -> list[int]:
     """Writes a shard's catalogue. The last shard to end switches the dataset over to the new files.
 
-    Returns the shards that are present.
+    Returns the shards that are present. `source` is a digest of this shard's own input.
     """
     folder = locate(out)
     target = folder / part_name(CATALOGUE, run, shard)
     with atomic_path(target) as local, zipfile.ZipFile(local, "w") as archive:
         _write_catalogue(out, archive, files)
+        write_arrays(archive, {"source": np.array(source)})
     return complete(out, run, shard)
+
+
+def run_holding(out: Location, run: str, shard: Shard, source: str) -> str | None:
+    """`run` if it has written this shard, or else an earlier one that wrote it from the same `source`."""
+    found = find_parts(names_in(out), CATALOGUE)
+    for parts in sorted(found, key=lambda parts: parts.run != run):
+        with suppress(DataError, FileNotFoundError):
+            if str(read_part(out, parts.run, shard, ["source"]).get("source")) == source:
+                return parts.run
+    return None
+
+
+def take_over(out: Location, earlier: str, run: str, shard: Shard) -> bool:
+    """Gives a shard of an `earlier` run to `run` too, unless there are no hard links, as in a bucket."""
+    if is_remote(out):
+        return False
+    with suppress(OSError, DataError):
+        for file in shard.divide(len(read_part(out, earlier, shard, ())["file_rows"])):
+            Path(out, records_name(run, file)).unlink(missing_ok=True)
+            Path(out, records_name(run, file)).hardlink_to(Path(out, records_name(earlier, file)))
+        os.link(*(Path(out, part_name(CATALOGUE, each, shard)) for each in (earlier, run)))
+        return True
+    return False
 
 
 def finished(out: Location, run: str, shard: Shard) -> Finished | None:

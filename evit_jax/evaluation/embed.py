@@ -1,8 +1,6 @@
 """Cipher files, features or plain photos in, an embeddings file out."""
 
-import hashlib
 import itertools
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +44,7 @@ from input_pipeline.shards import (
     PartSet,
     Shard,
     changed_since,
+    digest_of,
     find_parts,
     missing_shards,
     part_name,
@@ -86,7 +85,7 @@ class _Job(NamedTuple):
     embed: Callable[[Any], np.ndarray]
     dim: int
     fingerprint: str
-    images: Callable[[], object]
+    images: Callable[[], list[tuple[str, int]]]
     total: int | None = None
     record: Provenance = Provenance()
     columns: Mapping[str, np.ndarray] = {}
@@ -154,21 +153,25 @@ def embed_shard(
                 yield batch
                 progress.update(len(batch.ids))
 
-    metadata = {"model": job.fingerprint}
+    metadata: dict[str, Any] = {"model": job.fingerprint}
     if (workdir := workdir_of(model)) and not is_remote(workdir) and not is_remote(out):
         # So that a report finds the run's log, and a query its model, even if both are moved.
         metadata["workdir"] = os.path.relpath(Path(workdir).resolve(), Path(out).resolve().parent)
     if part is None:
         return ShardReport(write_batches(out, batches(), metadata, job.columns), len(failed), job.dim, "")
-    decisive = json.dumps([job.fingerprint, job.dim, dtype, job.images()])
-    metadata["run"] = run = hashlib.sha256(decisive.encode()).hexdigest()[:12]
+    images, settings = job.images(), [job.fingerprint, job.dim, dtype, job.record.is_empty]
+    sources = [digest_of(settings, each.take(images)) for each in Shard().divide(shard.count)]
+    run = digest_of(sources, [cells.tolist() for cells in job.columns.values()])
+    metadata |= {"run": run, "shards": sources}
     earlier = _finished(out, run, shard)
     if earlier and job.is_current(earlier):
         embedded, skipped = len(earlier.ids), True
     elif shard.count == 1:
         embedded, skipped = write_batches(out, batches(), metadata, job.columns), False
     else:
-        embedded, skipped = _write_part(out, run, shard, batches()), False
+        kept = _kept(out, shard, sources[shard.index], {image for image, _ in shard.take(images)}, job)
+        rows, skipped = iter([kept]) if kept else batches(), bool(kept)
+        embedded = _write_part(out, run, shard, sources[shard.index], rows)
     # The shard that was to join the parts may have been killed just before.
     is_joined = shard.count == 1 or (skipped and not _part(out, run, shard).exists())
     missing = "" if is_joined else _join_parts(out, PartSet(run, shard.count), metadata, job.columns)
@@ -203,16 +206,21 @@ def _cipher_job(
 
     listing = cache(partial(list_files, src))
 
-    def images() -> object:
-        return store.fingerprint if store else _with_sizes(listing()[1], listing()[0].path)
+    def photos() -> list[str]:
+        return [image for image in listing()[1] if not photo_of(image)]
+
+    def images() -> list[tuple[str, int]]:
+        if not store:
+            return _with_sizes(photos(), listing()[0].path)
+        rows = store.catalogue.photo_rows
+        return list(zip(store.catalogue.ids[rows].tolist(), store.checksums[rows].tolist(), strict=True))
 
     def is_current(earlier: Finished) -> bool:
         if store:
             return True
-        files, ids = listing()
-        photos = [image for image in ids if not photo_of(image)]
+        files = listing()[0]
         (failures := Failures(on_error)).release()
-        return _is_current(earlier, photos, files.path, lambda some: read_many(files, some, 1, failures))
+        return _is_current(earlier, photos(), files.path, lambda some: read_many(files, some, 1, failures))
 
     columns = {}
     if store:
@@ -360,14 +368,29 @@ def _finished(out: str | Path, run: str, shard: Shard) -> Finished | None:
     return None
 
 
-def _write_part(out: str | Path, run: str, shard: Shard, batches: Iterator[Batch]) -> int:
+def _kept(out: str | Path, shard: Shard, source: str, ids: set[str], job: _Job) -> Batch | None:
+    """The rows of `ids` in an earlier run's part or output, if that made them from the same `source`."""
+    runs = find_parts(names_in(locate(out).parent), locate(out).name)
+    for path in [*(str(_part(out, parts.run, shard)) for parts in runs), out]:
+        with suppress(EvitError, FileNotFoundError):
+            if source in describe_embeddings(path)[0].get("shards", ()):
+                file = read_embeddings(path)
+                rows, marks = np.array([image in ids for image in file.ids.tolist()]), file.marks
+                if rows.any() and job.is_current(Finished(path, shard, file.ids[rows])):
+                    return Batch(
+                        file.ids[rows], file.embeddings[rows], marks if marks is None else marks[rows]
+                    )
+    return None
+
+
+def _write_part(out: str | Path, run: str, shard: Shard, source: str, batches: Iterator[Batch]) -> int:
     """Writes one shard's embeddings, and counts them. A shard without any leaves an empty file."""
     check_embeddings_output(out)
     part = _part(out, run, shard)
     if (first := next(batches, None)) is None:
         replace_file(part, b"")
         return 0
-    return write_batches(part, itertools.chain([first], batches))
+    return write_batches(part, itertools.chain([first], batches), {"shards": [source]})
 
 
 def _join_parts(

@@ -206,7 +206,7 @@ def _reading(path: str | Path) -> Iterator[Any]:
         refuse_incomplete(place, find_parts(names_in(place.parent), place.name), "embed")
     try:
         yield place
-    except (EOFError, IndexError, *HEADER_ERRORS) as error:
+    except (EOFError, IndexError, zipfile.BadZipFile, zlib.error, *HEADER_ERRORS) as error:
         if isinstance(error, EvitError) and not (isinstance(error, DataError) and place.exists()):
             raise
         raise EvitError(

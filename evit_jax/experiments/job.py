@@ -182,6 +182,9 @@ class Job:
         """What the job writes, as `place` names it. A command that only prints is known by its words."""
         if self.stage and not self.stage.output:
             return f"{os.getcwd()}: {' '.join(self.stage.words)}"
+        if self.target == "tpu" and self.name and not is_remote(self.workdir):
+            # Each TPU has disks of its own.
+            return f"{self.name}:{self.place(self.workdir)}"
         return self.place(self.stage.output or "" if self.stage else self.workdir)
 
     def place(self, path: str) -> str:

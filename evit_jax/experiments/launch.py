@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -21,7 +22,18 @@ import jinja2
 from evit_base.errors import EvitError
 from evit_base.locations import is_remote
 from evit_jax.experiments.job import CORES_AN_ACCELERATOR, MISTAKE, Facts, Job, Stage
-from evit_jax.experiments.status import DONE, Launched, ask, kubectl, launched, ranges, records_of, writer_of
+from evit_jax.experiments.status import (
+    DONE,
+    FOLLOWED,
+    RUNNING,
+    Launched,
+    ask,
+    kubectl,
+    launched,
+    ranges,
+    records_of,
+    writer_of,
+)
 from evit_jax.plugins import named_plugins
 from evit_jax.shipped import shipped_folder
 
@@ -62,7 +74,8 @@ def submit(job: Job) -> int:
             f"{_CLIENTS[job.target]} is not on PATH: run this where it is, or save what --dry-run prints"
         )
     pods = waves[0].runs if waves and job.nodes == 1 else job.nodes
-    shards = pods if job.target == "k8s" and not job.stage else job.shards
+    firsts = _first_shards(waves if job.target == "slurm" else ())
+    shards = pods if job.target == "k8s" and not job.stage else firsts[-1] + job.shards
     place = job.output, job.target, job.job_name, job.job_name, job.namespace
     record = Launched(*place, command, os.getcwd(), shards, facts)
     if (earlier := launched(job.output)) and earlier.can_be_asked and not _make_way(earlier, record):
@@ -71,22 +84,30 @@ def submit(job: Job) -> int:
     if job.target == "slurm":
         checked = checked._replace(job=_with_resources(job, _largest_node(job)))
     text = _filled(checked)
-    if job.target == "tpu" or (job.target == "local" and not job.stage):
-        return _follow(text)
-    if job.target == "local":
-        record.record()
-        with open(records_of(job.output) / "lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            return _follow(text, lock.fileno())
-    if job.target == "slurm" and waves:
-        return _follow(text)
+    if job.target in FOLLOWED:
+        return _follow(text, record, is_run=not job.stage)
+    is_arrays = job.target == "slurm" and bool(waves)
     client = ["sbatch"] if job.target == "slurm" else ["kubectl", "apply", "-f", "-"]
-    done = subprocess.run(client, input=os.fsencode(text), stdout=subprocess.PIPE)
+    client, given = (["bash", "-c", text], "") if is_arrays else (client, text)
+    done = subprocess.run(client, input=os.fsencode(given), stdout=subprocess.PIPE)
     print(answer := os.fsdecode(done.stdout), end="")
-    if not done.returncode:
-        numbers = re.findall(r"\d+", answer) if job.target == "slurm" else []
-        dataclasses.replace(record, id=numbers[0] if numbers else record.id).record()
-    return done.returncode
+    if done.returncode:
+        return done.returncode
+    if job.target == "slurm" and (numbers := re.findall(r"^\D*(\d+)", answer, re.MULTILINE)):
+        record = dataclasses.replace(record, id=numbers[-1] if is_arrays else numbers[0])
+    if is_arrays:
+        submitted = [first for first, wave in zip(firsts, waves, strict=False) if wave.left] + firsts[-1:]
+        record = dataclasses.replace(record, arrays=dict(zip(numbers, submitted, strict=True)))
+        for first, wave in zip(firsts, waves, strict=False):
+            for run in set(range(wave.runs)).difference(wave.left):
+                record.note(first + run, 0)
+    record.record()
+    return 0
+
+
+def _first_shards(waves: Sequence[Any]) -> list[int]:
+    """Where each wave of an experiment begins in its record, and then the place of its tables."""
+    return list(itertools.accumulate((wave.runs for wave in waves), initial=0))
 
 
 def _checked(job: Job, *, submitting: bool) -> _Checked:
@@ -125,7 +146,7 @@ def _chained(job: Job, inputs: Sequence[str]) -> tuple[Job, dict[str, Facts]]:
     after, awaited = list(job.after), {}
     for path in inputs:
         if (writer := writer_of(job.place(path))) and writer.output != job.output:
-            if job.target == "local" or (writer.target, writer.namespace) != (job.target, job.namespace):
+            if job.target in FOLLOWED or (writer.target, writer.namespace) != (job.target, job.namespace):
                 raise EvitError(
                     f"{path} is still being written by the {writer.target} job {writer.id}: wait for it"
                 )
@@ -160,7 +181,7 @@ def _make_way(earlier: Launched, job: Launched) -> bool:
         raise EvitError(f"{job.output} is partly written, in {count} shards: give --shards {count} again")
     if earlier.is_active:
         same = ("target", "namespace", "command", "folder", "shards")
-        if job.target == "local" or any(getattr(earlier, name) != getattr(job, name) for name in same):
+        if job.target in FOLLOWED or any(getattr(earlier, name) != getattr(job, name) for name in same):
             raise EvitError(
                 f"the {earlier.target} job {earlier.id} is still writing {job.output}, in {earlier.shards} "
                 f"shard{'s' * (earlier.shards > 1)}: wait for it, or cancel it"
@@ -234,6 +255,7 @@ def _filled(checked: _Checked) -> str:
         command=command,
         sharded=bool(job.stage and job.stage.output),
         waves=waves,
+        firsts=_first_shards(waves),
         mistake=MISTAKE,
         restarts=(2 if job.target == "local" else 20) if job.restarts is None else job.restarts,
         folder=os.getcwd(),
@@ -250,17 +272,28 @@ def _filled(checked: _Checked) -> str:
     )
 
 
-def _follow(script: str, *descriptors: int) -> int:
-    """Runs a script to its end. Ctrl-C reaches it by itself, and either signal lets it save first."""
-    with subprocess.Popen(["bash", "-c", script], pass_fds=descriptors) as shell:
-        previous = {
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: shell.terminate()),
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-        }
-        status = shell.wait()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
+def _follow(script: str, record: Launched, *, is_run: bool) -> int:
+    """Runs a script to its end. Ctrl-C reaches it by itself, and either signal lets it save first.
+
+    A stage's script leaves its shards' notes itself.
+    """
+    record.record()
+    with open(records_of(record.output) / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_run:
+            record.note(0, RUNNING)
+        with subprocess.Popen(["bash", "-c", script], pass_fds=[lock.fileno()]) as shell:
+            previous = {
+                signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: shell.terminate()),
+                signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
+            }
+            status = shell.wait()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        status = status if status >= 0 else 128 - status
+        if is_run:
+            record.note(0, status)
+    return status
 
 
 def _variables(job: Job) -> dict[str, str]:

@@ -25,12 +25,18 @@ from evit_jax.experiments.job import Facts
 
 VERSION = 1
 STATES = DONE, RUNNING, QUEUED, FAILED = "done", "running", "queued", "failed"
+#: The targets that have no queue: `evit launch` runs their script, and returns when it ends.
+FOLLOWED = ("local", "tpu")
 _RECORD = "job.json"
 
 
 @dataclass(frozen=True)
 class Launched:
-    """The last job that was launched to write `output`. `id` is Slurm's number for it, or else its name."""
+    """The last job that was launched to write `output`. `id` is Slurm's number for it, or else its name.
+
+    An experiment on Slurm has a shard for each run and a last one for its tables, whose job is `id`.
+    `arrays` gives the first shard of each of its jobs.
+    """
 
     output: str
     target: str
@@ -41,10 +47,15 @@ class Launched:
     folder: str
     shards: int
     facts: Facts
+    arrays: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def record(self) -> None:
         text = json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=2)
         replace_file(records_of(self.output) / _RECORD, text.encode() + b"\n")
+
+    def note(self, shard: int, text: object) -> None:
+        """Leaves what a shard's own task would: `running`, or its exit status."""
+        replace_file(records_of(self.output) / str(shard), f"{text}\n".encode())
 
     def states(self) -> list[str]:
         """One of `STATES` for each shard. A Kubernetes Job that has been deleted has none."""
@@ -59,7 +70,9 @@ class Launched:
     @property
     def can_be_asked(self) -> bool:
         """Whether this machine has its scheduler's client. If not, the job is no concern of the next."""
-        return self.target == "local" or bool(shutil.which("squeue" if self.target == "slurm" else "kubectl"))
+        return self.target in FOLLOWED or bool(
+            shutil.which("squeue" if self.target == "slurm" else "kubectl")
+        )
 
     @property
     def is_active(self) -> bool:
@@ -77,11 +90,12 @@ class Launched:
         return {shard: note or QUEUED for shard, note in enumerate(self._notes()) if not note.isdecimal()}
 
     def _slurm_states(self) -> dict[int, str]:
-        lines = ask("squeue", "--noheader", "--array", f"--name={self.name}", "--format=%F %K %T")
+        names, firsts = f"--name={self.name},{self.name}-tables", self.arrays or {self.id: 0}
+        lines = ask("squeue", "--noheader", "--array", names, "--format=%F %K %T")
         return {
-            int(shard) if shard.isdecimal() else 0: QUEUED if state == "PENDING" else RUNNING
-            for job, shard, state in map(str.split, lines.splitlines())
-            if job == self.id
+            firsts[job] + (int(task) if task.isdecimal() else 0): QUEUED if state == "PENDING" else RUNNING
+            for job, task, state in map(str.split, lines.splitlines())
+            if job in firsts
         }
 
     def _pod_states(self) -> list[str]:

@@ -1,7 +1,6 @@
 """Cipher files to a feature store. No key is needed."""
 
 import bisect
-import hashlib
 import logging
 import multiprocessing
 import os
@@ -15,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from evit_base.errors import EvitError, printable_name
-from evit_base.locations import Location, is_remote, locate
+from evit_base.locations import Location, is_remote
 from evit_base.workers import process_pool, run_task, usable_cores
 from evit_jax.features.source import (
     Batch,
@@ -31,7 +30,7 @@ from evit_jax.jpeg.header import SealedError
 from input_pipeline import npz_store, tfds_store
 from input_pipeline.labels import NO_COLUMN, LabelFile, Labels, read_labels
 from input_pipeline.records import Catalogue, Features
-from input_pipeline.shards import Chunk, Finished, Shard, changed_since, missing_shards, part_name
+from input_pipeline.shards import Chunk, Finished, Shard, changed_since, digest_of, missing_shards, with_sizes
 from input_pipeline.tables import id_column
 
 logger = logging.getLogger(__name__)
@@ -71,19 +70,12 @@ class Plan:
         """How many rows `photos` and their views make."""
         return len(photos) + sum(len(self.views.get(photo, ())) for photo in photos)
 
-    def run_name(self, shards: int, compress: bool = False) -> str:
-        """A digest that differs with the files, the labels and the number of shards.
-
-        Sizes stand in for contents, which only the shard that holds a file reads.
-        """
-        digest = hashlib.blake2b(f"{shards}{'z' * compress}/".encode(), digest_size=6)
-        files = self.files
-        for group in self.groups(self.photos):
-            text = "".join(f"{image}\0{_size(files.path(image))}\0" for image in group)
-            digest.update(os.fsencode(text))
-        for column in (self.labels, self.splits):
-            digest.update(b"-" if column is None else "\0".join(column).encode())
-        return digest.hexdigest()
+    def source(self, shard: Shard, layout: object) -> str:
+        """A digest of one shard's files, labels and splits, and of the `layout` that it is written in."""
+        groups = self.groups(shard.take(self.photos))
+        own = shard.take(range(len(self.photos)))
+        cells = [None if each is None else each[own].tolist() for each in (self.labels, self.splits)]
+        return digest_of(layout, [digest_of(with_sizes(group, self.files.path)) for group in groups], cells)
 
 
 def make_plan(cipher: Location, labels: LabelFile | None, split_column: str | None) -> Plan:
@@ -143,14 +135,6 @@ def _report_matches(table: Labels, photos: list[str], labels: np.ndarray, splits
             "%d of %d photos have no label in %s, such as %s",
             *((~known).sum(), len(photos), table.source, photos[int(known.argmin())]),
         )
-
-
-def _size(path: Path) -> int:
-    try:
-        return os.stat(path).st_size
-    except OSError:
-        # Reading the file will fail too, and name it.
-        return -1
 
 
 def _fork_map(
@@ -229,7 +213,8 @@ def extract(
         labels: A label file whose `file` column holds ids. By default, the one in `cipher`.
         split_column: Which of its split columns to keep, if it has several.
         shard: The part of the job to do. All parts are given the same other arguments. One that is
-            written already is checked and skipped, unless the cipher files or the labels have changed.
+            written already is checked and skipped, unless its cipher files or its labels have changed.
+            An `.npz` is one file, so all of its shards are written again if any has changed.
         fork: Whether a large TFDS dataset may be written by forked processes, on every core. Only
             for a process that has started no threads, as JAX, TensorFlow and ArrayRecord do.
         compress: Whether a TFDS dataset's records are compressed. An `.npz` never is.
@@ -237,8 +222,16 @@ def extract(
     check_output(cipher, out, labels)
     plan, store = make_plan(cipher, labels, split_column), npz_store if _is_npz(out) else tfds_store
     part = shard or Shard()
-    run = plan.run_name(part.count, compress and store is tfds_store)
-    if shard and (earlier := store.finished(out, run, shard)) and (done := _unchanged(plan, earlier)):
+    files = tfds_store.files_per_shard(plan.count(plan.photos), part.count)
+    layout = (files, compress) if store is tfds_store else None
+    sources = [plan.source(each, layout) for each in Shard().divide(part.count)]
+    run, source = digest_of(sources), sources[part.index]
+    holder = None
+    if shard:
+        holder = run if store is npz_store else tfds_store.run_holding(out, run, shard, source)
+    earlier = store.finished(out, holder, part) if holder else None
+    done = earlier and _unchanged(plan, earlier)
+    if holder and earlier and done and (holder == run or tfds_store.take_over(out, holder, run, part)):
         # The shard that was to complete the set may have been killed just before.
         present = range(part.count) if earlier.shard != part else store.complete(out, run, part)
         done.missing = missing_shards(set(present), part.count)
@@ -248,9 +241,8 @@ def extract(
                 done = _to_npz(plan, out, run, part, bar.update)
             else:
                 # ArrayRecord has started threads if it has checked this shard.
-                catalogue = locate(out) / part_name(tfds_store.CATALOGUE, run, part)
-                may_fork = fork and not (shard and catalogue.exists())
-                done = _to_tfds(plan, out, run, part, bar.update, may_fork, compress)
+                may_fork = fork and not holder
+                done = _to_tfds(plan, out, run, part, bar.update, may_fork, compress, source)
     done.failed += plan.files.failures()
     for image, error in done.failed:
         logger.error("%s: %s", printable_name(image), error)
@@ -299,7 +291,14 @@ def _to_npz(plan: Plan, out: Location, run: str, shard: Shard, advance: Advance)
 
 
 def _to_tfds(
-    plan: Plan, out: Location, run: str, shard: Shard, advance: Advance, fork: bool, compress: bool
+    plan: Plan,
+    out: Location,
+    run: str,
+    shard: Shard,
+    advance: Advance,
+    fork: bool,
+    compress: bool,
+    source: str,
 ) -> Extracted:
     files = shard.divide(tfds_store.files_per_shard(plan.count(plan.photos), shard.count))
     # A bucket's client has threads of its own.
@@ -327,7 +326,7 @@ def _to_tfds(
         )
         _require_photos(done, shard)
         refuse_mixed(plan.files.folder, [(f.first_id, f.tags) for f in written if len(f.checksums)])
-        done.missing = missing_shards(set(tfds_store.finish(out, run, shard, written)), shard.count)
+        done.missing = missing_shards(set(tfds_store.finish(out, run, shard, written, source)), shard.count)
     return done
 
 

@@ -1,5 +1,6 @@
 """The scripts are run by a real shell, against stand-ins for the schedulers' clients."""
 
+import json
 import os
 import re
 import shutil
@@ -47,6 +48,11 @@ RESOURCES = {
 
 def bash(script):
     return subprocess.run(["bash", "-c", script]).returncode
+
+
+def shards(evit):
+    [job] = json.loads(evit("status", "--json").out)
+    return {state: job[state] for state in ("done", "running", "queued", "failed") if job[state]}
 
 
 @pytest.mark.parametrize("resources", [False, True])
@@ -232,17 +238,23 @@ def test_a_run_that_would_be_in_vain_is_not_submitted(evit, stand_in, target, op
     assert (refused.status, calls(), cause in refused.err.splitlines()[-1]) == (1, [], True)
 
 
-def test_an_experiment_is_two_arrays_and_a_job_for_its_tables(evit, stand_in, experiment_file, features_file):
+def test_an_experiment_is_two_arrays_and_a_job_for_its_tables(
+    evit, stand_in, experiment_file, features_file, tmp_path, monkeypatch
+):
     sbatch = stand_in(
         "sbatch", '[[ $* == *--array* ]] && cat > task; echo "$(grep -cz END sbatch.calls);cluster"'
     )
+    stand_in("python")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    stand_in("squeue", r"printf '1 1 RUNNING\n2 1 PENDING\n3 N/A PENDING\n'")
     options = "--data", features_file, "--workdir", AWKWARD, "--trained-on"
-    assert evit("launch", "slurm", experiment_file, *options).status == 0
+    # The second finds the first under way.
+    assert [evit("launch", "slurm", experiment_file, *options).status for _ in range(2)] == [0, 0]
     first, second, tables = sbatch()
-    assert first == ["--parsable", "--array=0-1", "/dev/stdin", "0", "2"]
+    assert first == ["--parsable", "--array=0-1", "/dev/stdin", "0", "2", "0"]
     assert (second[1][:-1], tables[1][:-1]) == ("--dependency=afterany:",) * 2
     srun, scontrol = stand_in("srun", "exit 143"), stand_in("scontrol")
-    assert bash("SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 bash task 1 2") == 143
+    assert bash("SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 bash task 1 2 2") == 143
     assert srun()[0][-8:] == [
         f"--workdir={AWKWARD}",
         "--trained-on",
@@ -253,6 +265,24 @@ def test_an_experiment_is_two_arrays_and_a_job_for_its_tables(evit, stand_in, ex
         "1/2",
     ]
     assert scontrol() == [["requeue", "7_1"]]
+    stand_in("srun")
+    assert bash(f"SLURM_ARRAY_TASK_ID=0 bash task {' '.join(second[-3:])}") == 0
+    assert shards(evit) == {"done": [2], "running": [1], "queued": [3, 4], "failed": [0]}
+    assert bash(tables[-1].removeprefix("--wrap=")) == 0
+    assert shards(evit)["done"] == [2, 4]
+
+
+@pytest.mark.parametrize(("target", "client"), [("local", "python"), ("tpu", "gcloud")])
+def test_status_follows_a_run_that_has_no_queue(
+    evit, stand_in, tiny_file, features_file, tmp_path, monkeypatch, target, client
+):
+    stand_in(client, f"{sys.executable} -m evit_jax status > meanwhile; exit 2")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    launch = "launch", target, tiny_file, "--data", features_file, "--workdir=run", "--restarts=0"
+    assert (evit(*launch).status, shards(evit)) == (2, {"failed": [0]})
+    assert "1 running" in (tmp_path / "meanwhile").read_text()
+    stand_in(client)
+    assert (evit(*launch).status, shards(evit)) == (0, {"done": [0]})
 
 
 @pytest.mark.parametrize("resources", [[], RESOURCES["k8s"]])

@@ -84,6 +84,25 @@ def test_a_finished_shard_is_skipped_unless_its_output_or_input_has_changed(evit
     assert content(command[2]) != sharded
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("output", ["features", "vectors.npy", "of-features.parquet"])
+def test_an_edited_photo_costs_only_its_own_shard(evit, cipher, output, is_whole):
+    def run(out, *shards):
+        source = "all.npz" if output.startswith("of-features") else "cipher"
+        assert source == "cipher" or evit("extract", "cipher", source).status == 0
+        command = ["extract", source, out] if output == "features" else ["embed", source, out, *EMBED[3:]]
+        done = [evit(*command, "--shard", shard) for shard in shards]
+        assert [each.status for each in done] == [0] * len(shards), done[-1].err
+        return ["skipped" in each.err for each in done]
+
+    run(output, "0/3", "1/3", *["2/3"] * is_whole)
+    edited = sorted(cipher)[2]
+    edited.write_bytes(max((file.read_bytes() for file in cipher if file != edited), key=len))
+    assert run(output, "2/3", "1/3", "0/3") == [is_whole, False, True]
+    run(fresh := "features-fresh" if output == "features" else f"{output}.npz", "0/1")
+    assert content(output) == content(fresh)
+
+
 @pytest.mark.parametrize("command", [EXTRACT, EMBED])
 def test_a_skipped_shard_names_its_bad_file_again(evit, cipher, command):
     cipher[0].write_bytes(b"no cipher file")

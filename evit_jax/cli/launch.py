@@ -135,7 +135,7 @@ def evit_status(args: Args) -> int:
 
     Its exit status is 1 if any has failed. Repeating the evit launch command then does only what is left.
     """
-    from evit_jax.experiments.status import FAILED, describe, status
+    from evit_jax.experiments.job import FAILED, describe, status
 
     jobs = status(args.outputs)
     print(json.dumps(jobs) if args.json else "\n".join(map(describe, jobs)))

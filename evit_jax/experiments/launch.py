@@ -21,12 +21,16 @@ import jinja2
 
 from evit_base.errors import EvitError
 from evit_base.locations import is_remote
-from evit_jax.experiments.job import CORES_AN_ACCELERATOR, MISTAKE, Facts, Job, Stage
-from evit_jax.experiments.status import (
+from evit_jax.experiments.job import (
+    CORES_AN_ACCELERATOR,
     DONE,
     FOLLOWED,
+    MISTAKE,
     RUNNING,
+    Facts,
+    Job,
     Launched,
+    Stage,
     ask,
     kubectl,
     launched,

@@ -10,9 +10,8 @@ import jax
 
 from evit_base.errors import EvitError
 from evit_base.workers import usable_cores
-from evit_jax.experiments.compiler import Shape, compiled_memory, one_device_step
+from evit_jax.experiments.compiler import Shape, compiled_memory, estimated_memory, one_device_step
 from evit_jax.experiments.devices import GIB, Device, find_device
-from evit_jax.experiments.estimate import estimated_memory
 from evit_jax.experiments.job import CORES_AN_ACCELERATOR
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.saved import load_model

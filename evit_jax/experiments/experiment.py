@@ -209,11 +209,12 @@ def _train_and_score(run: Run, workdir: epath.Path) -> Scores:
     with together():
         if run.ancestors and not (workdir / run.ancestors[-1].name / SCORES_FILE).exists():
             raise EvitError(f"the run that it {'starts' if run.init else 'learns'} from failed")
-        store, start = run.data.reopen(run.config.input_memory), time.monotonic()
+        store, start, used = run.data.reopen(run.config.input_memory), time.monotonic(), time.process_time()
     _train(run, store, workdir)
     seconds = time.monotonic() - start
     with together():
-        return _score(run, Workdir(workdir / run.name)) | {"seconds": seconds} if is_leader() else {}
+        scores = _score(run, Workdir(workdir / run.name)) if is_leader() else {}
+    return scores | {"seconds": seconds, "cpu_seconds": time.process_time() - used}
 
 
 def _train(run: Run, data: Data, workdir: epath.Path) -> None:

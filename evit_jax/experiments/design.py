@@ -51,7 +51,8 @@ class Stage:
         table: The title of the table that it goes in.
         data: Reads the features given as `DATASET-data` in place of the dataset's own.
         teacher: An earlier stage, whose vectors of the training photos are this one's `distil.teacher`.
-        published: By dataset, a score to print beside ours, or one for each point of this stage's grid.
+        published: By dataset, a score to print beside ours, or one for each of this stage's `rows`.
+        datasets: If given, the only ones that it is run on.
     """
 
     name: str
@@ -63,16 +64,16 @@ class Stage:
     data: str = ""
     teacher: str = ""
     published: dict[str, float | list[float]] = field(default_factory=dict)
+    datasets: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.init and self.teacher not in ("", self.init):
             raise EvitError(f"the stage {self.name} has one stage as init and another as teacher: keep one")
-        points = math.prod(map(len, self.grid.values()))
         for dataset in self.published:
-            if len(scores := self._published(dataset)) != points or {*map(type, scores)} - {int, float}:
+            if len(scores := self._published(dataset)) != len(self.rows) or {*map(type, scores)} - {int, float}:
                 raise EvitError(
                     f"in the stage {self.name}, published.{dataset} must be one number for each point of "
-                    f"its grid, which has {points}"
+                    f"its grid, which has {len(self.rows)}"
                 )
 
     @property
@@ -80,15 +81,19 @@ class Stage:
         """The stage that it follows, if any."""
         return self.init or self.teacher
 
+    @property
+    def rows(self) -> list[Fields]:
+        """The points of its grid that get a row in the table. A row holds all its seeds."""
+        return list(grid_points({name: values for name, values in self.grid.items() if name != "seed"}))
+
     def _published(self, dataset: str) -> list[float]:
         scores = self.published[dataset]
         return scores if isinstance(scores, list) else [scores]
 
     def published_for(self, dataset: str, point: Fields) -> float | None:
-        own = {name: point[name] for name in self.grid}
         if dataset not in self.published:
             return None
-        return self._published(dataset)[list(grid_points(self.grid)).index(own)]
+        return self._published(dataset)[self.rows.index({name: point[name] for name in self.rows[0]})]
 
     def config_for(self, dataset: str) -> str:
         if isinstance(self.config, str):
@@ -367,6 +372,7 @@ def _trials(
             if stage.earlier
             else [(dataset, point, None) for dataset in datasets for point in grid_points(grid)]
         )
+        starts = [start for start in starts if start[0] in (stage.datasets or datasets)]
         by_stage[stage.name] = []
         for (dataset, start, earlier), own in itertools.product(starts, grid_points(stage.grid)):
             point = {name: start[name] for name in grid}

@@ -25,6 +25,7 @@ _HOMES = {
     "save_model": "models.saved",
     "load_pretrained": "models.pretrained",
     "embed": "evaluation.embed",
+    "embed_originals": "client.originals",
     "evaluate": "evaluation.evaluate",
     "Index": "search.index",
     "update_sealed_index": "client.sealed.update",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -28,7 +29,7 @@ def plan(
     data: Mapping[str, str | Path],
     pixels: Mapping[str, str | Path] | None = None,
     tables: Sequence[int] = (4, 5, 6, 7),
-    size: Literal["compact", "paper"] = "compact",
+    size: Literal["small", "paper"] = "small",
     overrides: Sequence[str] = (),
     trained_on: bool = False,
     workdir: str | Path | None = None,
@@ -38,7 +39,7 @@ def plan(
     Args:
         data: Labelled features for each column, by the column's name.
         pixels: The output of `extract_pixels` for any of those columns, which Table 7 needs.
-        size: At `paper` size, each ArcFace run starts from the matching MoCo run, as in the paper.
+        size: The small ViT in short runs, or the paper's own model and settings.
         overrides: `--set` options for every run. A row's own switches win over them.
         trained_on: Allows features with no split, whose runs are scored on their training photos.
         workdir: Where the sweep may have begun already.
@@ -50,10 +51,10 @@ def plan(
     for name, store in stores.items():
         if (name not in data) != (store.tags.scheme == "pixels"):
             raise EvitError(f"{store.path}: give features to --data, and cipher pixels to --pixels")
-    cells = []
-    for trial in expand(
-        read_experiment("ablations-paper" if size == "paper" else "ablations"), stores, overrides, workdir
-    ):
+    cells, experiment = [], read_experiment("ablations-paper" if size == "paper" else "ablations")
+    # Here a column may have any name, and gets every table.
+    experiment = replace(experiment, stages=[replace(stage, datasets=()) for stage in experiment.stages])
+    for trial in expand(experiment, stores, overrides, workdir):
         run, note = trial.run, "" if trial.run else "needs --pixels"
         if run and run.config.model.uses_positions and run.data.tags.scheme == "shuffled":
             run, note = None, "needs --scheme paper"
@@ -68,7 +69,9 @@ def _table_of(stage: Stage) -> int:
 
 def _row_label(stage: Stage, point: dict[str, Any]) -> str:
     """The paper's name for one point of a stage's grid."""
-    return {4: "L = {}", 6: "s = {}, margin {}"}.get(_table_of(stage), stage.name).format(*point.values())
+    names = {"model.depth": "L = {}", "arcface.scale": "s = {}", "arcface.margin": "margin {}"}
+    label = ", ".join(names[name].format(point[name]) for name in names if name in point) or stage.name
+    return f"{label}, seed {point['seed']}" if "seed" in point else label
 
 
 def sweep(cells: Sequence[Cell], workdir: str | Path, jobs: int = 1) -> list[Cell]:

@@ -163,9 +163,9 @@ def evit_baseline_compare(args: Args) -> int:
     ),
     Arg(
         "--size",
-        "the model (default: compact); paper needs a GPU",
-        choices=("compact", "paper"),
-        default="compact",
+        "the model (default: small); paper needs a GPU",
+        choices=("small", "paper"),
+        default="small",
     ),
     Arg("--jobs N", "how many runs at a time (default: 1)", type=int, default=1),
     SET,

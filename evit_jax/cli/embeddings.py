@@ -35,6 +35,7 @@ DIM = Arg("--dim N", "shorten the embeddings to a size that the model was traine
     Arg("SRC", "cipher files or features; for a pretrained model, plain photos"),
     Arg("OUT", "an .npz, .parquet or .npy file; an .npy gets NAME.ids.txt beside it"),
     Arg("--model MODEL", f"{MODELS}. For plain photos, siglip, dinov2 or a folder with one of those"),
+    Arg("--key KEY", "lets a pretrained model read the photos inside cipher files", type=Path),
     DIM,
     Arg("--batch-size N", "photos in a batch (default: what suits the model and the device)", type=int),
     Arg(
@@ -51,12 +52,18 @@ def evit_embed(args: Args) -> int:
 
     It uses every local device, and its memory does not grow with the input. The copies that encrypt --views
     made are left out. A finished shard is skipped, and the last shard to finish completes OUT. Plain photos
-    need a pretrained model, such as --model siglip, and their embeddings reveal what they show.
+    need a pretrained model, such as --model siglip, and their embeddings reveal what they show. With --key,
+    such a model embeds the photos inside cipher files under those files' ids, as a teacher for vit-distil.
     """
     from evit_jax.evaluation.embed import embed_shard
 
-    shard = shard_in(args)
-    report = embed_shard(args.src, args.out, shard, args.model, args.dim, args.batch_size, args.dtype)
+    shard, photos_in = shard_in(args), None
+    if args.key:
+        from evit_jax.client.originals import originals
+
+        photos_in = originals(args.key, args.model)
+    options = args.model, args.dim, args.batch_size, args.dtype
+    report = embed_shard(args.src, args.out, shard, *options, photos_in=photos_in)
     failures = f"; {report.failed} failed" if report.failed else ""
     place = f"; {args.out} awaits shard {report.missing}" if report.missing else f" to {args.out}"
     skipped = f"skipped shard {shard}: it has already " * report.skipped

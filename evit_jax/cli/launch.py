@@ -234,6 +234,10 @@ def _check_embed(args: Args, shards: int, is_here: bool) -> "Facts":
     from evit_jax.training.cluster import leave_accelerators
 
     leave_accelerators()
+    if args.key:
+        from evit_jax.client.originals import check_teacher
+
+        check_teacher(args.model)
     if "://" not in args.out:
         check_embeddings_output(args.out, [args.src])
         _check_parts(args.out, shards, args.out)

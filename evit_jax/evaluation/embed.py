@@ -56,7 +56,7 @@ OnError = Callable[[str, Exception], None]
 
 _FEWEST_READ_AT_ONCE = 128
 _MOST_READERS = 16
-_USE_THE_KEY = "to search those, run evit index CIPHER INDEX --key KEY with this --model"
+_USE_THE_KEY = "give --key KEY to embed the photos inside those"
 
 
 class EmbedReport(NamedTuple):
@@ -73,6 +73,14 @@ class ShardReport(NamedTuple):
     dim: int
     missing: str
     skipped: bool = False
+
+
+class Photos(NamedTuple):
+    """What a pretrained model embeds: sorted `ids`, each one's file, and its picture's bytes if it has one."""
+
+    ids: Sequence[str]
+    path: Callable[[str], Path]
+    read: Callable[[str], bytes | None]
 
 
 class _Job(NamedTuple):
@@ -124,10 +132,13 @@ def embed_shard(
     dim: int | None = None,
     batch_size: int | None = None,
     dtype: str = "float32",
+    *,
+    photos_in: Callable[[str | Path, OnError], Photos] | None = None,
 ) -> ShardReport:
     """One part of `embed`. All are given the same other arguments, and the last to end completes `out`.
 
     A part that is written already is checked and skipped, unless the model or the images have changed.
+    `photos_in` takes the place of `plain_photos`, to give a pretrained model its photos from elsewhere.
     """
     check_embeddings_output(out, [src])
     shard, failed = part or Shard(), set[str]()
@@ -136,8 +147,11 @@ def embed_shard(
         failed.add(image)
         logger.error("%s: %s", image, getattr(error, "strerror", None) or error)
 
-    make = _photos_job if isinstance(model, Pretrained) or is_pretrained(model) else _cipher_job
-    job = make(src, shard, on_error, model, dim, batch_size, dtype)
+    options = shard, on_error, model, dim, batch_size, dtype
+    if isinstance(model, Pretrained) or is_pretrained(model):
+        job = _photos_job((photos_in or plain_photos)(src, on_error), *options)
+    else:
+        job = _cipher_job(src, *options)
 
     def embed_batch(batch: tuple[Sequence[str], Any]) -> Batch:
         return Batch(batch[0], job.embed(batch[1]), None if job.record.is_empty else job.record.marks(*batch))
@@ -235,7 +249,7 @@ def _cipher_job(
 
 
 def _photos_job(
-    src: str | Path,
+    photos: Photos,
     shard: Shard,
     on_error: OnError,
     model: Any,
@@ -243,25 +257,17 @@ def _photos_job(
     size: int | None,
     dtype: str,
 ) -> _Job:
-    folder, ids = list_photos(src, on_error)
     if not isinstance(model, Pretrained):
         model = load_pretrained(model, batch_size=size, dtype=dtype)
     elif size is not None or dtype not in ("float32", model.dtype):
         raise EvitError("this model is open already: give batch_size and dtype to load_pretrained")
     if dim not in (None, model.dim):
         raise EvitError(f"{model.name} was trained for {model.dim} dimensions only: leave out --dim")
-    own = shard.take(ids)
-    inputs = _stream_pixels(folder, own, model, 2 * model.batch_size, on_error)
-    read = partial(_stream_pixels, folder, model=model, batch_size=1, on_error=on_error)
-    job = _Job(
-        inputs,
-        model.embed_pixels,
-        model.dim,
-        model.revision,
-        partial(_with_sizes, ids, folder.joinpath),
-        len(own),
-    )
-    return job._replace(is_current=lambda earlier: _is_current(earlier, ids, folder.joinpath, read))
+    own, images = shard.take(photos.ids), partial(_with_sizes, photos.ids, photos.path)
+    inputs = _stream_pixels(photos, own, model, 2 * model.batch_size, on_error)
+    read = partial(_stream_pixels, photos, model=model, batch_size=1, on_error=on_error)
+    job = _Job(inputs, model.embed_pixels, model.dim, model.revision, images, len(own))
+    return job._replace(is_current=lambda earlier: _is_current(earlier, photos.ids, photos.path, read))
 
 
 def _with_sizes(ids: Sequence[str], path: Callable[[str], Path]) -> list[tuple[str, int]]:
@@ -276,6 +282,17 @@ def _is_current(
     own, stored = earlier.shard.take(ids), set(earlier.ids.tolist())
     absent = [image for image in own if image not in stored]
     return not changed_since(earlier.file, map(path, own)) and next(read(absent), None) is None
+
+
+def plain_photos(src: str | Path, on_error: OnError) -> Photos:
+    """The photos of `list_photos`."""
+    folder, ids = list_photos(src, on_error)
+
+    def read(name: str) -> bytes:
+        rendition.check_file_size((folder / name).stat().st_size)
+        return (folder / name).read_bytes()
+
+    return Photos(ids, folder.joinpath, read)
 
 
 def list_photos(src: str | Path, on_error: OnError) -> tuple[Path, list[str]]:
@@ -313,14 +330,14 @@ def list_photos(src: str | Path, on_error: OnError) -> tuple[Path, list[str]]:
 
 
 def _stream_pixels(
-    folder: Path, ids: Sequence[str], model: Pretrained, batch_size: int, on_error: OnError
+    photos: Photos, ids: Sequence[str], model: Pretrained, batch_size: int, on_error: OnError
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """Yields ids and the model's input for them, in order and in flat memory."""
 
-    def read(name: str) -> tuple[str, np.ndarray | Exception]:
+    def read(name: str) -> tuple[str, np.ndarray | Exception | None]:
         try:
-            rendition.check_file_size((folder / name).stat().st_size)
-            return name, model.prepare(rendition.decode((folder / name).read_bytes()))
+            data = photos.read(name)
+            return name, None if data is None else model.prepare(rendition.decode(data))
         except (EvitError, OSError) as error:
             return name, error
 
@@ -328,7 +345,7 @@ def _stream_pixels(
         for name, result in results:
             if isinstance(result, Exception):
                 on_error(printable_name(name), result)
-            else:
+            elif result is not None:
                 yield name, result
 
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_READERS))

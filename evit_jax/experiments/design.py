@@ -70,7 +70,10 @@ class Stage:
         if self.init and self.teacher not in ("", self.init):
             raise EvitError(f"the stage {self.name} has one stage as init and another as teacher: keep one")
         for dataset in self.published:
-            if len(scores := self._published(dataset)) != len(self.rows) or {*map(type, scores)} - {int, float}:
+            if len(scores := self._published(dataset)) != len(self.rows) or {*map(type, scores)} - {
+                int,
+                float,
+            }:
                 raise EvitError(
                     f"in the stage {self.name}, published.{dataset} must be one number for each point of "
                     f"its grid, which has {len(self.rows)}"

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from evit_base.errors import EvitError, printable_name
 from evit_jax.models.encoder import Variables, unit
-from evit_jax.models.fitting import fit_whitening
+from evit_jax.models.fitting import fit_whitening, nearest
 from evit_jax.objectives.objective import Files, ObjectiveConfig, RunConfig
 from evit_jax.settings import setting
 
@@ -27,6 +27,7 @@ class DistilConfig(ObjectiveConfig):
     teacher: str = setting("", "A file of embeddings, with one for each training photo's id.", late=True)
     components: int = setting(128, "The teacher's principal components that are learned.", above=0, late=True)
     power: float = setting(0.25, "Each is divided by its variance to this power.", most=0.5, late=True)
+    smoothing: int = setting(0, "Each vector is averaged with this many nearest to it.", late=True)
     scale: float = setting(10.0, "Multiplies the loss.", above=0, late=True)
 
     def arrays(self, config: RunConfig, files: Files) -> Mapping[str, np.ndarray]:
@@ -61,7 +62,7 @@ class DistilConfig(ObjectiveConfig):
         return {"teacher": vectors}
 
     def fit_arrays(self, config: RunConfig, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Centres the vectors' directions, and turns them onto their leading components."""
+        """Centres the vectors' directions, turns them onto their leading components, and smooths them."""
         vectors, width = arrays["teacher"], config.model.width
         if not len(vectors):
             return arrays
@@ -75,6 +76,10 @@ class DistilConfig(ObjectiveConfig):
         components = min(self.components, width, vectors.shape[1])
         fitted = fit_whitening(vectors[:: 1 + len(vectors) // _MOST_FITTED], components, self.power)
         targets = (vectors - fitted["mean"]) @ fitted["matrix"]
+        # In a small collection, a photo's nearest others are seldom of its kind.
+        if count := min(self.smoothing, len(targets) // 100):
+            targets /= np.maximum(np.linalg.norm(targets, axis=1, keepdims=True), 1e-12)
+            targets = sum((targets[others] for others in nearest(targets, count).T), targets) / (count + 1)
         return {**arrays, "teacher": np.pad(targets, ((0, 0), (0, width - components)))}
 
     def example_loss(self, config: RunConfig, head: Variables, encoded: Array, labels: Array) -> Array:

@@ -15,9 +15,9 @@ OPTIONS = [f"--set={option}" for option in TINY]
 
 def test_every_row_of_a_table_is_another_run(make_features):
     data, pixels = {"b": make_features()}, {"b": make_features("pixels")}
-    for size in ("compact", "paper"):
+    for size, counts in {"small": (4, 12, 13, 8), "paper": (4, 4, 12, 8)}.items():
         cells = plan(data, pixels, size=size, overrides=["model.heads=2"])
-        for table, count in ((4, 4), (5, 4), (6, 12), (7, 8)):
+        for table, count in enumerate(counts, 4):
             assert len({cell.run.name for cell in cells if cell.table == table}) == count
 
 
@@ -31,7 +31,7 @@ def test_at_the_papers_size_arcface_starts_from_the_matching_moco_run(make_featu
 def test_cells_that_cannot_be_filled_say_why(evit, make_features, tmp_path):
     places = "--data", make_features("shuffled"), "--workdir", tmp_path / "sweep"
     outcome = evit("baseline", "sweep", *places, "--tables", 7, "--dry-run")
-    assert (outcome.out.count("needs --pixels"), outcome.out.count("needs --scheme paper")) == (4, 2)
+    assert (outcome.out.count("needs --pixels"), outcome.out.count("needs --scheme paper")) == (4, 4)
     assert not (tmp_path / "sweep").exists()
 
 

@@ -9,6 +9,7 @@ import pytest
 import evit_jax
 from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options
+from evit_jax.cipher.stored import opaque_id
 from evit_jax.evaluation.files import SUFFIXES, read_embeddings
 from evit_jax.jpeg import rendition
 from evit_jax.models.pretrained import load_pretrained
@@ -65,6 +66,30 @@ def test_shards_join_even_inside_the_folder_of_photos(evit, tiny_siglip, photo_f
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [Options("shuffled", views=1), Options()])
+def test_a_key_gives_the_originals_vectors_under_their_cipher_ids(
+    evit, tiny_siglip, photo_folder, expected, tmp_path, options
+):
+    photos = shutil.copytree(photo_folder / "kind0", tmp_path / "photos")
+    (photos / "notes.txt").write_text("no picture")
+    cipher, out, key = tmp_path / "cipher", tmp_path / "out.npz", evit_jax.generate_key(tmp_path / "key")
+    evit_jax.encrypt_tree(photos, cipher, key, options)
+    ids = [opaque_id(key, f"photo{number}.jpg") for number in range(6)]
+    for shard in "1/2", "0/2":
+        outcome = evit(
+            "embed", cipher, out, "--key", tmp_path / "key", "--model", tiny_siglip, "--shard", shard
+        )
+        assert outcome.status == 0
+    found = read_embeddings(out)
+    assert found.ids.tolist() == sorted(ids)
+    np.testing.assert_allclose(found.embeddings, expected[np.argsort(ids)], atol=1e-5)
+
+    # A file under another photo's id would teach that photo the wrong vector.
+    shutil.copyfile(cipher / ids[0], cipher / ids[1])
+    assert evit_jax.embed_originals(cipher, out, key, tiny_siglip) == (5, 1, 32)
+    assert ids[1] not in read_embeddings(out).ids
+
+
 def test_bad_files_are_named_and_the_rest_done(evit, tiny_siglip, photo_folder, cipher, tmp_path):
     photos, photo = shutil.copytree(cipher, tmp_path / "photos"), (photo_folder / IDS[0]).read_bytes()
     files = {
@@ -96,8 +121,10 @@ def test_mistakes_are_told_before_a_download(evit, tiny_siglip, photo_folder, ci
     np.savez(features := tmp_path / "features.npz", lengths=[1])
     out, absent = tmp_path / "out.npz", tmp_path / "absent"
     for arguments, message in [
-        ((cipher, out, "--model", "siglip"), "evit index CIPHER INDEX --key"),
-        ((next(cipher.glob("*.jpg")), out, "--model", "dinov2"), "evit index CIPHER INDEX --key"),
+        ((cipher, out, "--model", "siglip"), "--key KEY"),
+        ((next(cipher.glob("*.jpg")), out, "--model", "dinov2"), "--key KEY"),
+        ((cipher, out, "--key", cipher.parent / "key"), "leave out --key"),
+        ((photo_folder, out, "--key", cipher.parent / "key", "--model", "dinov2"), "no cipher files"),
         ((features, out, "--model", "siglip"), "reads plain photos"),
         ((absent, out, "--model", "siglip"), "no such photo or folder"),
         ((photo_folder, features, "--model", "siglip"), "holds features"),

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -280,7 +280,10 @@ class Run:
         """Its folder, which differs with whatever changes the result. Equal runs are done once."""
         fields = flat_fields(self.config, late_defaults=False)
         decisive = {name: fields[name] for name in fields if name in _NAMING or name not in FREE_FIELDS}
-        decisive |= {"distil.teacher": self.teacher.name} if self.teacher else {}
+        if self.teacher:
+            decisive["distil.teacher"] = self.teacher.name
+        elif self.config.objective == "distil" and os.path.isfile(teacher := self.config.distil.teacher):
+            decisive["distil.teacher"] = _file_digest(teacher, os.stat(teacher).st_ctime_ns)
         text = json.dumps([decisive, self.data.fingerprint, self.init and self.init.name], sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         return f"{self.config.model.kind}-{self.config.objective}-{digest}"
@@ -290,6 +293,13 @@ class Run:
         """The runs that lead to this one, first to last."""
         earlier = self.init or self.teacher
         return [*earlier.ancestors, earlier] if earlier else []
+
+
+@cache
+def _file_digest(path: str, changed: int) -> str:
+    """Reads a file once for each time at which it was `changed`."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Trial(NamedTuple):

@@ -55,7 +55,7 @@ def fewer_photos(count: int) -> Path:
     each = count // len({line["label"] for line in lines})
     for line in (line for line in lines if line["split_b"] == "train"):
         kept[line["label"]] += 1
-        line["split_b"] = "train" if kept[line["label"]] <= each else "unused"
+        line["split_b"] = "train" if kept[line["label"]] <= each else ""
     results.write_lines(path := Path(f"labels-{count}.csv"), lines)
     return path
 

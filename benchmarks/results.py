@@ -37,7 +37,7 @@ def lines_of(experiment: str, trials: Iterable[Trial], workdir: Path) -> Iterato
             "row": ", ".join(varied) or trial.stage.name,
             "split": trial.dataset,
             "seed": str(changed.pop("seed", 0)),
-            "hits": f"{scores['map_at_100_hits']:.4f}",
+            "lenient": f"{scores['map_at_100_hits']:.4f}",
             "strict": f"{scores['map_at_100']:.4f}",
             "published": str(trial.stage.published_for(trial.dataset, trial.point) or ""),
             "cpu_seconds": f"{scores['cpu_seconds']:.0f}",
@@ -60,13 +60,13 @@ def read_lines(path: Path = DOCS / "results.csv") -> list[Line]:
 
 
 def _cell(seeds: Sequence[Line]) -> str:
-    """The mean of hits, its standard deviation, the mean of strict, and the published score."""
+    """The lenient mean, its standard deviation, the strict mean, and the published score."""
     if not seeds:
         return ""
-    hits, strict = ([float(line[score]) for line in seeds] for score in ("hits", "strict"))
-    spread = f" ± {statistics.stdev(hits):.3f}" if hits[1:] else ""
+    lenient, strict = ([float(line[score]) for line in seeds] for score in ("lenient", "strict"))
+    spread = f" ± {statistics.stdev(lenient):.3f}" if lenient[1:] else ""
     published = f" ({float(seeds[0]['published']):.3f})" if seeds[0]["published"] else ""
-    return f"{statistics.fmean(hits):.3f}{spread} / {statistics.fmean(strict):.3f}{published}"
+    return f"{statistics.fmean(lenient):.3f}{spread} / {statistics.fmean(strict):.3f}{published}"
 
 
 def table(lines: Sequence[Line]) -> str:
@@ -98,7 +98,7 @@ def plot_curve(lines: Sequence[Line], path: Path) -> None:
         return
     photos, figure = [int(line["row"]) for line in own], Figure((5.2, 3.1), layout="constrained")
     axes = figure.subplots()
-    for score in "hits", "strict":
+    for score in "lenient", "strict":
         axes.semilogx(photos, [float(line[score]) for line in own], "o-", label=score)
     axes.set_xticks(photos, [f"{count:,}" for count in photos])
     axes.minorticks_off()

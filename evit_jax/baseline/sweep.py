@@ -100,7 +100,7 @@ def format_tables(cells: Sequence[Cell]) -> str:
         lines = [["", *dict.fromkeys(cell.column for cell in own)]]
         for row in dict.fromkeys(cell.row for cell in own):
             lines.append([row, *(_text(cell) for cell in own if cell.row == row)])
-        sections.append(f"{titles[table]}: mAP@100, hits / strict\n\n{markdown(lines)}")
+        sections.append(f"{titles[table]}: mAP@100, lenient / strict\n\n{markdown(lines)}")
     return "\n\n".join(sections)
 
 

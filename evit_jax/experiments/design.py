@@ -283,7 +283,7 @@ class Run:
         if self.teacher:
             decisive["distil.teacher"] = self.teacher.name
         elif self.config.objective == "distil" and os.path.isfile(teacher := self.config.distil.teacher):
-            decisive["distil.teacher"] = _file_digest(teacher, os.stat(teacher).st_ctime_ns)
+            decisive["distil.teacher"] = _file_digest(teacher, os.stat(teacher))
         text = json.dumps([decisive, self.data.fingerprint, self.init and self.init.name], sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         return f"{self.config.model.kind}-{self.config.objective}-{digest}"
@@ -296,8 +296,8 @@ class Run:
 
 
 @cache
-def _file_digest(path: str, changed: int) -> str:
-    """Reads a file once for each time at which it was `changed`."""
+def _file_digest(path: str, state: os.stat_result) -> str:
+    """Reads a file once, until its `state` changes."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

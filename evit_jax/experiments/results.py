@@ -14,7 +14,7 @@ from evit_jax.experiments.design import Trial
 from evit_jax.training.workdir import Workdir
 from input_pipeline.tables import write_table
 
-SCORES = {"validation_map_at_100_hits": "validation hits", "map_at_100_hits": "hits", "map_at_100": "strict"}
+SCORES = {"validation_map_at_100_hits": "validation", "map_at_100_hits": "lenient", "map_at_100": "strict"}
 Scores = dict[str, float]
 
 
@@ -66,7 +66,7 @@ def summary(result: Scores | str) -> str:
     losses = (
         f"; loss {result['first_loss']:.2f} to {result['last_loss']:.2f}" if "last_loss" in result else ""
     )
-    scores = f"{result['map_at_100_hits']:.3f} hits, {result['map_at_100']:.3f} strict"
+    scores = f"{result['map_at_100_hits']:.3f} lenient, {result['map_at_100']:.3f} strict"
     return f"{scores}{losses} in {result['seconds']:.0f} s"
 
 

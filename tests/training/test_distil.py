@@ -58,6 +58,22 @@ def test_a_teacher_that_cannot_teach_is_refused_before_anything_is_written(chang
     assert not (tmp_path / "run").exists()
 
 
+def test_smoothing_draws_the_vectors_of_a_kind_together_and_keeps_the_kinds_apart():
+    random, kinds = np.random.default_rng(0), np.arange(1200) % 4
+    vectors = (np.eye(16)[kinds] + random.normal(0, 0.2, (1200, 16))).astype(np.float32)
+
+    def cosines(smoothing):
+        config = read_config("vit-small-distil", [f"distil.smoothing={smoothing}"])
+        targets = config.distil.fit_arrays(config, {"teacher": vectors})["teacher"]
+        targets /= np.linalg.norm(targets, axis=1, keepdims=True)
+        alike = kinds[:, None] == kinds[None]
+        return (targets @ targets.T)[alike].mean(), (targets @ targets.T)[~alike].mean()
+
+    (plain, _), (smooth, across) = cosines(0), cosines(10)
+    assert smooth > plain + 0.1
+    assert across < 0
+
+
 def test_a_plan_needs_the_teacher_only_with_the_data(evit, features_file):
     assert json.loads(evit("plan", "vit-small-distil-tpu", "--device=v5e", "--json").out)["fits"]
     assert "distil.teacher=" in evit("plan", "vit-small-distil", "--data", features_file).err

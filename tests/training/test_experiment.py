@@ -137,6 +137,31 @@ def test_a_stage_teaches_the_next_and_published_scores_stand_beside_ours(
     assert taught == [(48, 4), (48, 8)]
 
 
+def test_a_stage_may_have_seeds_and_datasets_of_its_own(tmp_path):
+    (file := tmp_path / "e.toml").write_text("""
+        [[stages]]
+        name = "moco"
+        config = "compact-moco"
+        datasets = ["b"]
+        grid = { seed = [3, 4], model.depth = [1, 2] }
+        published = { b = [0.25, 0.5] }
+    """)
+    trials = expand(read_experiment(file), DATA)
+    assert [(trial.dataset, trial.config.seed) for trial in trials] == [("b", 3)] * 2 + [("b", 4)] * 2
+    assert [(len(row.folders), row.published) for row in result_rows(trials, {})] == [(2, 0.25), (2, 0.5)]
+
+
+def test_a_student_is_trained_again_when_its_teachers_file_is_replaced(tmp_path):
+    (file := tmp_path / "e.toml").write_text('[[stages]]\nname = "student"\nconfig = "vit-small-distil"')
+
+    def folder(name, content):
+        (tmp_path / "new").write_bytes(content)
+        (tmp_path / "new").replace(tmp_path / name)
+        return expand(read_experiment(file), DATA, [f"distil.teacher={tmp_path / name}"])[0].run.name
+
+    assert folder("t.npz", b"first") == folder("moved.npz", b"first") != folder("t.npz", b"other")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -280,8 +305,11 @@ def test_a_first_stage_is_shared_and_parts_cover_every_run_once(grid):
 
 @pytest.mark.parametrize("name", shipped_experiments())
 def test_a_shipped_experiment_is_valid(name):
-    count = len(distinct_runs(expand(read_experiment(name), DATA)))
-    assert count == 12 if name.startswith("table3") else count > 30
+    experiment = read_experiment(name)
+    variants = {f"b-{stage.data}": Dataset(stage.data, stage.data, Tags()) for stage in experiment.stages}
+    del variants["b-"]
+    trials = expand(experiment, DATA | variants)
+    assert {trial.stage.name for trial in trials if trial.run} == {stage.name for stage in experiment.stages}
 
 
 @pytest.mark.parametrize(

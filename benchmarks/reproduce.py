@@ -77,7 +77,9 @@ def inputs(source: Path, name: str) -> dict[str, str]:
     for teacher in {stage.set.get("distil.teacher", "") for stage in stages} - {""}:
         if not Path(teacher).exists():
             model = Path(teacher).stem
-            corel.evit("embed", cipher(source), teacher, "--key", KEY, "--model", model, "--dtype", "bfloat16")
+            corel.evit(
+                "embed", cipher(source), teacher, "--key", KEY, "--model", model, "--dtype", "bfloat16"
+            )
     names = ["a", "b", *sorted({f"b-{stage.data}" for stage in stages if stage.data})]
     return {each: features(source, each) for each in names}
 

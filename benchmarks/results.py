@@ -42,7 +42,9 @@ def lines_of(experiment: str, trials: Iterable[Trial], workdir: Path) -> Iterato
             "published": str(trial.stage.published_for(trial.dataset, trial.point) or ""),
             "cpu_seconds": f"{scores['cpu_seconds']:.0f}",
             "config": name,
-            "set": " ".join(f"{field}={json.dumps(value, separators=',:')}" for field, value in changed.items()),
+            "set": " ".join(
+                f"{field}={json.dumps(value, separators=',:')}" for field, value in changed.items()
+            ),
             "follows": trial.stage.earlier,
         }
 
@@ -71,7 +73,10 @@ def _cell(seeds: Sequence[Line]) -> str:
 
 def table(lines: Sequence[Line]) -> str:
     splits = sorted({line["split"] for line in lines})
-    rows = [["", *(f"Split {split}" for split in splits), "Seeds", "CPU minutes"], ["---"] * (len(splits) + 3)]
+    rows = [
+        ["", *(f"Split {split}" for split in splits), "Seeds", "CPU minutes"],
+        ["---"] * (len(splits) + 3),
+    ]
     for name in dict.fromkeys(line["row"] for line in lines):
         own = [line for line in lines if line["row"] == name]
         cells = [_cell([line for line in own if line["split"] == split]) for split in splits]

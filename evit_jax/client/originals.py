@@ -4,9 +4,9 @@ import io
 from collections.abc import Callable
 from pathlib import Path
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.keys import Key, load_key
-from evit_jax.cipher.stored import check_place, decrypt_file
-from evit_jax.errors import EvitError
+from evit_jax.cipher.stored import check_place, decrypt_file, header_of
 from evit_jax.evaluation.embed import EmbedReport, OnError, Photos, embed_shard
 from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import photo_of
@@ -45,6 +45,8 @@ def originals(
 
     def photos_in(cipher: str | Path, on_error: OnError) -> Photos:
         files, ids = list_files(cipher)
+        if not any(header_of(files.path(image_id)) for image_id in ids):
+            raise EvitError(f"{cipher} holds no cipher files: for plain photos, leave out --key")
         for name, error in files.failures():
             on_error(name, error)
 

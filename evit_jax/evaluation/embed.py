@@ -76,7 +76,7 @@ class ShardReport(NamedTuple):
 
 
 class Photos(NamedTuple):
-    """What a pretrained model embeds: sorted `ids`, each one's file, and its picture's bytes if it has one."""
+    """What a pretrained model embeds: sorted `ids`, each one's file, and its picture, if it has one."""
 
     ids: Sequence[str]
     path: Callable[[str], Path]

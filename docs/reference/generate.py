@@ -57,6 +57,7 @@ API = {
     },
     "Embed and score": {
         "evit_jax.evaluation.embed": "embed",
+        "evit_jax.client.originals": "embed_originals",
         "evit_jax.evaluation.files": "read_embeddings",
         "evit_jax.client.query_vector": "query_vector QueryEncoder",
         "evit_jax.evaluation.evaluate": "evaluate load_runs",

@@ -48,6 +48,7 @@ from input_pipeline.shards import (
     find_parts,
     missing_shards,
     part_name,
+    with_sizes,
 )
 
 logger = logging.getLogger(__name__)
@@ -225,7 +226,7 @@ def _cipher_job(
 
     def images() -> list[tuple[str, int]]:
         if not store:
-            return _with_sizes(photos(), listing()[0].path)
+            return with_sizes(photos(), listing()[0].path)
         rows = store.catalogue.photo_rows
         return list(zip(store.catalogue.ids[rows].tolist(), store.checksums[rows].tolist(), strict=True))
 
@@ -263,16 +264,11 @@ def _photos_job(
         raise EvitError("this model is open already: give batch_size and dtype to load_pretrained")
     if dim not in (None, model.dim):
         raise EvitError(f"{model.name} was trained for {model.dim} dimensions only: leave out --dim")
-    own, images = shard.take(photos.ids), partial(_with_sizes, photos.ids, photos.path)
+    own, images = shard.take(photos.ids), partial(with_sizes, photos.ids, photos.path)
     inputs = _stream_pixels(photos, own, model, 2 * model.batch_size, on_error)
     read = partial(_stream_pixels, photos, model=model, batch_size=1, on_error=on_error)
     job = _Job(inputs, model.embed_pixels, model.dim, model.revision, images, len(own))
     return job._replace(is_current=lambda earlier: _is_current(earlier, photos.ids, photos.path, read))
-
-
-def _with_sizes(ids: Sequence[str], path: Callable[[str], Path]) -> list[tuple[str, int]]:
-    """Sizes stand in for contents, which only the shard that holds a file reads."""
-    return [(image, os.path.getsize(path(image)) if os.path.exists(path(image)) else -1) for image in ids]
 
 
 def _is_current(

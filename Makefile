@@ -30,6 +30,7 @@ test-lowest: | $(BIN)/uv
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python -m benchmarks.results
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,6 +10,8 @@ from evit_jax.baseline.sweep import plan
 from evit_jax.experiments import experiment as runs
 
 TINY = ["steps=4", "batch_size=4", "model.width=8", "model.mlp=8", "moco.queue_size=8"]
+# The classes differ in their lengths, and the counts are noise.
+LEARNING = ["steps=30", "model.huffman_token=false", "model.heads=1"]
 OPTIONS = [f"--set={option}" for option in TINY]
 
 
@@ -95,7 +97,7 @@ def test_two_jobs_run_side_by_side_and_each_run_waits_for_its_start(make_feature
 
 
 def test_a_run_is_trained_and_scored_on_test_rows(make_features, tmp_path):
-    run = plan({"b": make_features()}, tables=[6], overrides=TINY)[0].run
+    run = plan({"b": make_features()}, tables=[4], overrides=[*TINY, *LEARNING])[0].run
     ((_, scores),) = runs.run_all([run], tmp_path / "sweep")
     assert scores["queries"] == 12
     assert scores["map_at_100_hits"] > 0.5

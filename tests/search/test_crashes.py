@@ -160,8 +160,8 @@ def test_a_running_server_clears_up_after_a_killed_update_but_not_its_own_upload
 
 
 def test_an_update_removes_the_partial_files_of_a_killed_one(archive, model, built, tmp_path):
-    script = "import os, sys; from evit_base.outputs import published\n"
-    script += "with published(sys.argv[1]), published(sys.argv[2]): os.kill(os.getpid(), 9)"
+    script = "import os, sys; from evit_base.outputs import atomic_path\n"
+    script += "with atomic_path(sys.argv[1]), atomic_path(sys.argv[2]): os.kill(os.getpid(), 9)"
     (unfinished := tmp_path / "new").mkdir()
     (unfinished / ".evit-creating").touch()
     for path, names in (

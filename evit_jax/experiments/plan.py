@@ -45,7 +45,7 @@ READING = 12_000
 MAX_PHOTOS, ASSUMED_PHOTO_KB, SAMPLED_QUERIES = 100_000_000, 100, 10_000
 # For one photo, from the benchmarks of each stage: its bytes, besides the original's, and its core-seconds.
 CIPHER_BYTES, FEATURE_BYTES, ID_BYTES = 36_000, 52_000, 150
-ENCRYPTING, DECODING_A_KB, EXTRACTING, READING_A_ROW = 1.6e-3, 2e-5, 1.4e-3, 1e-4
+ENCRYPTING, DECODING_A_KB, EXTRACTING, READING_A_ROW, SUMMARISING = 2e-3, 2e-5, 7e-4, 1e-4, 1e-3
 
 
 @dataclass(frozen=True)
@@ -254,16 +254,19 @@ def _stages(run: Checked, device: Device, count: int, training: float, photo_kb:
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     workdir = (config.keep_checkpoints + 1) * state_bytes + 4 * photos * run.shape.summary_width
     width, reading = config.model.width, photos * READING_A_ROW
+    # A summary is no part of a step's operations. An accelerator makes a million of them in seconds.
+    summaries = photos * SUMMARISING * on_cpu
+    in_embedding = summaries if config.model.summary_width else 0
+    in_training = summaries if config.objective_config.neighbours else in_embedding
+    flops = photos * config.model.saved.training_flops()
     return {
         "encrypt": Cost(
             round(photos * (CIPHER_BYTES + 1000 * photo_kb)),
             photos * (ENCRYPTING + DECODING_A_KB * photo_kb) / 3600,
         ),
         "extract": Cost(photos * FEATURE_BYTES, photos * EXTRACTING / 3600),
-        "train": on_devices(workdir, training * (1 if on_cpu else count), reading),
-        "embed": on_devices(
-            photos * (4 * width + ID_BYTES), photos * config.model.saved.training_flops() / rate, reading
-        ),
+        "train": on_devices(workdir, training * (1 if on_cpu else count), reading + in_training),
+        "embed": on_devices(photos * (4 * width + ID_BYTES), flops / rate, reading + in_embedding),
         "evaluate": on_devices(0, 2 * min(photos, SAMPLED_QUERIES) * photos * width / rate, 0),
     }
 

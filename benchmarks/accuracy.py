@@ -21,7 +21,6 @@ from input_pipeline.store import open_features
 RUNS = (
     *("histogram:a", "compact-moco:a", "compact-arcface-open:a"),
     *("histogram:b", "compact-moco:b", "compact-arcface:b"),
-    *("vit-small-moco:a", "vit-small-arcface-open:a", "vit-small-moco:b", "vit-small-arcface:b"),
 )
 
 

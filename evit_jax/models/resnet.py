@@ -1,11 +1,13 @@
 """ResNet-50 over the grid of blocks: the convolutional backbone of the paper's Table 7."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
@@ -15,6 +17,7 @@ from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, LENGTHS
 
 GRID = (16, 24)
+Convolve = Callable[..., Array]
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,32 @@ class ResNetConfig(EncoderConfig):
         return 2.0 * (products + outer * self.width)
 
 
-def _normed_conv(x: Array, channels: int, size: int, stride: int = 1, scale: float = 1.0) -> Array:
-    conv = partial(nn.Conv, use_bias=False, dtype=x.dtype, kernel_init=nn.initializers.he_normal())
+def convolve_in_training(
+    x: Array, kernel: Array, strides: tuple[int, int], padding: str, **options: Any
+) -> Array:
+    """On a CPU, a sum of matrix products: inside a loop, XLA's own gradient is many times slower there."""
+
+    def by_products(x: Array, kernel: Array) -> Array:
+        size = len(kernel)
+        edges = jax.lax.padtype_to_pads(x.shape[1:3], (size, size), strides, padding)
+        x = jnp.pad(x, ((0, 0), *edges, (0, 0)))
+        rows, columns = x.shape[1] - size + 1, x.shape[2] - size + 1
+        products = [
+            x[:, top : top + rows : strides[0], left : left + columns : strides[1]] @ kernel[top, left]
+            for top in range(size)
+            for left in range(size)
+        ]
+        return sum(products[1:], products[0])
+
+    plain = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+    return jax.lax.platform_dependent(x, kernel, cpu=by_products, default=plain)
+
+
+def _normed_conv(
+    convolve: Convolve, x: Array, channels: int, size: int, stride: int = 1, scale: float = 1.0
+) -> Array:
+    start = nn.initializers.he_normal()
+    conv = partial(nn.Conv, use_bias=False, dtype=x.dtype, kernel_init=start, conv_general_dilated=convolve)
     norm = partial(nn.GroupNorm, epsilon=1e-5, dtype=x.dtype, scale_init=nn.initializers.constant(scale))
     return norm(math.gcd(32, channels))(conv(channels, (size, size), stride)(x))
 
@@ -74,18 +101,20 @@ def _normed_conv(x: Array, channels: int, size: int, stride: int = 1, scale: flo
 class Bottleneck(nn.Module):
     inner: int
     stride: int
+    convolve: Convolve
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch rows columns channels"]) -> Array:
-        y = nn.relu(_normed_conv(x, self.inner, 1))
-        y = nn.relu(_normed_conv(y, self.inner, 3, self.stride))
+        layer = partial(_normed_conv, self.convolve)
+        y = nn.relu(layer(x, self.inner, 1))
+        y = nn.relu(layer(y, self.inner, 3, self.stride))
         # A branch that starts at zero lets a deep stack train from its first step.
-        y = _normed_conv(y, 4 * self.inner, 1, scale=0.0)
-        return nn.relu(y + (x if x.shape == y.shape else _normed_conv(x, 4 * self.inner, 1, self.stride)))
+        y = layer(y, 4 * self.inner, 1, scale=0.0)
+        return nn.relu(y + (x if x.shape == y.shape else layer(x, 4 * self.inner, 1, self.stride)))
 
 
 class ResNet(nn.Module):
-    """Has no Huffman token and no dropout, so it uses neither `huffman` nor `keys`."""
+    """Has no Huffman token and no dropout, so `keys` only tells it that it is training."""
 
     config: ResNetConfig
     dtype: Any = jnp.float32
@@ -95,10 +124,10 @@ class ResNet(nn.Module):
     def __call__(
         self, lengths: UInt8[Array, "batch 384 128"], huffman: Array, keys: Array | None = None
     ) -> Float[Array, "batch width"]:
-        c = self.config
+        c, convolve = self.config, jax.lax.conv_general_dilated if keys is None else convolve_in_training
         x = lengths.astype(self.dtype).reshape(-1, *GRID, LENGTHS)
-        x = nn.relu(_normed_conv(x / 64 - 2 if c.pixels else x, c.channels, 3))
+        x = nn.relu(_normed_conv(convolve, x / 64 - 2 if c.pixels else x, c.channels, 3))
         unit = nn.remat(Bottleneck) if self.remat else Bottleneck
         for index, (inner, stride) in enumerate(c.units):
-            x = unit(inner, stride, name=f"unit_{index}")(x)
+            x = unit(inner, stride, convolve, name=f"unit_{index}")(x)
         return nn.Dense(c.width, name="output")(x.astype(jnp.float32).mean(axis=(1, 2)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from evit_jax.models.resnet import ResNetConfig
+from evit_jax.models.resnet import ResNetConfig, convolve_in_training
 from evit_jax.models.sampling import Dropout, LayerDropout, dropouts
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig
@@ -97,3 +97,20 @@ def test_the_baselines_rate_is_stepped_by_epoch_along_a_cosine_over_500():
 
 def test_each_split_has_its_margin():
     assert [read_config(f"paper-arcface-{split}").arcface.margin for split in "ab"] == [0.1, 0.4]
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2)])
+def test_the_resnets_convolution_in_training_is_the_plain_one(size, stride):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=(2, 4, 3, 5)), random.normal(size=(size, size, 5, 6))
+
+    def value_and_gradients(convolve):
+        def loss(x, kernel):
+            options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+            return jnp.sin(convolve(x, kernel, (stride, stride), "SAME", **options)).sum()
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1)))(x, kernel))
+
+    both = map(value_and_gradients, (convolve_in_training, jax.lax.conv_general_dilated))
+    for ours, plain in zip(*both, strict=True):
+        assert_allclose(ours, plain, atol=1e-3)

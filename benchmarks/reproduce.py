@@ -23,6 +23,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import corel, results
 from evit_jax import read_config, run_experiment
+from evit_jax.cipher.keys import load_owner_key
+from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.query_vector import QueryEncoder
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.evaluation.report import map_figure
@@ -103,11 +105,11 @@ def figure_9() -> None:
     figure.savefig("figure-9.png", dpi=110)
 
 
-def figure_10(run: Path) -> None:
+def figure_10(source: Path, run: Path) -> None:
     """A t-SNE map of the test photos of ten classes."""
     ids, vectors, _ = read_embeddings(run / "test-embeddings.npz")
-    with open("cipher/labels.csv", newline="") as file:
-        label_of = {line["file"]: line["label"] for line in csv.DictReader(file)}
+    key = load_owner_key(KEY)
+    label_of = {opaque_id(key, row["file"]): f"class {row['label']}" for row in corel.rows(source)}
     labels = np.array([label_of[each] for each in ids])
     shown = np.isin(labels, np.random.default_rng(0).choice(np.unique(labels), 10, replace=False))
     map_figure(vectors[shown], labels[shown]).savefig("figure-10.png", dpi=110)
@@ -125,14 +127,14 @@ def search_seconds(run: Path, queries: int = 200) -> float:
     return float(np.mean(seconds[1:]))
 
 
-def figures() -> None:
+def figures(source: Path) -> None:
     """Figures 9 and 10 and Table 8's time, from whichever ArcFace models of Table 3 are trained."""
     figure_9()
     timed = {}
     for name in "table3-small", "table3-cpu":
         runs = (trial.run for trial in trials_of(name) if trial.dataset == "b" and trial.stage.init)
         if (run := next(runs, None)) and (RUNS / run.name / "scores.json").exists():
-            figure_10(RUNS / run.name)
+            figure_10(source, RUNS / run.name)
             timed[name] = round(search_seconds(RUNS / run.name), 4)
     Path("search-seconds.json").write_text(json.dumps(timed) + "\n")
 
@@ -173,7 +175,7 @@ def main() -> int:
             failed += run_experiment(name, inputs(args.corel, name), RUNS, jobs=args.jobs).failed
             report()
         if "figures" in args.only:
-            figures()
+            figures(args.corel)
         if "audit" in args.only:
             audit(args.corel)
         if not set(args.only) & {*SMALL, *LARGE}:

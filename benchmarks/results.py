@@ -30,15 +30,15 @@ def lines_of(experiment: str, trials: Iterable[Trial], workdir: Path) -> Iterato
         name = trial.stage.config_for(trial.dataset)
         fields, shipped = flat_fields(trial.config), flat_fields(read_config(name))
         changed = {field: value for field, value in fields.items() if value != shipped.get(field)}
-        varied = [f"{field} {value}" for field, value in trial.settings.items() if "." in field]
+        varied = [f"{field.partition('.')[2]} {value}" for field, value in trial.settings.items() if "." in field]
         yield {
             "experiment": experiment,
             "table": trial.stage.table,
-            "row": ", ".join(varied) or trial.stage.name,
+            "row": ", ".join(varied) or trial.stage.name.removesuffix(f" on {trial.dataset}"),
             "split": trial.dataset,
             "seed": str(changed.pop("seed", 0)),
-            "lenient": f"{scores['map_at_100_hits']:.4f}",
-            "strict": f"{scores['map_at_100']:.4f}",
+            "lenient": f"{scores['map_at_100_hits']:.5f}",
+            "strict": f"{scores['map_at_100']:.5f}",
             "published": str(trial.stage.published_for(trial.dataset, trial.point) or ""),
             "cpu_seconds": f"{scores['cpu_seconds']:.0f}",
             "config": name,

@@ -22,7 +22,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import corel, results
-from evit_jax import read_config, run_experiment
+from evit_jax import EvitError, read_config, run_experiment
 from evit_jax.cipher.keys import load_owner_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.query_vector import QueryEncoder
@@ -184,4 +184,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except (EvitError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: {error}")

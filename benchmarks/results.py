@@ -29,8 +29,13 @@ def lines_of(experiment: str, trials: Iterable[Trial], workdir: Path) -> Iterato
             continue
         name = trial.stage.config_for(trial.dataset)
         fields, shipped = flat_fields(trial.config), flat_fields(read_config(name))
+        if fields["model.kind"] != shipped["model.kind"]:
+            # Another kind of model starts from its own defaults.
+            shipped = {field: value for field, value in shipped.items() if not field.startswith("model.")}
         changed = {field: value for field, value in fields.items() if value != shipped.get(field)}
-        varied = [f"{field.partition('.')[2]} {value}" for field, value in trial.settings.items() if "." in field]
+        varied = [
+            f"{field.partition('.')[2]} {value}" for field, value in trial.settings.items() if "." in field
+        ]
         yield {
             "experiment": experiment,
             "table": trial.stage.table,

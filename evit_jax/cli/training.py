@@ -225,7 +225,8 @@ def evit_experiment(args: Args) -> int:
     from evit_jax.experiments.results import as_text
     from evit_jax.training.cluster import is_leader
 
-    options = values(args, "depth", "trained_on") | {"shard": shard, "train": not args.report}
+    options = values(args, "depth", "trained_on")
+    options.update(shard=shard, train=not args.report)
     try:
         results = run_experiment(experiment, data, args.workdir, args.overrides, args.jobs, **options)
     except Stopped as stop:

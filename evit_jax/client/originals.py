@@ -6,11 +6,11 @@ from pathlib import Path
 
 from evit_base.errors import EvitError
 from evit_jax.cipher.keys import Key, load_key
+from evit_jax.cipher.sources import has_photo_name
 from evit_jax.cipher.stored import check_place, decrypt_file, header_of
 from evit_jax.evaluation.embed import EmbedReport, OnError, Photos, embed_shard
 from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import photo_of
-from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import is_picture
 from evit_jax.models.pretrained import Pretrained, is_pretrained
 
@@ -53,8 +53,7 @@ def originals(
         def read(image_id: str) -> bytes | None:
             photo = decrypt_file(files.path(image_id), opened)
             check_place(opened, image_id, photo.record)
-            named = is_named_as_picture(photo.path) and not photo.path.rpartition("/")[2].startswith("._")
-            return photo.data if named or is_picture(io.BytesIO(photo.data)) else None
+            return photo.data if has_photo_name(photo.path) or is_picture(io.BytesIO(photo.data)) else None
 
         return Photos([image_id for image_id in ids if not photo_of(image_id)], files.path, read)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evit_base.errors import EvitError
-from evit_base.locations import Location, names_in
+from evit_base.locations import Location, names_in, sha256_of
 from evit_jax.evaluation.evaluate import catalogue_labels, scored_entries
 from evit_jax.objectives.objective import OBJECTIVES
 from evit_jax.shipped import shipped_folder
@@ -69,14 +69,13 @@ class Stage:
     def __post_init__(self) -> None:
         if self.init and self.teacher not in ("", self.init):
             raise EvitError(f"the stage {self.name} has one stage as init and another as teacher: keep one")
+        # Counted, since a grid that is too large to list has yet to be refused.
+        rows = math.prod(len(values) for name, values in self.grid.items() if name != "seed")
         for dataset in self.published:
-            if len(scores := self._published(dataset)) != len(self.rows) or {*map(type, scores)} - {
-                int,
-                float,
-            }:
+            if len(scores := self._published(dataset)) != rows or {*map(type, scores)} - {int, float}:
                 raise EvitError(
                     f"in the stage {self.name}, published.{dataset} must be one number for each point of "
-                    f"its grid, which has {len(self.rows)}"
+                    f"its grid, which has {rows}"
                 )
 
     @property
@@ -298,8 +297,7 @@ class Run:
 @cache
 def _file_digest(path: str, state: os.stat_result) -> str:
     """Reads a file once, until its `state` changes."""
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256_of(path)
 
 
 class Trial(NamedTuple):

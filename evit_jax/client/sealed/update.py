@@ -20,6 +20,7 @@ from evit_base.outputs import PARTIAL_PREFIX
 from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
+from evit_jax.cipher.sources import has_photo_name
 from evit_jax.cipher.stored import Archive, check_place, decrypt_file
 from evit_jax.client.results import date_of, small_jpeg
 from evit_jax.client.sealed.format import (
@@ -37,7 +38,6 @@ from evit_jax.client.sealed.format import (
 from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key, sketch_of
 from evit_jax.client.sealed.places import Folder, check_index_folder
 from evit_jax.jpeg.folder import CipherFiles, check_complete, check_id, photo_of
-from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
 from evit_jax.search.parts import ManifestHeader, PartStore, digest_of, is_sealed_index
@@ -313,8 +313,7 @@ def _read_photo(files: CipherFiles, key: OwnerKey, encoder: Pretrained, image_id
     """A `_Photo` that is done; or the version of a sound file that is skipped, with a picture's cause."""
     photo = _verified(files, key, image_id).value
     version = version_of(photo.header)
-    name = photo.path.rpartition("/")[2]
-    if not is_picture(io.BytesIO(photo.data)) and (name.startswith("._") or not is_named_as_picture(name)):
+    if not is_picture(io.BytesIO(photo.data)) and not has_photo_name(photo.path):
         return Outcome(image_id, SKIPPED, "", version)
     try:
         picture = decode(photo.data)

@@ -261,12 +261,13 @@ class _IndexDownload:
     """
 
     def __init__(self, index: str | Path, connection: Connection, *, new_index: bool = False) -> None:
-        self._server, self._store = Server(connection), PartStore(check_index_folder(index))
+        self._server = Server(connection)
         if (manifest := self._server.manifest()) is None:
             raise EvitError(
                 f"{connection.url} holds no sealed index: leave --index out, and make one with evit index"
             )
         self._manifest, self._header = manifest, manifest_header(self._server, manifest, check=not new_index)
+        self._store = PartStore(check_index_folder(index, self._header.parts))
         self._present, objection = self._store.manifest(), None
         with suppress(EvitError):
             objection = ManifestVersion.of(self._present or b"").objection(manifest)

@@ -273,7 +273,7 @@ class _IndexRekeying:
     def __init__(
         self, old: Path, new: Path, old_key: OwnerKey, new_key: OwnerKey, folder: Path, ids: set[str]
     ) -> None:
-        self.old, self.new, self._key, self._folder = old, check_index_folder(new), new_key, folder
+        self.old, self.new, self._key, self._folder = old, check_index_folder(new, ()), new_key, folder
         self._place, self._from = Folder(old), None
         if (sealed := self._place.manifest()) is not None:
             self._from = checked_manifest(self._place, sealed, old_key)

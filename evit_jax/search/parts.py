@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from filelock import FileLock
 
 from evit_base.errors import EvitError
-from evit_base.outputs import PARTIAL_PREFIX, atomic_file, replace_file
+from evit_base.outputs import PARTIAL_PREFIX, atomic_file, replace_file, start_of
 from evit_jax.search.protocol import ConflictError
 
 FORMAT, VERSION = "evit-sealed-index", 1
@@ -22,6 +22,7 @@ SERVED = "sealed"
 MAX_PART_BYTES, MAX_MANIFEST_BYTES = 64 << 20, 256 << 20
 DIGEST = "[0-9a-f]{64}"
 _MARK_DIGITS = 16
+_SIGNATURE = f'{{"format":"{FORMAT}",'.encode()
 
 
 def digest_of(data: bytes) -> str:
@@ -149,11 +150,17 @@ class PartStore:
                         path.unlink()
 
 
-def is_sealed_index(path: str | Path) -> bool:
-    """Whether a folder is a sealed index, or what is left of one."""
-    return Path(path, MANIFEST).is_file() or any(
-        re.fullmatch(DIGEST, part.name) for part in Path(path, PARTS).glob("*")
-    )
+def is_sealed_index(path: str | Path, parts: Iterable[str] | None = None) -> bool:
+    """Whether a folder is a sealed index, or what is left of one. Other programs use its files' names too.
+
+    A manifest that is lost, or is damaged at its very start, shows nothing. The folder must then hold one of
+    `parts` or, if none are expected, any part that has its own SHA-256 for a name.
+    """
+    store = PartStore(Path(path))
+    if (manifest := store.folder / MANIFEST).is_file() and start_of(manifest).startswith(_SIGNATURE):
+        return True
+    held = {part.name for part in (store.folder / PARTS).glob("?" * 64) if part.is_file()}
+    return any(store.part(name) is not None for name in held) if parts is None else not held.isdisjoint(parts)
 
 
 def _read(path: Path, limit: int) -> bytes | None:

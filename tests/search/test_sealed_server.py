@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 
 from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
-from evit_jax.cipher.keys import SharedKeys, save_key
+from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.client.search import open_index, search
 from evit_jax.jpeg.header import read_header
 from evit_jax.search.parts import PartStore, digest_of
@@ -328,3 +328,35 @@ def test_no_command_deletes_a_strangers_file_from_a_folder_named_parts(evit, vau
     assert (refused.status, "other files" in refused.err, mine.read_text()) == (1, True, "mine")
     kept = Path(shutil.copy(mine, vault.index / "parts"))
     assert (evit(*vault.update).status, kept.exists()) == (0, True)
+
+
+def test_a_strangers_manifest_is_left_alone(evit, vault, server, push, tiny_siglip, tmp_path):
+    push()
+    save_key(OwnerKey.generate(), new_key := tmp_path / "new.key")
+    (mine := tmp_path / "cargo" / "manifest").parent.mkdir()
+    mine.write_text("12 crates")
+    commands = [
+        ("pull", server[0], tmp_path / "back", "--index", mine.parent, "--new-index"),
+        ("index", vault.cipher, mine.parent, "--key", vault.key_file, "--model", tiny_siglip, "--new-index"),
+        (
+            *("rekey", vault.cipher, tmp_path / "new", "--key", vault.key_file, "--new-key", new_key),
+            *("--index", vault.index, "--new-index", mine.parent),
+        ),
+    ]
+    for command in commands:
+        refused = evit(*command)
+        assert (refused.status, "not a sealed index" in refused.err) == (1, True)
+    assert list(mine.parent.iterdir()) == [mine]
+    # Another program may also name its files by their SHA-256.
+    crate = mine.with_name("parts") / PartStore(mine.parent).put(b"a crate")
+    assert [evit(*command).status for command in commands] == [1, 1, 1]
+    assert (mine.read_text(), crate.read_text()) == ("12 crates", "a crate")
+
+
+def test_pull_mends_a_manifest_that_is_damaged_or_lost(evit, vault, server, push):
+    push()
+    sound = (manifest := vault.index / "manifest").read_bytes()
+    for damaged in (sound[:50], bytes(len(sound)), b"", None):
+        manifest.unlink() if damaged is None else manifest.write_bytes(damaged)
+        assert evit("pull", server[0], vault.cipher, "--index", vault.index).status == 0
+        assert manifest.read_bytes() == sound

@@ -7,7 +7,7 @@ a server that has held anything sealed.
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -263,14 +263,14 @@ def fetch_version(place: Place, image_id: str, folders: Sequence[str], version: 
     return data
 
 
-def check_index_folder(index: str | Path) -> Path:
-    """Raises unless `index` can be written, and is a sealed index or holds nothing."""
+def check_index_folder(index: str | Path, parts: Iterable[str] | None = None) -> Path:
+    """Raises unless `index` can be written, and holds nothing or `is_sealed_index` with these `parts`."""
     if "://" in str(index):
         raise EvitError(f"{index} is no folder: make the index here, and send it with evit push --index")
     if (index := Path(index)).is_file():
         raise EvitError(f"{index} is a file, and an index is a folder: give a new name")
     names = {path.name for folder in (index, index / PARTS) for path in folder.glob("[!.]*")}
-    if names - {PARTS, LOST_AND_FOUND} and not is_sealed_index(index):
+    if names - {PARTS, LOST_AND_FOUND} and not is_sealed_index(index, parts):
         raise EvitError(f"{index} is not a sealed index and holds other files: give a new or empty folder")
     check_writable(index)
     return index

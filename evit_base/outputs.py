@@ -24,12 +24,6 @@ from evit_base.locations import Location, bucket_path, locate
 
 _EDGE_BYTES = 4096
 _DEVICE_FOLDERS = Path("/dev"), Path("/dev/fd")
-# Our keys, shield files and private keys in PEM; then JPEG, PNG, GIF, TIFF and raw, WebP, Photoshop and HEIF.
-_IRREPLACEABLE = re.compile(
-    rb'\s*\{\s*"format": ?"evit-(key|share)"|EVITSHLD|-----BEGIN [A-Z ]*PRIVATE KEY'
-    rb"|\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF|8BPS|....ftyp",
-    re.DOTALL,
-)
 # Every page that we write has this in its content security policy.
 _PAGE_MARK = b"default-src 'none'; img-src data:"
 
@@ -49,14 +43,13 @@ PRIVATE = 0o600
 def check_output(
     out: str | Path,
     inputs: Iterable[str | Path] = (),
-    is_ours: Callable[[Path], bool] | None = None,
-    otherwise: str = "",
+    is_ours: Callable[[Path], bool] = lambda _: False,
+    otherwise: str = "is not empty",
 ) -> None:
     """Refuses an output that cannot be written, is no plain file, or is one of `inputs` under whatever name.
 
     Args:
-        is_ours: Says whether a file that is there, and not empty, is an output of this kind. Without
-            it, only keys and photos are kept safe.
+        is_ours: Says whether a file that is there, and not empty, is an output of this kind.
         otherwise: Ends the sentence "it exists and ..." for a file that is not.
     """
     path: Any = bucket_path(out) or Path(out)
@@ -71,11 +64,8 @@ def check_output(
         return
     if any(_is_same_file(path, source) for source in inputs):
         raise EvitError(f"{out} is also an input, and would be lost: name another file to write")
-    if locate(path).stat().length and not (is_ours or _is_replaceable)(path):
-        raise EvitError(
-            f"{out} exists and {otherwise or 'is a key or a photo'}: "
-            "name a new file, or first give that one another name"
-        )
+    if locate(path).stat().length and not is_ours(path):
+        raise EvitError(f"{out} exists and {otherwise}: name a new file, or first give that one another name")
 
 
 def check_writable(folder: Location) -> None:
@@ -91,18 +81,9 @@ def check_writable(folder: Location) -> None:
         )
 
 
-def check_replaceable(out: str | Path, endings: tuple[str, ...], mark: bytes, kind: str) -> None:
-    """`check_output` for a `kind` of file that has `mark` near its start.
-
-    A file without it passes only if it has one of `endings`, and is neither a key nor a photo.
-    """
-
-    def is_ours(path: Path) -> bool:
-        return mark.lower() in start_of(path).lower() or (
-            path.suffix.lower() in endings and _is_replaceable(path)
-        )
-
-    check_output(out, (), is_ours, f"is not {kind}")
+def check_replaceable(out: str | Path, mark: bytes, kind: str) -> None:
+    """`check_output` for a `kind` of file that has `mark` near its start."""
+    check_output(out, (), lambda path: mark.lower() in start_of(path).lower(), f"is not {kind}")
 
 
 def check_page(out: str | Path, inputs: Iterable[str | Path] = ()) -> None:
@@ -121,10 +102,6 @@ def end_of(path: Path) -> bytes:
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _EDGE_BYTES, 0))
         return file.read()
-
-
-def _is_replaceable(path: Path) -> bool:
-    return not _IRREPLACEABLE.match(start_of(path))
 
 
 def _is_same_file(path: Path, other: str | Path) -> bool:

@@ -80,7 +80,7 @@ def import_checkpoint(checkpoint: str | Path, folder: str | Path, heads: int | N
     if (Path(folder) / "model").is_dir():
         raise EvitError(f"{folder} is a workdir, whose own model would hide the import: name a new folder")
     place = locate(folder if is_remote(folder) else os.path.abspath(folder))
-    check_replaceable(place / DESCRIPTION, (), FORMAT.encode(), "a model that evit saved")
+    check_replaceable(place / DESCRIPTION, FORMAT.encode(), "a model that evit saved")
     described = (place / DESCRIPTION).exists()
     model = read_checkpoint(checkpoint, heads)
     # An import that was killed has left these very weights, and no description.

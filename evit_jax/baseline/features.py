@@ -279,7 +279,7 @@ class Origin(NamedTuple):
 
 def _check_origin(folder: Path) -> None:
     """Refuses a folder in which `_recorded` would fail, or would replace another's file."""
-    check_replaceable(folder / ORIGIN, (), FORMAT.encode(), "ours")
+    check_replaceable(folder / ORIGIN, FORMAT.encode(), "ours")
 
 
 def _recorded(folder: Path, tags: Tags, batches: Iterator[Features]) -> Iterator[Features]:

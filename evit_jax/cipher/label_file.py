@@ -31,6 +31,7 @@ LabelRow = tuple[str, dict[str, str]]
 # The letter keeps a spreadsheet from reading a label as a number.
 _OPAQUE = re.compile(r"(c[0-9a-f]{16})?")
 _NUMBERS_TRIED = 25_000
+_NOT_OURS = "was not written by evit encrypt, and would be replaced: move it elsewhere"
 
 
 def opaque_label(key: OwnerKey, label: str) -> str:
@@ -46,16 +47,15 @@ def read_label_rows(folder: str | Path) -> Iterator[LabelRow]:
         for _, row in rows:
             cells = dict(zip(names, row, strict=True))
             if not _OPAQUE.fullmatch(cells["label"]):
-                raise EvitError(
-                    f"{path} was not written by evit encrypt, and would be replaced: move it elsewhere"
-                )
+                raise EvitError(f"{path} {_NOT_OURS}")
             yield cells.pop("file"), cells
 
 
 def check_replaceable(job: Encryption) -> None:
-    """Raises if the folder holds a labels.csv of the owner's own."""
-    for _ in read_label_rows(job.out):
-        pass
+    """Raises if the folder holds a labels.csv of the owner's own, even one whose labels are still blank."""
+    rows = read_label_rows(job.out)
+    if {bool(cells["label"]) or os.path.exists(f"{job.out}/{file}") for file, cells in rows} == {False}:
+        raise EvitError(f"{Path(job.out, LABELS)} {_NOT_OURS}")
 
 
 def write_label_file(
@@ -201,9 +201,9 @@ def carry_labels(
             "warning: %s is not as evit encrypt wrote it, so it is not carried", old_folder / LABELS
         )
         return False
-    if not old:
-        return False
     classes = {cells["label"] for cells in old.values()} - {""}
+    if not classes and new_ids.keys().isdisjoint(old):
+        return False
     held = {file: cells["label"] for file, cells in old.items() if os.path.exists(old_folder / file)}
     table = Labels(str(old_folder / LABELS), list(held), list(held.values()), {})
     names = class_names(old_key, classes, table, known)

@@ -140,6 +140,9 @@ def rekey(
         )
         if before and after:
             renamed |= _versions({SEALED_LABELS: Change(SEALED_LABELS, before, after)})
+    elif delete and archive.holds(SEALED_LABELS):
+        # Labels that are the owner's own are not carried, and the sealed copy may be their only one.
+        sync_labels(old, key)
     if changes:
         carry_origins(old, new, key, new_key, report.new_ids)
         _carry_records(old, new, renamed)

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from tqdm import tqdm
 
 from evit_base.errors import EvitError, printable, printable_name
-from evit_base.outputs import PRIVATE, replace_file, writing_into
+from evit_base.outputs import PRIVATE, check_page, replace_file, writing_into
 from evit_jax.cipher.codec import Decrypted, decrypt_bytes
 from evit_jax.cipher.decryption import Restoration, stage_photo
 from evit_jax.cipher.keys import Key, SharedKeys, WrongKeyError
@@ -115,6 +115,8 @@ def open_results(
         html: A file for a page of them.
         query: The name and bytes of the query, for the top of that page. With no bytes, the name is words.
     """
+    if html:
+        check_page(html)
     opened, cards = Opened(), []
     saved = Restoration(os.path.realpath(save), overwrite) if save else None
     with writing_into(Path(save), PRIVATE) if save else nullcontext():

@@ -87,8 +87,8 @@ def markdown(lines: Sequence[Sequence[str]]) -> str:
 def check_results(workdir: Location) -> None:
     """Refuses a workdir in which `write_results` would fail, or would replace anything but earlier tables."""
     (folder := Workdir(workdir)).check_is_folder()
-    check_replaceable(folder.path / "results.csv", (), b",note,folders", "an experiment's table")
-    check_replaceable(folder.path / "results.txt", (), b"| seeds |", "an experiment's table")
+    check_replaceable(folder.path / "results.csv", b",note,folders", "an experiment's table")
+    check_replaceable(folder.path / "results.txt", b"| seeds |", "an experiment's table")
     check_page(folder.path / "report.html")
 
 

@@ -168,7 +168,9 @@ class Database:
             self._execute("PRAGMA synchronous = FULL")
             self._execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
             self._execute("PRAGMA secure_delete = ON")
-            if 1 <= (version := self._format()) <= FORMAT_VERSION:
+            if (version := self._format()) <= FORMAT_VERSION:
+                # Fails, before anything is written, for another program's database of the same name.
+                self._execute("SELECT * FROM settings, images, removals LIMIT 0")
                 self._execute("PRAGMA journal_mode = WAL")
         if version > FORMAT_VERSION:
             self.close()
@@ -215,7 +217,7 @@ class Database:
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path)) from error
             if code & 0xFF in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                message = f"damaged ({error}); restore it from a backup, or make a new index"
+                message = f"damaged, or no index's ({error}); restore it from a backup, or make a new index"
                 raise OSError(errno.EIO, message, str(self.path)) from error
             raise OSError(errno.EIO, str(error), str(self.path)) from error
 

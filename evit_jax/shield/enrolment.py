@@ -179,7 +179,9 @@ def _check_folder(folder: Path) -> None:
         raise EvitError(f"{folder} is a file, and a gallery is a folder: choose another name")
     check_writable(folder)
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if MANIFEST not in names and any(not name.startswith(".") for name in names):
+    # Taking the lock would empty a stranger's file of that name.
+    has_own_lock = LOCK in names and (folder / LOCK).stat().st_size
+    if MANIFEST not in names and (has_own_lock or any(not name.startswith(".") for name in names)):
         raise EvitError(f"{folder} has files but no gallery's manifest: choose a new or empty folder")
 
 

@@ -19,10 +19,10 @@ def test_a_key_or_a_photo_is_kept_under_any_name(kind, tmp_path):
         Image.new("RGB", (8, 8)).save(out, kind)
     else:
         shutil.copy(GOLDEN / kind, out)
-    with pytest.raises(EvitError, match="is a key or a photo"):
+    with pytest.raises(EvitError, match="exists"):
         check_output(out)
     with pytest.raises(EvitError, match="is not a checkpoint"):
-        check_replaceable(out, (".pth",), b"/data.pkl", "a checkpoint")
+        check_replaceable(out, b"/data.pkl", "a checkpoint")
 
 
 def test_a_page_replaces_only_one_of_ours(tmp_path):

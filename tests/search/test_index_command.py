@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from evit_base.errors import EvitError
 from evit_jax.cipher.codec import Record, encrypt_bytes, seal
+from evit_jax.client.results import open_results
 from evit_jax.client.search import search
 from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import view_id
@@ -185,6 +187,21 @@ def test_a_damaged_or_newer_database_is_refused_by_name(evit, archive, built, tm
     for content in (b"garbage" * 1000, b""):
         (copy / "index.sqlite").write_bytes(content)
         one_line(evit("search", copy, archive.photos / PHOTO), "index.sqlite", "damaged")
+
+
+@pytest.mark.parametrize("version", [0, 2])
+def test_another_programs_database_is_left_alone(evit, tmp_path, version):
+    with closing(sqlite3.connect(theirs := tmp_path / "index.sqlite")) as connection:
+        connection.executescript(f"CREATE TABLE books (title); PRAGMA user_version = {version}")
+    before = theirs.read_bytes()
+    one_line(evit("trash", tmp_path, "--empty", "--yes"), "index.sqlite")
+    assert (list(tmp_path.iterdir()), theirs.read_bytes()) == ([theirs], before)
+
+
+def test_a_results_page_replaces_no_other_page(archive, tmp_path):
+    (mine := tmp_path / "page.html").write_text("<title>Mine</title>")
+    with pytest.raises(EvitError, match="not a page that evit wrote"):
+        open_results(None, [], archive.key, html=mine)
 
 
 def test_the_golden_index_still_opens(tmp_path):

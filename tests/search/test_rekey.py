@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from evit_base.errors import EvitError
 from evit_base.versions import Trash
 from evit_jax.cipher import rekey as rekeying
 from evit_jax.cipher.batch import Options, encrypt_tree
@@ -344,3 +345,15 @@ def test_a_run_that_is_killed_while_deleting_can_go_on(run, here, indexed, monke
     assert files(here / "new/.evit-origins") == origins
     assert not list(here.glob("old*/**/*.jpg"))
     assert not list(here.glob("old.index/**/[0-9a-fm]*"))
+
+
+@pytest.mark.parametrize("table", ["file,label\ncats/a.jpg,Tom\n", "file,label,note\ncats/a.jpg,,ask Ann\n"])
+def test_the_owners_own_labels_outlast_encrypt_and_rekey(old, table):
+    (mine := old / "labels.csv").write_text(table)
+    with pytest.raises(EvitError, match="not written by evit encrypt"):
+        encrypt_tree("plain", old, OLD, labels="folders")
+    encrypt_tree("plain", old, OLD)
+    # As after a pull with no key, only the sealed copy is left.
+    mine.unlink()
+    assert rekey(old, "new", OLD, NEW, delete=True).deleted
+    assert mine.read_text() == table

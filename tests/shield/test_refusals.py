@@ -121,6 +121,8 @@ def test_limits_and_repeated_ids(keys, save, draw, refused, tmp_path):
 
 
 def test_slips_in_the_arguments_destroy_nothing(steps, refused, tmp_path):
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/.lock").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for target in ("keys/secret", "g.npz", "gallery", "gallery/manifest"):
         refused("name a new file", "query", tmp_path / "g.npz", tmp_path / target, *steps["query"][-2:])
@@ -129,7 +131,8 @@ def test_slips_in_the_arguments_destroy_nothing(steps, refused, tmp_path):
     refused(
         "holds encrypted queries, not encrypted scores", "reveal", tmp_path / "queries", *steps["reveal"][2:]
     )
-    refused("no gallery's manifest", "enroll", tmp_path / "g.npz", tmp_path / "keys", *steps["enroll"][3:])
+    for folder in (tmp_path / "keys", tmp_path / "hidden"):
+        refused("no gallery's manifest", "enroll", tmp_path / "g.npz", folder, *steps["enroll"][3:])
     refused("1 or more", *steps["reveal"], "-k", 0)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 

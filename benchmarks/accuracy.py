@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import corel
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.metrics import retrieval_scores
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.saved import load_model
 from input_pipeline.store import open_features
 

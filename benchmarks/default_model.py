@@ -21,9 +21,9 @@ from benchmarks import corel, drawn
 from benchmarks.accuracy import test_scores
 from benchmarks.sealed import ALTERATIONS
 from evit_jax.cipher.codec import encrypt_query
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.rendition import decode
 from evit_jax.jpeg.walker import read_features
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.saved import PACKAGED, load_model, save_model
 from input_pipeline.records import Features
 

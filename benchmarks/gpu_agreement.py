@@ -40,9 +40,8 @@ def case(name: str, dtype: str, reference: bool, args: argparse.Namespace) -> di
     from evit_jax.models.saved import load_model
     from evit_jax.training.config import read_config
     from evit_jax.training.loop import train
-    from input_pipeline.npz_store import ArrayStore
     from input_pipeline.records import Catalogue, Features, Tags
-    from input_pipeline.store import open_features
+    from input_pipeline.store import ArrayStore, open_features
 
     rows, batch = np.arange(IMAGES), random_batch(IMAGES)
     features = Features(batch.lengths[:, 0], batch.huffman[:, 0])

@@ -10,8 +10,7 @@ only for the record.
 import argparse
 
 from evit_jax.experiments.design import Experiment, Stage
-from evit_jax.experiments.experiment import run_experiment
-from evit_jax.experiments.results import as_text
+from evit_jax.experiments.experiment import as_text, run_experiment
 from evit_jax.training.config import parse_overrides
 
 WIDE = "model.width=512,model.mlp=1024"

@@ -22,11 +22,11 @@ from evit_jax.experiments.compiler import (
     absent_cards,
     compiler_environment,
     estimated_memory,
+    find_device,
     memory_of,
     one_device_step,
     traced_step,
 )
-from evit_jax.experiments.devices import find_device
 from evit_jax.experiments.plan import check
 from evit_jax.training.config import read_config
 from evit_jax.training.run import state_shapes

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 from evit_jax import read_config, train
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
+from input_pipeline.store import ArrayStore
 
 # The steps that are left to compile and settle, then timed, and then counted: counting takes time.
 STAGE = 400

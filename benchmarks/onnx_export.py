@@ -13,8 +13,8 @@ import numpy as np
 import onnxruntime
 
 from evit_base.workers import usable_cores
-from evit_jax.evaluation.embedder import IMAGES_PER_CPU, Embedder
 from evit_jax.evaluation.export import export_encoder
+from evit_jax.models.embedder import IMAGES_PER_CPU, Embedder
 from evit_jax.models.saved import load_model
 from input_pipeline.records import Features
 from input_pipeline.store import open_features

@@ -27,7 +27,7 @@ from evit_jax.cipher.keys import load_owner_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.query_vector import QueryEncoder
 from evit_jax.evaluation.files import read_embeddings
-from evit_jax.evaluation.report import map_figure
+from evit_jax.evaluation.summary import map_figure
 from evit_jax.experiments.design import Dataset, Trial, expand, read_experiment
 
 SMALL = ("table3-small", "ablations", "distillation")

@@ -151,6 +151,18 @@ class FeatureStore(ABC):
 
 
 FORMAT_VERSION = 1
+#: The arrays that hold a catalogue and its tags.
+SMALL_MEMBERS = (
+    "format_version",
+    "ids",
+    "labels",
+    "long_labels",
+    "real_labels",
+    "splits",
+    "photos",
+    "scheme",
+    "quality",
+)
 _EMPTY = Catalogue(np.array([], str), None, None, np.array([], np.int64)), Tags()
 
 

@@ -14,13 +14,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from evit_base.errors import DataError
-from evit_base.locations import Location, is_remote
+from evit_base.locations import Location, is_remote, locate, names_in
 from input_pipeline.records import Catalogue, Features, Tags
+
+if TYPE_CHECKING:
+    from etils import epath
 
 MAX_SHARDS = 99_999
 
@@ -143,18 +146,43 @@ class PartSet(NamedTuple):
         return [Shard(index, self.shard_count) for index in range(self.shard_count)]
 
 
-def part_name(stem: str, run: str, shard: Shard) -> str:
-    return f"{stem}-{run}-{shard.suffix}.npz"
+class Parts(NamedTuple):
+    """The parts in `folder` whose names begin with `stem`."""
 
+    folder: Location
+    stem: str
 
-def find_parts(names: Iterable[str], stem: str) -> dict[PartSet, set[int]]:
-    """The shards present among `names`, for each set that has any."""
-    pattern = re.compile(rf"{re.escape(stem)}-({RUN_PATTERN})-(\d{{5}})-of-(\d{{5}})\.npz")
-    found: dict[PartSet, set[int]] = {}
-    for name in names:
-        if (match := pattern.fullmatch(name)) and int(match[2]) < int(match[3]):
-            found.setdefault(PartSet(match[1], int(match[3])), set()).add(int(match[2]))
-    return found
+    def path(self, run: str, shard: Shard) -> "epath.Path":
+        return locate(self.folder) / f"{self.stem}-{run}-{shard.suffix}.npz"
+
+    def found(self) -> dict[PartSet, set[int]]:
+        """The shards that are present, for each set that has any."""
+        pattern = re.compile(rf"{re.escape(self.stem)}-({RUN_PATTERN})-(\d{{5}})-of-(\d{{5}})\.npz")
+        found: dict[PartSet, set[int]] = {}
+        for name in names_in(self.folder):
+            if (match := pattern.fullmatch(name)) and int(match[2]) < int(match[3]):
+                found.setdefault(PartSet(match[1], int(match[3])), set()).add(int(match[2]))
+        return found
+
+    def join(self, parts: PartSet, write: Callable[[list], object], joined: Callable[[], str]) -> list[int]:
+        """Once the set is whole, has `write` make one file of its paths, and deletes the parts of every run.
+
+        Returns the shards that are present. `joined` gives the run that the one file is from.
+        """
+        found = self.found()
+        if parts in found and len(found[parts]) < parts.shard_count:
+            return sorted(found[parts])
+        try:
+            if parts.shard_count > 1:
+                write([self.path(parts.run, shard) for shard in parts.shards])
+        except FileNotFoundError:
+            # Another shard may have ended at the same moment, and joined and removed them.
+            if joined() != parts.run:
+                raise
+        for (run, count), present in found.items():
+            for index in present:
+                self.path(run, Shard(index, count)).unlink(missing_ok=True)
+        return list(range(parts.shard_count))
 
 
 def refuse_incomplete(path: Location, found: dict[PartSet, set[int]], command: str = "extract") -> None:

@@ -25,20 +25,17 @@ from evit_base.errors import NO_ROOM, DataError
 from evit_base.locations import Location, is_remote, local_copy, locate, names_in
 from evit_base.outputs import PARTIAL_PREFIX, atomic_path, check_writable, locked_folder
 from input_pipeline import records
-from input_pipeline.archives import read_arrays, write_arrays, write_text
-from input_pipeline.npz_store import SMALL_MEMBERS
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, FeatureStore, Tags
 from input_pipeline.shards import (
     RUN_PATTERN,
     Chunk,
     Finished,
+    Parts,
     PartSet,
     Shard,
-    find_parts,
-    part_name,
     refuse_incomplete,
 )
-from input_pipeline.tables import is_unpadded
+from input_pipeline.tables import is_unpadded, read_arrays, write_arrays, write_text
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
@@ -52,6 +49,10 @@ _NAME = "evit_features"
 OWN_FILE = re.compile(
     rf"(?:{_NAME}-train|{CATALOGUE})-({RUN_PATTERN})(?:\.array_record)?-\d{{5}}-of-\d{{5}}(?:\.npz)?$"
 )
+
+
+def catalogues(folder: Location) -> Parts:
+    return Parts(folder, CATALOGUE)
 
 
 def records_name(run: str, file: Shard) -> str:
@@ -117,7 +118,7 @@ def committed_run(folder: Location) -> str | None:
 
 def read_part(folder: Location, run: str, shard: Shard, names: Collection[str]) -> dict[str, np.ndarray]:
     """Some arrays of a shard's catalogue, and always `file_rows`: how many rows each of its files has."""
-    path = locate(folder) / part_name(CATALOGUE, run, shard)
+    path = catalogues(folder).path(run, shard)
     arrays = read_arrays(path, {*names, "format_version", "file_rows"})
     records.check_version(folder, arrays)
     if "file_rows" not in arrays:
@@ -130,12 +131,12 @@ class TfdsStore(FeatureStore):
 
     def __init__(self, folder: Location) -> None:
         self._folder, names = locate(folder), set(names_in(folder))
-        parts = _whole_set(folder, names)
+        parts = _whole_set(folder)
         described, checksums, file_rows, present = [], [], [], set()
         real: list[str] = []
         self._files: list[str] = []
         for shard in parts.shards:
-            arrays = read_part(folder, parts.run, shard, (*SMALL_MEMBERS, "checksums"))
+            arrays = read_part(folder, parts.run, shard, (*records.SMALL_MEMBERS, "checksums"))
             described.append(records.from_arrays(folder, arrays, int(arrays["file_rows"].sum())))
             checksums.append(arrays["checksums"])
             real.extend(arrays.get("real_labels", ()))
@@ -212,9 +213,9 @@ class TfdsStore(FeatureStore):
         )
 
 
-def _whole_set(folder: Location, names: set[str]) -> PartSet:
+def _whole_set(folder: Location) -> PartSet:
     """Refuses a folder in which any set is unfinished, rather than read older features unnoticed."""
-    found = find_parts(names, CATALOGUE)
+    found = catalogues(folder).found()
     refuse_incomplete(folder, found)
     run = committed_run(folder)
     sets = [parts for parts in found if run in (None, parts.run)]
@@ -282,7 +283,7 @@ def undone_on_error(out: Location, run: str, shard: Shard, files: int) -> Iterat
             yield
         except BaseException:
             with suppress(OSError):
-                if not (folder / part_name(CATALOGUE, run, shard)).exists():
+                if not catalogues(out).path(run, shard).exists():
                     for file in shard.divide(files):
                         (folder / records_name(run, file)).unlink(missing_ok=True)
                     if made and shard.count == 1:
@@ -329,9 +330,7 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written], sour
 
     Returns the shards that are present. `source` is a digest of this shard's own input.
     """
-    folder = locate(out)
-    target = folder / part_name(CATALOGUE, run, shard)
-    with atomic_path(target) as local, zipfile.ZipFile(local, "w") as archive:
+    with atomic_path(catalogues(out).path(run, shard)) as local, zipfile.ZipFile(local, "w") as archive:
         _write_catalogue(out, archive, files)
         write_arrays(archive, {"source": np.array(source)})
     return complete(out, run, shard)
@@ -339,8 +338,7 @@ def finish(out: Location, run: str, shard: Shard, files: Sequence[Written], sour
 
 def run_holding(out: Location, run: str, shard: Shard, source: str) -> str | None:
     """`run` if it has written this shard, or else an earlier one that wrote it from the same `source`."""
-    found = find_parts(names_in(out), CATALOGUE)
-    for parts in sorted(found, key=lambda parts: parts.run != run):
+    for parts in sorted(catalogues(out).found(), key=lambda parts: parts.run != run):
         with suppress(DataError, FileNotFoundError):
             if str(read_part(out, parts.run, shard, ["source"]).get("source")) == source:
                 return parts.run
@@ -355,7 +353,7 @@ def take_over(out: Location, earlier: str, run: str, shard: Shard) -> bool:
         for file in shard.divide(len(read_part(out, earlier, shard, ())["file_rows"])):
             Path(out, records_name(run, file)).unlink(missing_ok=True)
             Path(out, records_name(run, file)).hardlink_to(Path(out, records_name(earlier, file)))
-        os.link(*(Path(out, part_name(CATALOGUE, each, shard)) for each in (earlier, run)))
+        os.link(*(catalogues(out).path(each, shard) for each in (earlier, run)))
         return True
     return False
 
@@ -380,16 +378,14 @@ def finished(out: Location, run: str, shard: Shard) -> Finished | None:
                         return None
                     for row in range(rows):
                         reader.read([row])
-        return Finished(
-            folder / part_name(CATALOGUE, run, shard), shard, arrays.get("ids", np.array([], str))
-        )
+        return Finished(catalogues(out).path(run, shard), shard, arrays.get("ids", np.array([], str)))
     return None
 
 
 def complete(out: Location, run: str, shard: Shard) -> list[int]:
     """Switches the dataset over to `run` if all of its shards are there. Returns those that are."""
     folder, parts = locate(out), PartSet(run, shard.count)
-    present = find_parts(names_in(folder), CATALOGUE).get(parts, set())
+    present = catalogues(out).found().get(parts, set())
     if len(present) == shard.count:
         _commit(folder, parts)
     return sorted(present)

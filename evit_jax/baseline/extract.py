@@ -23,10 +23,10 @@ from evit_jax.features.source import log_sealed
 from evit_jax.jpeg.formats import is_named_as_picture
 from evit_jax.jpeg.header import AC_SYMBOLS, DC_SYMBOLS, SealedError, read_cipher_jpeg, read_scan
 from evit_jax.jpeg.rendition import decode, resize
-from input_pipeline import npz_store
 from input_pipeline.labels import LabelFile, read_labels
 from input_pipeline.records import BLOCKS, HUFFMAN, Catalogue, Features, Tags
 from input_pipeline.shards import Chunk, Shard
+from input_pipeline.store import check_npz_target, write_chunks
 from input_pipeline.tables import id_column
 
 AS_THEY_ARE, RESIZED = "taken at their own size", "resized to 384 blocks"
@@ -243,13 +243,6 @@ def extract_pixels(
 # Writing the `.npz`.
 
 
-def check_npz_target(out: str | Path) -> None:
-    """Refuses any other name, and a file that is not features."""
-    if Path(out).suffix.lower() != ".npz":
-        raise EvitError(f"{out} is not an .npz: give the output a name that ends in .npz")
-    npz_store.check_target(str(out))
-
-
 def label_columns(
     ids: Sequence[str], labels: LabelFile | None, split_column: str | None
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -297,5 +290,5 @@ def write_store(
             written += len(rows)
             yield Chunk(Catalogue(own_ids, own_labels, own_splits, photos), Features(lengths, huffman), tags)
 
-    npz_store.write(str(out), chunks(), len(ids), "", Shard())
+    write_chunks(str(out), chunks(), len(ids), "", Shard())
     return written

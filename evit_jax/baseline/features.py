@@ -33,16 +33,14 @@ from evit_base.outputs import (
 )
 from evit_jax.baseline.extract import (
     CHUNK,
-    check_npz_target,
     is_counted_otherwise,
     label_columns,
     write_store,
 )
-from input_pipeline.archives import HEADER_ERRORS
 from input_pipeline.labels import LabelFile
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, row_checksums
-from input_pipeline.store import is_feature_store, open_features
-from input_pipeline.tables import write_table
+from input_pipeline.store import check_npz_target, is_feature_store, open_features
+from input_pipeline.tables import HEADER_ERRORS, write_table
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from evit_base.errors import EvitError
 from evit_jax.experiments.design import Dataset, Run, Stage, expand, read_experiment
-from evit_jax.experiments.experiment import run_all
-from evit_jax.experiments.results import Scores, markdown, summary
+from evit_jax.experiments.experiment import Scores, markdown, run_all, summary
 
 logger = logging.getLogger(__name__)
 

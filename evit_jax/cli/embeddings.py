@@ -132,7 +132,7 @@ def evit_evaluate(args: Args) -> None:
     runs = load_runs(args.embeddings, table, args.split_column, args.split, **options)
     runs = _with_class_names(runs, table, args) if args.key else runs
     if args.report:
-        from evit_jax.evaluation.report import write_report
+        from evit_jax.evaluation.summary import write_report
 
         write_report(args.report, runs, args.workdir, args.resample)
         logger.info("wrote %s", args.report)

@@ -247,10 +247,9 @@ def _check_embed(args: Args, shards: int, is_here: bool) -> "Facts":
 
 
 def _check_parts(out: str, shards: int, stem: str) -> None:
-    from evit_base.locations import names_in
-    from input_pipeline.shards import find_parts
+    from input_pipeline.shards import Parts
 
-    found = find_parts(names_in(os.path.dirname(stem) or "."), os.path.basename(stem))
+    found = Parts(os.path.dirname(stem) or ".", os.path.basename(stem)).found()
     unfinished = [parts.shard_count for parts, present in found.items() if len(present) < parts.shard_count]
     _check_count(out, shards, unfinished, f"{stem}-*-of-*.npz")
 

@@ -221,8 +221,7 @@ def evit_experiment(args: Args) -> int:
     else:
         _join_hosts(args)
 
-    from evit_jax.experiments.experiment import Stopped, run_experiment
-    from evit_jax.experiments.results import as_text
+    from evit_jax.experiments.experiment import Stopped, as_text, run_experiment
     from evit_jax.training.cluster import is_leader
 
     options = values(args, "depth", "trained_on")

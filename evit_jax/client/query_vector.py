@@ -8,10 +8,10 @@ from jaxtyping import Float
 from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_query
 from evit_jax.client.search import read_query
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.files import describe_embeddings
 from evit_jax.jpeg.header import DEFAULT_QUALITY, DEFAULT_SCHEME, is_cipher, read_header, refuse_sealed
 from evit_jax.jpeg.walker import read_features
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import Model
 from evit_jax.models.saved import load_model
 from input_pipeline.records import Features, Tags

@@ -15,10 +15,9 @@ from etils import epath
 from tqdm import tqdm
 
 from evit_base.errors import EvitError, printable_name
-from evit_base.locations import is_remote, locate, names_in, temporary_copy
+from evit_base.locations import is_remote, locate, temporary_copy
 from evit_base.outputs import replace_file
 from evit_base.workers import read_ahead, usable_cores
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.files import (
     ROW_GROUP_ROWS,
     Batch,
@@ -34,22 +33,22 @@ from evit_jax.jpeg import rendition
 from evit_jax.jpeg.folder import IGNORED_PREFIXES, LOST_AND_FOUND, photo_of
 from evit_jax.jpeg.formats import CACHES, in_cache, is_named_as_picture
 from evit_jax.jpeg.header import HEADER_BYTES, is_cipher
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import Model
 from evit_jax.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from evit_jax.models.saved import load_model
-from input_pipeline.archives import drop_pages, read_arrays
 from input_pipeline.records import FeatureStore
 from input_pipeline.shards import (
     Finished,
+    Parts,
     PartSet,
     Shard,
     changed_since,
     digest_of,
-    find_parts,
     missing_shards,
-    part_name,
     with_sizes,
 )
+from input_pipeline.tables import drop_pages, read_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -178,18 +177,26 @@ def embed_shard(
     sources = [digest_of(settings, each.take(images)) for each in Shard().divide(shard.count)]
     run = digest_of(sources, [cells.tolist() for cells in job.columns.values()])
     metadata |= {"run": run, "shards": sources}
-    earlier = _finished(out, run, shard)
+    earlier, own = _finished(out, run, shard), _parts(out).path(run, shard)
     if earlier and job.is_current(earlier):
         embedded, skipped = len(earlier.ids), True
     elif shard.count == 1:
         embedded, skipped = write_batches(out, batches(), metadata, job.columns), False
     else:
         kept = _kept(out, shard, sources[shard.index], {image for image, _ in shard.take(images)}, job)
-        rows, skipped = iter([kept]) if kept else batches(), bool(kept)
-        embedded = _write_part(out, run, shard, sources[shard.index], rows)
-    # The shard that was to join the parts may have been killed just before.
-    is_joined = shard.count == 1 or (skipped and not _part(out, run, shard).exists())
-    missing = "" if is_joined else _join_parts(out, PartSet(run, shard.count), metadata, job.columns)
+        embedded, skipped = (
+            _write_part(own, sources[shard.index], iter([kept]) if kept else batches()),
+            bool(kept),
+        )
+
+    def join(paths: list[epath.Path]) -> None:
+        write_batches(out, itertools.chain.from_iterable(map(_read_part, paths)), metadata, job.columns)
+
+    missing = ""
+    # A skipped shard joins too: the one that was to do it may have been killed just before.
+    if not skipped or own.exists():
+        present = _parts(out).join(PartSet(run, shard.count), join, partial(_run_of, out))
+        missing = missing_shards(set(present), shard.count)
     return ShardReport(embedded, len(failed), job.dim, missing, skipped)
 
 
@@ -372,19 +379,19 @@ def _files_in(folder: Path, on_error: OnError) -> Iterator[str]:
 def _finished(out: str | Path, run: str, shard: Shard) -> Finished | None:
     """The file that holds this shard of `run` already, if every byte of it is sound."""
     with suppress(EvitError, FileNotFoundError):
-        if (part := _part(out, run, shard)).exists():
+        if (part := _parts(out).path(run, shard)).exists():
             return Finished(
                 part, shard, read_embeddings(str(part)).ids if part.stat().length else np.array([])
             )
-        if locate(out).exists() and describe_embeddings(out)[0].get("run") == run:
+        if locate(out).exists() and _run_of(out) == run:
             return Finished(out, Shard(), read_embeddings(out).ids)
     return None
 
 
 def _kept(out: str | Path, shard: Shard, source: str, ids: set[str], job: _Job) -> Batch | None:
     """The rows of `ids` in an earlier run's part or output, if that made them from the same `source`."""
-    runs = find_parts(names_in(locate(out).parent), locate(out).name)
-    for path in [*(str(_part(out, parts.run, shard)) for parts in runs), out]:
+    parts = _parts(out)
+    for path in [*(str(parts.path(run, shard)) for run, _ in parts.found()), out]:
         with suppress(EvitError, FileNotFoundError):
             if source in describe_embeddings(path)[0].get("shards", ()):
                 file = read_embeddings(path)
@@ -396,42 +403,20 @@ def _kept(out: str | Path, shard: Shard, source: str, ids: set[str], job: _Job) 
     return None
 
 
-def _write_part(out: str | Path, run: str, shard: Shard, source: str, batches: Iterator[Batch]) -> int:
+def _write_part(part: epath.Path, source: str, batches: Iterator[Batch]) -> int:
     """Writes one shard's embeddings, and counts them. A shard without any leaves an empty file."""
-    check_embeddings_output(out)
-    part = _part(out, run, shard)
     if (first := next(batches, None)) is None:
         replace_file(part, b"")
         return 0
     return write_batches(part, itertools.chain([first], batches), {"shards": [source]})
 
 
-def _join_parts(
-    out: str | Path, parts: PartSet, metadata: Mapping[str, Any], columns: Mapping[str, np.ndarray]
-) -> str:
-    """Once all parts are there, makes `out` of them and deletes them. Until then, names those missing."""
-    folder, name = locate(out).parent, locate(out).name
-
-    def present() -> set[int]:
-        return find_parts(names_in(folder), name).get(parts, set())
-
-    # If none is there, not even ours, another shard ended at the same moment and has joined them.
-    if len(found := present()) < parts.shard_count:
-        return missing_shards(found, parts.shard_count) if found else ""
-    try:
-        batches = (batch for shard in parts.shards for batch in _read_part(_part(out, parts.run, shard)))
-        write_batches(out, batches, metadata, columns)
-    except FileNotFoundError:
-        if len(present()) == parts.shard_count:
-            raise
-    for others, indexes in find_parts(names_in(folder), name).items():
-        for index in indexes:
-            _part(out, others.run, Shard(index, others.shard_count)).unlink(missing_ok=True)
-    return ""
+def _parts(out: str | Path) -> Parts:
+    return Parts(locate(out).parent, locate(out).name)
 
 
-def _part(out: str | Path, run: str, shard: Shard) -> epath.Path:
-    return locate(out).parent / part_name(locate(out).name, run, shard)
+def _run_of(out: str | Path) -> str:
+    return describe_embeddings(out)[0].get("run", "")
 
 
 def _read_part(part: epath.Path) -> Iterator[Batch]:

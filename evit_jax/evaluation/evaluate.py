@@ -14,7 +14,7 @@ import numpy as np
 from evit_base.errors import EvitError, printable
 from evit_base.locations import bucket_path, is_remote, locate
 from evit_jax.evaluation.files import ids_path, read_columns, read_embeddings
-from evit_jax.evaluation.metrics import Measures, mean_scores, measure, query_rows
+from evit_jax.evaluation.metrics import Measures, mean_scores, measure, query_rows, tied_rows
 from evit_jax.evaluation.provenance import (
     COPY,
     TRAINED_ON,
@@ -23,7 +23,6 @@ from evit_jax.evaluation.provenance import (
     read_provenance,
     workdir_of,
 )
-from evit_jax.evaluation.ranking import tied_rows
 from evit_jax.jpeg.folder import iter_cipher_ids, photo_of, refuse_only_sealed
 from input_pipeline.labels import Labels, file_key, read_labels
 from input_pipeline.records import Catalogue, FeatureStore
@@ -231,7 +230,7 @@ def scored_entries(table: Labels, split: str | None = None) -> tuple[np.ndarray,
 
 def embed_rows(model: Path, store: FeatureStore, rows: np.ndarray) -> Embedded:
     """Embeds some rows of `store` with the model in a folder."""
-    from evit_jax.evaluation.embedder import Embedder
+    from evit_jax.models.embedder import Embedder
     from evit_jax.models.saved import load_model
 
     embedder, record, ids = Embedder(load_model(model)), read_provenance(model, store), store.catalogue.ids

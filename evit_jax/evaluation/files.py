@@ -22,11 +22,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from evit_base.errors import DataError, EvitError
-from evit_base.locations import Location, bucket_path, local_copy, locate, names_in, staged_folder
+from evit_base.locations import Location, bucket_path, local_copy, locate, staged_folder
 from evit_base.outputs import atomic_file, check_output, end_of, start_of
-from input_pipeline.archives import (
+from input_pipeline.shards import Parts, refuse_incomplete
+from input_pipeline.tables import (
     HEADER_ERRORS,
     array_names,
+    as_text,
+    id_column,
     open_member,
     read_array,
     read_arrays,
@@ -34,8 +37,6 @@ from input_pipeline.archives import (
     write_arrays,
     write_text,
 )
-from input_pipeline.shards import find_parts, refuse_incomplete
-from input_pipeline.tables import as_text, id_column
 
 FORMAT_VERSION = 1
 METADATA_KEY = "evit_embeddings"
@@ -203,7 +204,7 @@ def _reading(path: str | Path) -> Iterator[Any]:
     place: Any = bucket_path(path) or Path(path)
     file_format(place)
     if not place.exists():
-        refuse_incomplete(place, find_parts(names_in(place.parent), place.name), "embed")
+        refuse_incomplete(place, Parts(place.parent, place.name).found(), "embed")
     try:
         yield place
     except (EOFError, IndexError, zipfile.BadZipFile, zlib.error, *HEADER_ERRORS) as error:

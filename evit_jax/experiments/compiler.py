@@ -1,4 +1,4 @@
-"""Traces and compiles a run's step for hardware that need not be here, and sizes its memory."""
+"""The hardware that a run can be planned for, and a step compiled and sized for it, though it is not here."""
 
 import importlib.util
 import itertools
@@ -18,13 +18,58 @@ from unittest import mock
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from evit_jax.experiments.devices import Device, find_device
+from evit_base.errors import EvitError
 from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config, config_from_fields, flat_fields
 from evit_jax.training.data import Examples
 from evit_jax.training.feed import Storage, fed_shapes
+from evit_jax.training.log import PEAK_TFLOPS
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.run import state_shapes
+
+GIB = 1 << 30
+# JAX takes this share of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+GPU_SHARE = 0.75
+
+
+class Device(NamedTuple):
+    """One JAX device. `tflops` is its dense bfloat16 peak, and the last two are for XLA's GPU compiler."""
+
+    name: str
+    platform: str
+    memory: float
+    tflops: float
+    generation: int = 0
+    cores: int = 0
+
+    @property
+    def usable_memory(self) -> int:
+        return int(self.memory * (GPU_SHARE if self.platform == "cuda" else 1))
+
+
+DEVICES = {
+    device.name: device
+    for device in (
+        Device("a100", "cuda", 40 * GIB, PEAK_TFLOPS["A100"], 8, 108),
+        Device("a100-80gb", "cuda", 80 * GIB, PEAK_TFLOPS["A100"], 8, 108),
+        Device("h100", "cuda", 80 * GIB, PEAK_TFLOPS["H100"], 9, 132),
+        Device("h200", "cuda", 141e9, PEAK_TFLOPS["H200"], 9, 132),
+        Device("v4", "tpu", 32 * GIB, PEAK_TFLOPS["TPU v4"]),
+        Device("v5e", "tpu", 16 * GIB, PEAK_TFLOPS["TPU v5 lite"]),
+        Device("v5p", "tpu", 95 * GIB, PEAK_TFLOPS["TPU v5"]),
+        Device("v6e", "tpu", 32 * GIB, PEAK_TFLOPS["TPU v6 lite"]),
+    )
+}
+
+
+def find_device(name: str) -> Device:
+    """One of `DEVICES`, or `cpu` for this machine, whose peak is left to be measured."""
+    if name.lower() == "cpu":
+        return Device("cpu", "cpu", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0)
+    if name.lower() not in DEVICES:
+        raise EvitError(f"--device {name} is not known: choose cpu or one of {', '.join(DEVICES)}")
+    return DEVICES[name.lower()]
+
 
 # What XLA needs to know of a card. The limits that are written out are those of an H100, and bear on speed.
 _CARD = """

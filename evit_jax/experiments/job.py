@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from evit_base.errors import EvitError, Unreachable, printable_name
 from evit_base.locations import is_remote
@@ -40,6 +40,31 @@ OPTIONS = {
 # These stand where nothing can be quoted, such as an #SBATCH line, and no valid value needs quoting.
 _PLAIN_FIELDS = ("partition", "account", "time", "accelerator_type", "runtime")
 _NAME = r"[a-z]([a-z0-9-]{0,50}[a-z0-9])?"
+
+
+class Slice(NamedTuple):
+    """A Cloud TPU: the name of its kind of `Device`, how many JAX sees, and the runtime that it needs."""
+
+    device: str
+    devices: int
+    runtime: str
+
+
+# The number in a type counts cores, and JAX joins the two of a v4 or v5p chip into one device.
+_SLICES = {
+    "v4": Slice("v4", 2, "tpu-ubuntu2204-base"),
+    "v5litepod": Slice("v5e", 1, "v2-alpha-tpuv5-lite"),
+    "v5p": Slice("v5p", 2, "v2-alpha-tpuv5"),
+    "v6e": Slice("v6e", 1, "v2-alpha-tpuv6e"),
+}
+
+
+def tpu_slice(accelerator_type: str | None) -> Slice | None:
+    """What a type such as `v4-32` stands for, if it is known."""
+    match = re.fullmatch(r"(\w+)-(\d+)", accelerator_type or "")
+    if not match or match[1] not in _SLICES:
+        return None
+    return _SLICES[match[1]]._replace(devices=max(int(match[2]) // _SLICES[match[1]].devices, 1))
 
 
 @dataclass(frozen=True)
@@ -187,6 +212,11 @@ class Job:
     def tasks(self) -> int:
         """Slurm's tasks on each node."""
         return 1 if self.stage else self.tasks_per_node or self.accelerators or 1
+
+    @property
+    def tpu(self) -> Slice | None:
+        """The TPU that the job creates, if its type is known."""
+        return tpu_slice(self.accelerator_type) if self.target == "tpu" else None
 
     @property
     def output(self) -> str:

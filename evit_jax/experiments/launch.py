@@ -126,12 +126,10 @@ def _checked(job: Job, *, submitting: bool) -> _Checked:
         checked = _Checked(job, list(stage.words), (), facts)
     else:
         # Only a run needs JAX.
-        from evit_jax.experiments import devices, preflight
+        from evit_jax.experiments import preflight
 
         job, awaited = _chained(job, inputs := preflight.inputs_of(job))
         command, waves = preflight.check_run(job, awaited, inputs if submitting else ())
-        if job.target == "tpu" and (tpu := devices.tpu_slice(job.accelerator_type)):
-            job = dataclasses.replace(job, runtime=job.runtime or tpu.runtime)
         checked = _Checked(job, command, waves, {})
     for option in job.unused_options:
         logger.warning("warning: %s has no meaning for %s, so it is left out", option, job.target)
@@ -270,7 +268,7 @@ def _filled(checked: _Checked) -> str:
         environments=[_local_environment(job, process) for process in range(processes)],
         volumes=[volume.split(":", 1) for volume in job.volumes],
         secrets=[secret.split(":", 1) for secret in job.secrets],
-        runtime=job.runtime or "tpu-ubuntu2204-base",
+        runtime=job.runtime or (job.tpu.runtime if job.tpu else "tpu-ubuntu2204-base"),
         registry=registry if registry.endswith((".pkg.dev", "gcr.io")) else None,
         in_bucket=is_remote(job.output),
     )

@@ -10,8 +10,15 @@ import jax
 
 from evit_base.errors import EvitError
 from evit_base.workers import usable_cores
-from evit_jax.experiments.compiler import Shape, compiled_memory, estimated_memory, one_device_step
-from evit_jax.experiments.devices import GIB, Device, find_device
+from evit_jax.experiments.compiler import (
+    GIB,
+    Device,
+    Shape,
+    compiled_memory,
+    estimated_memory,
+    find_device,
+    one_device_step,
+)
 from evit_jax.experiments.job import CORES_AN_ACCELERATOR
 from evit_jax.models.encoder import variable_shapes
 from evit_jax.models.saved import load_model

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from evit_base.errors import EvitError
 from evit_base.locations import is_remote
 from evit_base.outputs import check_writable
+from evit_jax.experiments.compiler import DEVICES, find_device
 from evit_jax.experiments.design import (
     Dataset,
     datasets_from,
@@ -20,11 +21,9 @@ from evit_jax.experiments.design import (
     read_experiment,
     shipped_experiments,
 )
-from evit_jax.experiments.devices import DEVICES, find_device, tpu_slice
-from evit_jax.experiments.experiment import recorded
+from evit_jax.experiments.experiment import check_results, recorded
 from evit_jax.experiments.job import Facts, Job
 from evit_jax.experiments.plan import check, check_memory
-from evit_jax.experiments.results import check_results
 from evit_jax.models.saved import model_files
 from evit_jax.training.config import Config, config_fields, flat_fields, read_config, shipped_configs
 from evit_jax.training.run import Data, with_architecture_of
@@ -138,8 +137,7 @@ def _check(
     workdir: str | None,
     photos: int | None = None,
 ) -> None:
-    tpu = tpu_slice(job.accelerator_type) if job.target == "tpu" else None
-    tasks = job.tasks_per_node if job.target == "slurm" else None
+    tpu, tasks = job.tpu, job.tasks_per_node if job.target == "slurm" else None
     count = tpu.devices if tpu else 1 if job.target == "tpu" else job.nodes * (job.accelerators or tasks or 1)
     device = find_device(job.device) if job.device else DEVICES[tpu.device] if tpu else None
     run = check(config, data, init, count, workdir, photos)

@@ -27,10 +27,11 @@ from evit_jax.features.source import (
 )
 from evit_jax.jpeg.folder import CipherFiles, label_file, photo_of
 from evit_jax.jpeg.header import SealedError
-from input_pipeline import npz_store, tfds_store
+from input_pipeline import tfds_store
 from input_pipeline.labels import NO_COLUMN, LabelFile, Labels, read_labels
 from input_pipeline.records import Catalogue, Features
 from input_pipeline.shards import Chunk, Finished, Shard, changed_since, digest_of, missing_shards, with_sizes
+from input_pipeline.store import check_npz_target, complete_npz, finished_npz, write_chunks
 from input_pipeline.tables import id_column
 
 logger = logging.getLogger(__name__)
@@ -220,24 +221,26 @@ def extract(
         compress: Whether a TFDS dataset's records are compressed. An `.npz` never is.
     """
     check_output(cipher, out, labels)
-    plan, store = make_plan(cipher, labels, split_column), npz_store if _is_npz(out) else tfds_store
-    part = shard or Shard()
+    plan, part, is_npz = make_plan(cipher, labels, split_column), shard or Shard(), _is_npz(out)
+    finished, complete = (
+        (finished_npz, complete_npz) if is_npz else (tfds_store.finished, tfds_store.complete)
+    )
     files = tfds_store.files_per_shard(plan.count(plan.photos), part.count)
-    layout = (files, compress) if store is tfds_store else None
+    layout = None if is_npz else (files, compress)
     sources = [plan.source(each, layout) for each in Shard().divide(part.count)]
     run, source = digest_of(sources), sources[part.index]
     holder = None
     if shard:
-        holder = run if store is npz_store else tfds_store.run_holding(out, run, shard, source)
-    earlier = store.finished(out, holder, part) if holder else None
+        holder = run if is_npz else tfds_store.run_holding(out, run, shard, source)
+    earlier = finished(out, holder, part) if holder else None
     done = earlier and _unchanged(plan, earlier)
     if holder and earlier and done and (holder == run or tfds_store.take_over(out, holder, run, part)):
         # The shard that was to complete the set may have been killed just before.
-        present = range(part.count) if earlier.shard != part else store.complete(out, run, part)
+        present = range(part.count) if earlier.shard != part else complete(out, run, part)
         done.missing = missing_shards(set(present), part.count)
     else:
         with tqdm(total=plan.count(part.take(plan.photos)), unit="file", disable=None, leave=False) as bar:
-            if store is npz_store:
+            if is_npz:
                 done = _to_npz(plan, out, run, part, bar.update)
             else:
                 # ArrayRecord has started threads if it has checked this shard.
@@ -253,7 +256,7 @@ def extract(
 def check_output(cipher: Location, out: Location, labels: LabelFile | None = None) -> None:
     """Refuses an `out` that cannot be written, or holds anything but features."""
     if _is_npz(out):
-        npz_store.check_target(out, [os.fspath(path) for path in (cipher, labels) if path])
+        check_npz_target(out, [os.fspath(path) for path in (cipher, labels) if path])
     elif not is_remote(out) and Path(out).resolve() == Path(cipher).resolve():
         raise EvitError(f"{out} is the cipher folder itself: give another place for the features")
     else:
@@ -285,7 +288,7 @@ def _to_npz(plan: Plan, out: Location, run: str, shard: Shard, advance: Advance)
         yield from _chunks(plan, photos, done, advance, usable_cores())
         _require_photos(done, shard)
 
-    present = npz_store.write(out, chunks(), plan.count(photos), run, shard)
+    present = write_chunks(out, chunks(), plan.count(photos), run, shard)
     done.missing = missing_shards(set(present), shard.count)
     return done
 

@@ -16,7 +16,6 @@ from filelock import FileLock
 from evit_base.errors import EvitError
 from evit_base.locations import locate
 from evit_base.outputs import PARTIAL_PREFIX, check_writable, replace_file
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import DATABASE, check_id
 from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
@@ -33,6 +32,7 @@ from evit_jax.jpeg.header import (
     refuse_sealed,
 )
 from evit_jax.jpeg.walker import read_features
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import CURE, DamagedModelError, Model, damaged
 from evit_jax.models.saved import DESCRIPTION, load_model, save_model
 from evit_jax.search.database import Database, Entry, Space

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from evit_base.errors import EvitError
 from evit_base.outputs import check_writable, sync_folder
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import DATABASE
 from evit_jax.jpeg.header import read_cipher_jpeg, read_file_header, read_header
 from evit_jax.jpeg.walker import read_features
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import Model
 from evit_jax.search.database import Database, Entry, Space
 from evit_jax.search.index import (

@@ -16,9 +16,9 @@ import numpy as np
 import optax
 
 from evit_base.errors import NO_ROOM, EvitError, printable_name
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.compilation import cached_compilation
+from evit_jax.models.embedder import Embedder
 from evit_jax.training.cluster import StopSignal, abandon, is_leader, shared_out, stop_requests, together
 from evit_jax.training.config import Config, read_config
 from evit_jax.training.feed import feed

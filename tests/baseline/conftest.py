@@ -7,8 +7,8 @@ import pytest
 from evit_jax.baseline.checkpoints import state_model
 from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import read_config
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import write_npz
 
 PARITY = Path(__file__).parent / "parity"
 KINDS = {"moco": "unsupervised", "arcface": "supervised"}

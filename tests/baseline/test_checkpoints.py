@@ -14,8 +14,8 @@ from evit_jax.models.model import Model, made_up_images
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.training.run import checked_inputs
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue, Tags
+from input_pipeline.store import ArrayStore
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "baseline"
 

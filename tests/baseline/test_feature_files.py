@@ -8,9 +8,8 @@ from PIL import Image
 
 from evit_jax.baseline import extract
 from evit_jax.baseline import features as conversion
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
-from input_pipeline.store import open_features
+from input_pipeline.store import open_features, write_npz
 
 LENGTHS = np.random.default_rng(0).integers(0, 11, (11, 384, 128))
 HUFFMAN = np.random.default_rng(1).integers(0, 9000, (11, 522))

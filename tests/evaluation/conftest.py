@@ -14,8 +14,8 @@ from evit_jax.models.model import Model
 from evit_jax.models.resnet import ResNetConfig
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
+from input_pipeline.store import write_npz
 
 TAGS = Tags("shuffled", 100)
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from evit_jax.evaluation.embedder import Embedder
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import Model
 from input_pipeline.records import Features
 

@@ -8,7 +8,7 @@ from evit_base.errors import EvitError
 from evit_jax.evaluation.evaluate import evaluate
 from evit_jax.evaluation.files import write_embeddings
 from evit_jax.evaluation.metrics import BASIC_SCORES, retrieval_scores
-from evit_jax.evaluation.report import map_rows, read_log
+from evit_jax.evaluation.summary import map_rows, read_log
 from evit_jax.jpeg.folder import view_id
 from evit_jax.models.saved import save_model
 from input_pipeline.tables import write_table

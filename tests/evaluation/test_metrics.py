@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from evit_base.errors import EvitError
-from evit_jax.evaluation import diffusion, metrics, ranking
+from evit_jax.evaluation import diffusion, metrics
 
 
 def ranked_hits(vectors, labels, query):
@@ -86,7 +86,7 @@ def hard_vectors(kind):
 )
 @pytest.mark.parametrize("way", ["small", "large", "devices"])
 def test_rounding_decides_no_rank(kind, way, monkeypatch):
-    monkeypatch.setattr(ranking, "LARGE", 100 if way == "large" else ranking.LARGE)
+    monkeypatch.setattr(metrics, "LARGE", 100 if way == "large" else metrics.LARGE)
     vectors, labels = hard_vectors(kind)
     queries = np.arange(300) % 4 == 0 if kind in ("spread", "collapsed") else None
     found = metrics.measure(vectors, labels, queries, devices=jax.devices()[:2] if way == "devices" else None)
@@ -97,7 +97,7 @@ def test_rounding_decides_no_rank(kind, way, monkeypatch):
 
 @pytest.mark.parametrize("unit", [False, True])
 def test_a_large_gallery_is_ranked_where_it_lies(unit):
-    vectors, labels = clusters(ranking.LARGE + 1, 300)
+    vectors, labels = clusters(metrics.LARGE + 1, 300)
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True) if unit else vectors).astype(
         np.float32
     )

@@ -13,8 +13,8 @@ from evit_base.errors import EvitError
 from evit_jax.cipher.batch import Options
 from evit_jax.evaluation.files import SUFFIXES
 from evit_jax.evaluation.provenance import read_provenance
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import write_npz
 
 
 def fit(data, workdir):

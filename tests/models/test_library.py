@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 
 import evit_jax as evit
 from evit_jax.models.encoder import variable_shapes
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import ArrayStore
 
 ROOT = Path(__file__).parents[2]
 TINY = [f"model.{size}" for size in ("width=8", "depth=2", "heads=2", "mlp=8", "huffman_width=8")]

@@ -18,8 +18,8 @@ from PIL import Image
 
 from evit_base.errors import EvitError
 from evit_jax.models import compilation
-from evit_jax.models.pretrained import is_pretrained, load_pretrained, runner, towers
-from evit_jax.models.pretrained.folder import Framing, Weights, describe
+from evit_jax.models.pretrained import is_pretrained, load_pretrained, towers
+from evit_jax.models.pretrained.published import Framing, Weights, describe
 from evit_jax.models.saved import PACKAGED, load_model
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (11, 32, 32, 3), np.uint8)
@@ -32,14 +32,14 @@ def copy(tiny_siglip, tmp_path):
 
 
 def test_a_vector_does_not_depend_on_its_batch_and_all_devices_share_the_work(tiny_siglip, monkeypatch):
-    model, shares, run = load_pretrained(tiny_siglip), set(), runner.run
+    model, shares, run = load_pretrained(tiny_siglip), set(), towers.run
 
     def watched(*arguments):
         result = run(*arguments)
         shares.add(tuple(len(shard.data) for shard in result.addressable_shards))
         return result
 
-    monkeypatch.setattr(runner, "run", watched)
+    monkeypatch.setattr(towers, "run", watched)
     with ThreadPoolExecutor(4) as pool:
         alone = np.concatenate(list(pool.map(model.embed_pixels, PIXELS[:, None])))
     np.testing.assert_allclose(model.embed_pixels(PIXELS), alone, atol=1e-5)
@@ -55,7 +55,7 @@ def test_a_vector_does_not_depend_on_its_batch_and_all_devices_share_the_work(ti
 def test_accelerators_multiply_in_full_precision(tiny_siglip, platform):
     x, mesh = PIXELS[:4], Mesh(np.array(jax.devices()), ("rows",))
     for module, params in towers.siglip_image_tower(describe(tiny_siglip), Weights(tiny_siglip)):
-        traced = runner.jitted(module, mesh).trace(params, x)
+        traced = towers.jitted(module, mesh).trace(params, x)
         text, x = traced.lower(lowering_platforms=(platform,)).as_text(), np.zeros(traced.out_info.shape, "f")
         assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
 
@@ -81,7 +81,7 @@ def test_a_long_picture_is_cropped_as_if_it_were_resized_whole(make_photo, size)
 def test_a_sliver_takes_little_memory():
     script = """
 from PIL import Image
-from evit_jax.models.pretrained.folder import Framing
+from evit_jax.models.pretrained.published import Framing
 for size in (1, 4_000_000), (4_000_000, 1), (1, 1):
     for shortest in None, 256:
         assert (Framing(224, shortest, Image.Resampling.BICUBIC)(Image.new("L", size, 9)) == 9).all()
@@ -199,7 +199,7 @@ def test_programs_are_kept_for_the_next_process_and_jaxs_settings_are_put_back(
     tiny_dinov2, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(runner, "_programs", {})
+    monkeypatch.setattr(towers, "_programs", {})
     shared = {"jax_compilation_cache_dir": jax.config.values["jax_compilation_cache_dir"]}
     compilation._configure({"jax_compilation_cache_dir": None})
     try:

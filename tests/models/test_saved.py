@@ -8,7 +8,7 @@ import pytest
 
 from evit_base.errors import EvitError
 from evit_jax.cipher.encryption import make_view
-from evit_jax.evaluation.embedder import Embedder
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.model import Model
 from evit_jax.models.saved import PACKAGED, load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig

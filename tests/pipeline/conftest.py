@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from input_pipeline import npz_store, tfds_store
+from input_pipeline import tfds_store
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Catalogue, Features, Tags
 from input_pipeline.shards import Chunk, Shard
+from input_pipeline.store import check_npz_target, write_chunks
 
 TAGS = Tags("shuffled", 100)
 
@@ -45,8 +46,8 @@ def write():
         numbers = shard.take(range(photos))
         chunks = chunks or (_chunk(numbers[start : start + 3], tags) for start in range(0, len(numbers), 3))
         if str(out).endswith(".npz"):
-            npz_store.check_target(out)
-            return npz_store.write(out, chunks, 2 * len(numbers), run, shard)
+            check_npz_target(out)
+            return write_chunks(out, chunks, 2 * len(numbers), run, shard)
         tfds_store.check_target(out)
         return tfds_store.write(out, chunks, run, shard)
 

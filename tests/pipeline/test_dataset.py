@@ -7,8 +7,7 @@ import pytest
 
 import input_pipeline
 from evit_base.errors import DataError
-from input_pipeline.npz_store import ArrayStore
-from input_pipeline.store import open_features
+from input_pipeline.store import ArrayStore, open_features
 from input_pipeline.tf_data import import_tensorflow, read_rows
 
 

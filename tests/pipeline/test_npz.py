@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from evit_base.errors import DataError
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Tags
-from input_pipeline.store import open_features
+from input_pipeline.store import open_features, write_npz
 
 BARE = {"lengths": np.ones((2, 384, 128), np.uint8), "huffman": np.ones((2, 522), np.int32)}
 

@@ -11,10 +11,9 @@ import pytest
 from evit_base.errors import DataError
 from input_pipeline import records
 from input_pipeline.labels import read_labels
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Tags
 from input_pipeline.shards import Chunk
-from input_pipeline.store import is_feature_store, open_features
+from input_pipeline.store import ArrayStore, is_feature_store, open_features
 from input_pipeline.tables import text_column
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "features"

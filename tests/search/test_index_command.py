@@ -12,9 +12,9 @@ from evit_base.errors import EvitError
 from evit_jax.cipher.codec import Record, encrypt_bytes, seal
 from evit_jax.client.results import open_results
 from evit_jax.client.search import search
-from evit_jax.evaluation.embedder import Embedder
 from evit_jax.jpeg.folder import view_id
 from evit_jax.jpeg.rendition import decode, render
+from evit_jax.models.embedder import Embedder
 from evit_jax.search.index import Index
 from evit_jax.search.protocol import Tally
 from evit_jax.search.update import update_index

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from evit_base.errors import EvitError
 from evit_jax.cipher.codec import encrypt_bytes
-from evit_jax.evaluation.embedder import Embedder
+from evit_jax.models.embedder import Embedder
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.search import index as index_module
 from evit_jax.search import model_change, neighbours

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evit_jax.evaluation.pages import render_page, write_page
-from evit_jax.experiments.results import Row, write_results
+from evit_jax.experiments.experiment import Row, write_results
 
 LONG = "a_name_that_has_no_place_to_break_" * 2
 # The cells and pictures that reach past the screen, or that a phone has shrunk too far to be read.

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from evit_jax.training.config import read_config
-from input_pipeline.npz_store import ArrayStore, write_npz
 from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import ArrayStore, write_npz
 
 TINY = Path(__file__).with_name("tiny.toml")
 

@@ -11,8 +11,8 @@ from evit_jax import train
 from evit_jax.models import fitting
 from evit_jax.training.config import ValidationConfig
 from evit_jax.training.data import MOST_HELD_OUT, split_photos
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue
+from input_pipeline.store import ArrayStore
 
 
 def catalogue(sizes, splits=None):

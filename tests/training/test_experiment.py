@@ -24,13 +24,12 @@ from evit_jax.experiments.design import (
     read_experiment,
     shipped_experiments,
 )
-from evit_jax.experiments.experiment import Stopped
-from evit_jax.experiments.results import result_rows
+from evit_jax.experiments.experiment import Stopped, result_rows
 from evit_jax.training.cluster import stop_requests
 from evit_jax.training.loop import Outcome
-from input_pipeline.npz_store import write_npz
 from input_pipeline.records import Tags
 from input_pipeline.shards import Shard
+from input_pipeline.store import write_npz
 
 DATA = {name: Dataset(name, name, Tags()) for name in "ab"}
 GRID = """

@@ -19,9 +19,8 @@ from evit_jax.experiments.plan import check
 from evit_jax.models.saved import load_model
 from evit_jax.objectives.objective import ObjectiveConfig
 from evit_jax.training.loop import Outcome, train
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import to_arrays
-from input_pipeline.store import open_features
+from input_pipeline.store import ArrayStore, open_features
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 

@@ -3,12 +3,12 @@ import json
 import pytest
 
 from evit_base.errors import EvitError
-from evit_jax.experiments.devices import tpu_slice
+from evit_jax.experiments.job import tpu_slice
 from evit_jax.experiments.plan import plan
 from evit_jax.training.config import read_config
 from evit_jax.training.log import seconds_left
 from evit_jax.training.loop import train
-from input_pipeline.npz_store import write_npz
+from input_pipeline.store import write_npz
 
 SHALLOW = "model.depth=2"
 

@@ -11,8 +11,8 @@ import pytest
 from evit_jax import read_config, train
 from evit_jax.experiments.design import Dataset, Run
 from evit_jax.training.config import flat_fields
-from input_pipeline.npz_store import ArrayStore
 from input_pipeline.records import Catalogue, Features, Tags
+from input_pipeline.store import ArrayStore
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "training"
 CONFIGS = json.loads((GOLDEN / "shipped-configs.json").read_text())

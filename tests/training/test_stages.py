@@ -112,18 +112,13 @@ def test_a_skipped_shard_names_its_bad_file_again(evit, cipher, command):
         assert (done.status, cipher[0].name in done.err, "skipped" in done.err) == (2, True, is_skipped)
 
 
-@pytest.mark.parametrize(
-    ("command", "joining"),
-    [(EXTRACT, "input_pipeline.npz_store._join_parts"), (EMBED, "evit_jax.evaluation.embed._join_parts")],
-)
-def test_a_shard_that_was_stopped_before_the_joining_does_it_when_skipped(
-    evit, cipher, monkeypatch, command, joining
-):
+@pytest.mark.parametrize("command", [EXTRACT, EMBED])
+def test_a_shard_that_was_stopped_before_the_joining_does_it_when_skipped(evit, cipher, monkeypatch, command):
     def stop(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(joining, stop)
+        patch.setattr("input_pipeline.shards.Parts.join", stop)
         assert [evit(*command, "--shard", shard).status for shard in ("0/2", "1/2")][-1] == 130
     assert "skipped" in evit(*command, "--shard", "1/2").err
     assert content(command[2])

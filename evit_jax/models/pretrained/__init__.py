@@ -11,8 +11,18 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 
 from evit_base.errors import EvitError
-from evit_jax.models.pretrained.folder import FILES, Tokenizer, Weights, damaged, describe
-from evit_jax.models.pretrained.published import PUBLISHED, checksum, fetch, is_pretrained, revision
+from evit_jax.models.pretrained.published import (
+    FILES,
+    PUBLISHED,
+    Tokenizer,
+    Weights,
+    checksum,
+    damaged,
+    describe,
+    fetch,
+    is_pretrained,
+    revision,
+)
 
 __all__ = ["Pretrained", "is_pretrained", "load_pretrained"]
 
@@ -42,9 +52,9 @@ class Pretrained:
     @cached_property
     def batch_size(self) -> int:
         """Photos in one call over all devices. A multiple of it wastes nothing on padding."""
-        from evit_jax.models.pretrained import runner
+        from evit_jax.models.pretrained import towers
 
-        return runner.batch_size(self._batch_size)
+        return towers.tower_sizes(self._batch_size)[-1]
 
     def prepare(self, picture: Image.Image) -> UInt8[np.ndarray, "side side 3"]:
         """Resizes and crops an upright picture, as the publisher does."""
@@ -83,7 +93,7 @@ class Pretrained:
         return Tokenizer(self.folder, self._model.text)
 
     def _tower(self, kind: str) -> _Tower:
-        from evit_jax.models.pretrained import runner, towers
+        from evit_jax.models.pretrained import towers
 
         model, weights = self._model, self._weights
         with self._lock:
@@ -94,7 +104,9 @@ class Pretrained:
                     stages = towers.siglip_image_tower(model, weights)
                 else:
                     stages = towers.siglip_text_tower(model.text, self.dim, weights)
-                self._towers[kind] = runner.Runner(stages, self.batch_size, self.dtype)
+                self._towers[kind] = towers.tower_runner(
+                    stages, towers.tower_sizes(self._batch_size), self.dtype
+                )
             return self._towers[kind]
 
     def _unit(self, vectors: np.ndarray) -> np.ndarray:

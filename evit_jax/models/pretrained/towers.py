@@ -1,20 +1,28 @@
 """The one Transformer behind SigLIP's two towers and DINOv2, and which of a publisher's arrays go where."""
 
+import threading
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, UInt8
 
+from evit_jax.models.compilation import cached_compilation
+from evit_jax.models.embedder import Runner, batch_sizes, over_rows
 from evit_jax.models.kernels import attention
-from evit_jax.models.pretrained.folder import Description, Shape, Text, Weights
+from evit_jax.models.pretrained.published import Description, Shape, Text, Weights
 from evit_jax.models.sampling import Dropout
 
 Params = dict[str, Any]
 
+# Photos in a batch, and how many such batches a user's own may be. A CPU is slower on larger ones.
+PER_CPU, PER_ACCELERATOR, _MOST_USUAL_BATCHES = 2, 64, 16
 
+_programs: dict[tuple, jax.stages.Compiled] = {}
+_lock = threading.Lock()
 _normal = nn.initializers.normal(0.02)
 
 
@@ -227,3 +235,43 @@ def _cubic_matrix(old: int, new: int) -> Float[np.ndarray, "new old"]:
     d = np.abs(centres - taps)
     shares = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
     return np.einsum("nt,nto->no", shares, np.eye(old)[taps.clip(0, old - 1)]).astype(np.float32)
+
+
+def tower_sizes(batch_size: int | None) -> list[int]:
+    """A short batch is padded to a power of two for each device."""
+    usual = PER_CPU if jax.local_devices()[0].platform == "cpu" else PER_ACCELERATOR
+    return batch_sizes(batch_size, usual, _MOST_USUAL_BATCHES * usual, [1 << power for power in range(10)])
+
+
+def tower_runner(stages: list[Stage], sizes: list[int], dtype: str) -> Runner:
+    """`dtype` is that of the factors of each dense layer."""
+
+    def cast(path: Any, array: np.ndarray) -> np.ndarray:
+        return array.astype(jnp.dtype(dtype), copy=False) if path[-1].key == "weight" else array
+
+    def tower(mesh: Mesh, params: list[Params], x: jax.Array) -> jax.Array:
+        for module, own in zip(modules, params, strict=True):
+            x = run(module, mesh, dtype, own, x)
+        return x
+
+    modules = [stage.module for stage in stages]
+    return Runner(tower, jax.tree.map_with_path(cast, [stage.params for stage in stages]), sizes)
+
+
+def jitted(module: nn.Module, mesh: Mesh) -> jax.stages.Wrapped:
+    def stage(params: Params, x: jax.Array) -> Any:
+        # Left to itself, an accelerator rounds float32 factors to 11 bits or fewer.
+        with jax.default_matmul_precision("highest"):
+            return module.apply({"params": params}, x)
+
+    return over_rows(stage, mesh)
+
+
+def run(module: nn.Module, mesh: Mesh, dtype: str, params: Params, x: jax.Array) -> jax.Array:
+    """Equal modules share one program, so a tower compiles one layer and not twelve."""
+    key = module, mesh, dtype, x.shape
+    with _lock:
+        if key not in _programs:
+            with cached_compilation(quick_ones=True):
+                _programs[key] = jitted(module, mesh).lower(params, x).compile()
+    return _programs[key](params, x)

@@ -1,6 +1,7 @@
 """Search photos that stay encrypted. Each name loads its libraries when it is first used."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 from evit_base.errors import EvitError as EvitError
@@ -32,6 +33,12 @@ _HOMES = {
     "open_sealed": "client.sealed.index",
 }
 __all__ = [*_HOMES, "EvitError"]
+
+
+def shipped_folder(name: str) -> Path:
+    """Where `configs` or `launch` is: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / "_shipped" / name if (package / "_shipped").is_dir() else package.parent / name
 
 
 def __getattr__(name: str) -> Any:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from evit_base.errors import EvitError
 from evit_base.locations import Location, names_in, sha256_of
+from evit_jax import shipped_folder
 from evit_jax.evaluation.evaluate import catalogue_labels, scored_entries
 from evit_jax.objectives.objective import OBJECTIVES
-from evit_jax.shipped import shipped_folder
 from evit_jax.training.config import (
     FREE_FIELDS,
     Config,

@@ -21,6 +21,7 @@ import jinja2
 
 from evit_base.errors import EvitError
 from evit_base.locations import is_remote
+from evit_jax import shipped_folder
 from evit_jax.experiments.job import (
     CORES_AN_ACCELERATOR,
     DONE,
@@ -39,7 +40,6 @@ from evit_jax.experiments.job import (
     writer_of,
 )
 from evit_jax.plugins import named_plugins
-from evit_jax.shipped import shipped_folder
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_type_hints
 
 from evit_base.errors import EvitError
+from evit_jax import shipped_folder
 from evit_jax.models.compact import CompactConfig
 from evit_jax.models.encoder import EncoderConfig, config_class
 from evit_jax.objectives.arcface import ArcFaceConfig
@@ -18,7 +19,6 @@ from evit_jax.objectives.moco import MocoConfig
 from evit_jax.objectives.objective import OBJECTIVES, ObjectiveConfig
 from evit_jax.plugins import load_plugins
 from evit_jax.settings import Section, Typed, checked_value, setting
-from evit_jax.shipped import shipped_folder
 from evit_jax.training.optimiser import OptimiserConfig
 from input_pipeline.records import INPUT_MEMORY
 

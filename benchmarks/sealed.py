@@ -20,8 +20,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from benchmarks.corel import evit, rows
 from evit_jax.cipher.keys import OwnerKey, generate_key, load_owner_key
-from evit_jax.client.sealed.format import SKETCH_SIDE, Manifest, Row, quantised
 from evit_jax.client.sealed.index import THRESHOLD, SealedIndex, open_sealed
+from evit_jax.client.sealed.storage import SKETCH_SIDE, Manifest, Row, quantised
 from evit_jax.client.sealed.update import PACK_ROWS, Writer
 from evit_jax.evaluation.metrics import retrieval_scores
 

@@ -31,9 +31,9 @@ from evit_jax.cipher.keys import OwnerKey, load_owner_key
 from evit_jax.client.sealed.index import open_sealed
 from evit_jax.evaluation.metrics import DEPTH, query_scores
 from evit_jax.search.index import Index
-from evit_jax.search.parts import SERVED
 from evit_jax.search.server import create_app
-from evit_jax.shield import remote, routes
+from evit_jax.search.store import SERVED
+from evit_jax.shield import matching, remote
 from evit_jax.shield.enrolment import enroll
 from evit_jax.shield.keys import OwnerKeys, generate_keys
 from evit_jax.shield.sources import sealed_vectors
@@ -110,7 +110,7 @@ def cost(folder: Path, items: int) -> None:
             start = time.perf_counter()
             enroll(sealed_vectors(index, key), gallery, keys, dim=dim)
             enrolling = f"{time.perf_counter() - start:.1f} s"
-            routes.mount(app := create_app(store), gallery, keys / "public")
+            matching.mount(app := create_app(store), gallery, keys / "public")
             searches = _searches(app, lambda url: remote.search(url, query, keys))
             _row(f"{items:,}, CKKS at {dim}", gallery, enrolling, *searches, "")
             shutil.rmtree(gallery)

@@ -26,7 +26,7 @@ _HOMES = {
     "save_model": "models.saved",
     "load_pretrained": "models.pretrained",
     "embed": "evaluation.embed",
-    "embed_originals": "client.originals",
+    "embed_originals": "client.query_vector",
     "evaluate": "evaluation.evaluate",
     "Index": "search.index",
     "update_sealed_index": "client.sealed.update",

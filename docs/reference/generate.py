@@ -57,9 +57,8 @@ API = {
     },
     "Embed and score": {
         "evit_jax.evaluation.embed": "embed",
-        "evit_jax.client.originals": "embed_originals",
         "evit_jax.evaluation.files": "read_embeddings",
-        "evit_jax.client.query_vector": "query_vector QueryEncoder",
+        "evit_jax.client.query_vector": "embed_originals query_vector QueryEncoder",
         "evit_jax.evaluation.evaluate": "evaluate load_runs",
         "evit_jax.evaluation.summary": "summarise",
         "evit_jax.evaluation.metrics": "measure",

@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw
 
 from evit_base.errors import EvitError
 from evit_base.outputs import PRIVATE, check_page
-from evit_jax.audit.audit import Audit
-from evit_jax.audit.measures import Sample, colour_histograms, outline, pixels
+from evit_jax.audit.attacks import Sample, outline
+from evit_jax.audit.audit import Audit, colour_histograms, pixels
 from evit_jax.evaluation.pages import image_uri, write_page
 from evit_jax.jpeg.header import SCHEMES
 

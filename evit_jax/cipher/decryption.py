@@ -37,6 +37,7 @@ from evit_jax.cipher.stored import (
     Archive,
     check_place,
     decrypt_file,
+    decrypt_photo,
     kept_id,
     opaque_id,
     read_record,
@@ -215,8 +216,7 @@ def decrypt_tree(
 
 
 def _check_file(archive: Archive, key: Key, image_id: str) -> Outcome:
-    photo = decrypt_file(archive.path(image_id), key)
-    check_place(key, image_id, photo.record)
+    photo = decrypt_photo(archive, image_id, key)
     if photo.header.is_view:
         return Outcome(image_id, DONE, VIEWS_VERIFIED)
     if own := photo_of(image_id):

@@ -131,6 +131,13 @@ def decrypt_file(path: str | Path, key: Key) -> Decrypted:
         return decrypt_bytes(file.read(header.file_length), key)
 
 
+def decrypt_photo(files: CipherFiles, image_id: str, key: Key) -> Decrypted:
+    """`decrypt_file` of one of `files`. It raises unless the photo belongs under that id."""
+    photo = decrypt_file(files.path(image_id), key)
+    check_place(key, image_id, photo.record)
+    return photo
+
+
 def write_cipher_file(checksums: Checksums, image_id: str, parts: list[bytes], *, replacing: bool) -> bool:
     """Writes a file into the folder of `checksums`, and records it there.
 
@@ -173,8 +180,8 @@ def sync_labels(folder: str | Path, key: OwnerKey) -> None:
             raise EvitError(f"{sealed}, the copy of {LABELS}, cannot be opened: {error}") from None
         Trash(folder).keep(SEALED_LABELS)
         held = None
-    tcurrents = gzip.decompress(held.data) if held else None
-    copies = [None if data is None else Copy(hashlib.sha256(data).hexdigest()) for data in (ours, tcurrents)]
+    theirs = gzip.decompress(held.data) if held else None
+    copies = [None if data is None else Copy(hashlib.sha256(data).hexdigest()) for data in (ours, theirs)]
     verdict = decide(copies[0], copies[1], agreed)
     if verdict.is_conflict:
         raise EvitError(
@@ -184,11 +191,11 @@ def sync_labels(folder: str | Path, key: OwnerKey) -> None:
         packed = gzip.compress(ours, compresslevel=1, mtime=0)
         # Labels that return to an earlier state, as after a prune, must not pass for a stale copy. So the
         # record's time counts the changes that did not lengthen them.
-        changes = held.record.mtime_ns + (len(ours) <= len(tcurrents)) if held and tcurrents else 0
+        changes = held.record.mtime_ns + (len(ours) <= len(theirs)) if held and theirs else 0
         parts = seal_original(key, Record.of(packed, f"{LABELS}.gz", changes), packed)
         write_cipher_file(Checksums(folder), SEALED_LABELS, parts, replacing=True)
-    elif tcurrents is not None and verdict is Verdict.THEIRS:
-        replace_file(plain, tcurrents)
+    elif theirs is not None and verdict is Verdict.THEIRS:
+        replace_file(plain, theirs)
     if (winner := copies[verdict is Verdict.THEIRS]) and [winner.version] != agreed:
         replace_file(Path(folder, LABELS_AGREED), winner.version.encode())
 
@@ -229,7 +236,7 @@ class Archive(CipherFiles):
 class Unrendered(NamedTuple):
     """Marks the files that were sealed for want of a rendition, which alone may get one unasked.
 
-    Tcurrent bytes are those of a file that was sealed on purpose, and that one must never become keyless.
+    Their bytes are those of a file that was sealed on purpose, and that one must never become keyless.
     Each mark is an empty file, so that workers and shards need no lock.
     """
 

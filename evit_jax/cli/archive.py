@@ -136,7 +136,7 @@ def _index_sealed(args: Args) -> dict[str, int]:
 
 
 def _index_keyless(args: Args) -> dict[str, int]:
-    from evit_jax.search.parts import is_sealed_index
+    from evit_jax.search.store import is_sealed_index
 
     if is_sealed_index(args.index):
         raise EvitError(f"{args.index} is a sealed index: give the owner's key as --key")
@@ -301,7 +301,7 @@ def evit_serve(args: Args) -> None:
     extend = None
     if args.shield:
         require_extra("shield", "tenseal")
-        from evit_jax.shield.routes import mount
+        from evit_jax.shield.matching import mount
 
         extend = partial(mount, gallery=args.shield, public=args.shield_public)
 

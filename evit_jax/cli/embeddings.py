@@ -59,7 +59,7 @@ def evit_embed(args: Args) -> int:
 
     shard, photos_in = shard_in(args), None
     if args.key:
-        from evit_jax.client.originals import originals
+        from evit_jax.client.query_vector import originals
 
         photos_in = originals(args.key, args.model)
     options = args.model, args.dim, args.batch_size, args.dtype

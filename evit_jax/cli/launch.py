@@ -235,7 +235,7 @@ def _check_embed(args: Args, shards: int, is_here: bool) -> "Facts":
 
     leave_accelerators()
     if args.key:
-        from evit_jax.client.originals import check_teacher
+        from evit_jax.client.query_vector import check_teacher
 
         check_teacher(args.model)
     if "://" not in args.out:

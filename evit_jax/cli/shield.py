@@ -294,9 +294,8 @@ def evit_shield_hash(args: Args) -> None:
 def evit_shield_evaluate(args: Args) -> None:
     """Compare protections for accuracy, leakage, linkability, inversion and time."""
     require_extra("shield", "sklearn", "matplotlib")
-    from evit_jax.shield.study.comparison import evaluate
+    from evit_jax.shield.study.comparison import check_report, evaluate, summary, write_report
     from evit_jax.shield.study.measures import Settings
-    from evit_jax.shield.study.report import check_report, summary, write_report
 
     names = ("identity_column", "attributes", "dim", "window", "coefficient_range", "epsilon", "rows", "seed")
     settings = Settings(sweeps=not args.no_sweeps, **given(args, *names, "encrypted_queries"))

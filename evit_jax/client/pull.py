@@ -20,7 +20,7 @@ from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.stored import decrypt_file, read_record, sync_labels
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
 from evit_jax.client.sealed.index import read_sealed
-from evit_jax.client.sealed.places import ManifestVersion, Server, check_index_folder, manifest_header
+from evit_jax.client.sealed.storage import ManifestVersion, Server, check_index_folder, manifest_header
 from evit_jax.jpeg.folder import (
     IGNORED_PREFIXES,
     LABELS,
@@ -31,8 +31,17 @@ from evit_jax.jpeg.folder import (
     server_folder,
 )
 from evit_jax.jpeg.header import Header
-from evit_jax.search.parts import PartStore, digest_of, files_digest, is_sealed_index
-from evit_jax.search.protocol import ConflictError, FileState, Step, Tally, peek, version_of
+from evit_jax.search.protocol import (
+    ConflictError,
+    FileState,
+    Step,
+    Tally,
+    digest_of,
+    files_digest,
+    peek,
+    version_of,
+)
+from evit_jax.search.store import PartStore, is_sealed_index
 from evit_jax.search.sync import BadFiles, LocalFolder, Ours, attempt, conflict, is_same
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,21 @@ from evit_base.errors import EvitError, printable
 from evit_base.versions import Verdict
 from evit_jax.cipher.stored import UNRENDERED
 from evit_jax.client.connection import Connection, RemoteStore, ServerError, check_transfer
-from evit_jax.client.sealed.places import Folder, History, ManifestVersion, Server, manifest_header
+from evit_jax.client.sealed.storage import Folder, History, ManifestVersion, Server, manifest_header
 from evit_jax.features.source import list_files
 from evit_jax.jpeg.folder import LABELS, SEALED_LABELS, CipherFiles, has_unsealed_labels, photo_of
 from evit_jax.jpeg.header import Header
-from evit_jax.search.parts import ManifestHeader, digest_of, files_digest
-from evit_jax.search.protocol import DELETED, MAX_BATCH, FileState, Tally, new_deletion, peek
+from evit_jax.search.protocol import (
+    DELETED,
+    MAX_BATCH,
+    FileState,
+    ManifestHeader,
+    Tally,
+    digest_of,
+    files_digest,
+    new_deletion,
+    peek,
+)
 from evit_jax.search.sync import BadFiles, LocalFolder, Sender, attempt, conflict
 
 logger = logging.getLogger(__name__)

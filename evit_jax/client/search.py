@@ -15,7 +15,7 @@ from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.client.connection import ServerError
 from evit_jax.client.results import Card, card_of, date_of, open_photo
 from evit_jax.client.sealed.index import Filter, SealedIndex, read_sealed
-from evit_jax.client.sealed.places import Folder, Server, open_place
+from evit_jax.client.sealed.storage import Folder, Server, open_place
 from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import (
     DEFAULT_QUALITY,
@@ -26,8 +26,8 @@ from evit_jax.jpeg.header import (
     read_scan,
 )
 from evit_jax.jpeg.rendition import check_file_size
-from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import MAX_K, Hit, check_k
+from evit_jax.search.store import is_sealed_index
 from input_pipeline.records import Tags
 
 _GIVE = "give the path of one photo or cipher file"

@@ -11,7 +11,7 @@ from evit_base.errors import EvitError
 from evit_base.outputs import publish, stage, writing_into
 from evit_base.versions import Trash
 from evit_jax.client.connection import Connection, RemoteStore
-from evit_jax.client.sealed.places import is_url
+from evit_jax.client.sealed.storage import is_url
 from evit_jax.jpeg.folder import server_folder
 from evit_jax.search.protocol import Trashed
 from evit_jax.search.store import FileStore

@@ -19,7 +19,7 @@ import tifffile
 from PIL import IcoImagePlugin, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from evit_jax.jpeg import formats, loading, samples
+from evit_jax.jpeg import formats, loading
 
 _TIFF_MODES: dict[int, str] = {
     PHOTOMETRIC.MINISWHITE: "L",
@@ -44,7 +44,7 @@ _PROFILE, _ALPHA_IDS, _VERSION = 1039, 1053, 1057
 
 _RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 _JXL_HEADER_BYTES = 4096
-_ALPHA, _SPOT, _BLACK, _CFA = 0, 2, 4, 5
+_ALPHA, _SPOT, _CFA = 0, 2, 5
 _GREY, _XYB, _CUSTOM, _LINEAR = 1, 2, 2, 8
 
 _PLUGINS = {"PCX": "PCX", "SGI": "SGI", "Sun raster": "SUN", "DDS": "DDS"}
@@ -91,7 +91,7 @@ def _page_picture(page: tifffile.TiffPage) -> Image.Image:
     values = stored[0, 0] if len(stored) == 1 else np.moveaxis(stored[:, 0, ..., 0], 0, 2)
     if page.photometric == PHOTOMETRIC.MINISBLACK and values.shape[2] == 3 and not page.extrasamples:
         mode = "RGB"
-    count = samples.CHANNELS[mode]
+    count = loading.CHANNELS[mode]
     extra = page.extrasamples[0] if page.extrasamples else EXTRASAMPLE.UNASSALPHA
     values = values[..., : count + (extra != EXTRASAMPLE.UNSPECIFIED)]
     if mode == "LAB":
@@ -101,11 +101,11 @@ def _page_picture(page: tifffile.TiffPage) -> Image.Image:
     elif page.photometric == PHOTOMETRIC.PALETTE:
         palette = np.asarray(page.colormap).T
         # Old writers fill only the low byte.
-        palette = samples.eight_bits(palette, 16 if palette.max() > 255 else 8)
+        palette = loading.eight_bits(palette, 16 if palette.max() > 255 else 8)
         colours = [palette[values[..., 0].astype(np.uint16)]]
-        alpha = [samples.eight_bits(values[..., 1:], bits)] if values.shape[2] > 1 else []
+        alpha = [loading.eight_bits(values[..., 1:], bits)] if values.shape[2] > 1 else []
         values, mode, bits = np.dstack(colours + alpha), "RGB", 8
-    return samples.picture(
+    return loading.picture(
         values,
         mode,
         bits if isinstance(bits, int) else None,
@@ -120,7 +120,7 @@ def _read_page(page: tifffile.TiffPage, photo: bytes) -> Image.Image:
     orientation = int(page.tags.valueof(loading.ORIENTATION, 1))
     if page.is_subsampled and page.compression != COMPRESSION.JPEG and orientation == 1:
         # tifffile leaves subsampled colour to libtiff.
-        return samples.picture(imagecodecs.tiff_decode(photo, asrgb=True), profile=page.iccprofile)
+        return loading.picture(imagecodecs.tiff_decode(photo, asrgb=True), profile=page.iccprofile)
     image = _page_picture(page)
     image.getexif()[loading.ORIENTATION] = orientation
     return image
@@ -194,7 +194,7 @@ def _read_photoshop(photo: bytes) -> Image.Image:
     resources, mode = _resources(section), _PSD_MODES[colours]
     if resources.get(_VERSION, b"")[4:5] == b"\0":
         raise formats.UnreadKind("Photoshop file that was saved without Maximize Compatibility")
-    count = samples.CHANNELS[mode]
+    count = loading.CHANNELS[mode]
     used = min(
         channels, count + (colours in (1, 3, 4, 9) and _has_transparency(layers, 4 * version, resources))
     )
@@ -211,7 +211,7 @@ def _read_photoshop(photo: bytes) -> Image.Image:
     profile = bytes(resources.get(_PROFILE, b""))
     if colours == _INDEXED:
         values, mode = np.frombuffer(palette, np.uint8, 768).reshape(3, 256).T[values[..., 0]], "RGB"
-    return samples.picture(values, mode, bits, negative=colours == _BITMAP or mode == "CMYK", profile=profile)
+    return loading.picture(values, mode, bits, negative=colours == _BITMAP or mode == "CMYK", profile=profile)
 
 
 class _Bits:
@@ -336,7 +336,7 @@ def _read_jpeg_xl(photo: bytes) -> Image.Image:
     if [kind for kind, _ in extras] not in ([], [_ALPHA]):
         raise formats.UnreadKind("JPEG XL with inks or spare channels")
     values = imagecodecs.jpegxl_decode(photo, index=0, numthreads=1)
-    return samples.picture(values, bits=bits, linear=linear, premultiplied=bool(extras) and extras[0][1])
+    return loading.picture(values, bits=bits, linear=linear, premultiplied=bool(extras) and extras[0][1])
 
 
 # The warning is of OpenMP, which LibRaw uses only to develop the sensor's data.
@@ -360,7 +360,7 @@ def _radiance(photo: bytes) -> Image.Image:
     if not (size := _RADIANCE_SIZE.match(photo, photo.find(b"\n\n"))):
         raise formats.UnreadKind("Radiance HDR that is stored turned")
     loading.check_pixels(int(size[2]), int(size[1]))
-    return samples.picture(imagecodecs.rgbe_decode(photo), linear=True)
+    return loading.picture(imagecodecs.rgbe_decode(photo), linear=True)
 
 
 def _read_rare(photo: bytes) -> Image.Image | None:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from evit_base.errors import EvitError
-from evit_jax.jpeg import formats, loading, samples
+from evit_jax.jpeg import formats, loading
 from evit_jax.jpeg.header import END_OF_IMAGE, JFIF, LANDSCAPE, MAX_ORIGINAL_BYTES, PORTRAIT, frame_segments
 from evit_jax.jpeg.loading import MARGIN, ORIENTATION, rendition_size
 
@@ -65,7 +65,7 @@ def _flatten(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255. It holds a PGM's 16 bits in 32.
         values = np.asarray(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
-        return Image.fromarray(samples.eight_bits(values))
+        return Image.fromarray(loading.eight_bits(values))
     if image.has_transparency_data:
         image = image.convert("LA") if image.mode == "La" else image
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -122,13 +122,13 @@ def upright(image: Image.Image, margin: int = MARGIN) -> Image.Image:
     # Read after loading: the TIFF decoder turns the picture itself, and then drops the tag.
     turn = _upright_transpose(image)
     profile = image.info.get("icc_profile", b"")
-    space = samples.profile_mode(profile, image.mode)
+    space = loading.profile_mode(profile, image.mode)
     image = image if space == "CMYK" else _flatten(image)
     width, height = (margin * side for side in rendition_size(image))
     if (factor := min(image.width // width, image.height // height)) > 1:
         image = image.reduce(factor)
     if space:
-        image = samples.to_srgb(image, profile, space)
+        image = loading.to_srgb(image, profile, space)
     if turn is not None:
         image = image.transpose(turn)
     return image if image.mode == "RGB" else image.convert("RGB")

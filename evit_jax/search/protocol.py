@@ -1,13 +1,17 @@
 """What the server and its clients agree on, in a module that is quick to import."""
 
+import hashlib
 import ipaddress
+import json
 import os
 import re
 import secrets
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +26,12 @@ DELETED = "deleted-"
 TOKEN_VARIABLE = "EVIT_TOKEN"
 _ROLES = {"read-only": False, "read-write": True}
 _MAX_TOKEN_FILE_BYTES = 1 << 20
+
+# Of a sealed index, which a server sees as a manifest and opaque parts that are named by their SHA-256.
+MANIFEST_FORMAT, _MANIFEST_VERSION = "evit-sealed-index", 1
+MAX_PART_BYTES, MAX_MANIFEST_BYTES = 64 << 20, 256 << 20
+DIGEST = "[0-9a-f]{64}"
+_MARK_DIGITS = 16
 
 Tokens = dict[str, bool]
 """Each token, and whether it may write."""
@@ -167,6 +177,73 @@ def peek(path: Path, *, whole: bool = True) -> Header:
 def refuse_view(header: Header) -> None:
     if header.is_view:
         raise EvitError("a training view, which never enters an index: give its photo's cipher file")
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def files_digest(versions: Mapping[str, str]) -> str:
+    """Stands for a set of cipher files, given their versions by id."""
+    return digest_of(json.dumps(sorted(versions.items()), separators=(",", ":")).encode())
+
+
+def _is_hex(text: object, digits: int) -> bool:
+    return isinstance(text, str) and len(text) == digits and re.fullmatch("[0-9a-f]*", text) is not None
+
+
+class ManifestHeader(NamedTuple):
+    """A manifest's first line, which needs no key to read, and which its seal vouches for.
+
+    Attributes:
+        key: The fingerprint of the owner's key.
+        id: The index's own, drawn at random.
+        earlier: The start of the SHA-256 of each manifest that came before, oldest first.
+        parts: The SHA-256 of every batch and thumbnail pack.
+        files: The `files_digest` of what was indexed.
+    """
+
+    key: str
+    id: str
+    earlier: list[str]
+    parts: list[str]
+    files: str = ""
+
+    @property
+    def counter(self) -> int:
+        return len(self.earlier) + 1
+
+    def after(self, digest: str) -> Self:
+        """The header of the next manifest, if this one's has that SHA-256."""
+        return self._replace(earlier=[*self.earlier, digest[:_MARK_DIGITS]])
+
+    def follows(self, counter: int, digest: str) -> bool:
+        """Whether this manifest grew from the one with that counter and SHA-256."""
+        return self.earlier[counter - 1 : counter] == [digest[:_MARK_DIGITS]]
+
+    def line(self) -> bytes:
+        fields = {"format": MANIFEST_FORMAT, "version": _MANIFEST_VERSION, "counter": self.counter}
+        return json.dumps(fields | self._asdict(), separators=(",", ":")).encode() + b"\n"
+
+    @classmethod
+    def read(cls, manifest: bytes) -> Self:
+        line = manifest[: manifest.find(b"\n") + 1]
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            fields = json.loads(line)
+            if fields["format"] == MANIFEST_FORMAT and fields["version"] > _MANIFEST_VERSION:
+                raise EvitError("its sealed index is of a newer format than this program's: upgrade evit-jax")
+            header = cls(
+                fields["key"], fields["id"], list(fields["earlier"]), list(fields["parts"]), fields["files"]
+            )
+            if (
+                header.line() == line
+                and _is_hex(header.key, 16)
+                and _is_hex(header.id, 32)
+                and all(_is_hex(mark, _MARK_DIGITS) for mark in header.earlier)
+                and all(_is_hex(part, 64) for part in (*header.parts, header.files))
+            ):
+                return header
+        raise EvitError("its manifest is damaged: restore the index from a copy, or make a new one")
 
 
 def is_loopback(host: str) -> bool:

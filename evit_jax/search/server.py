@@ -26,17 +26,19 @@ from evit_jax.jpeg.folder import MAX_ID_BYTES, check_id
 from evit_jax.jpeg.header import HEADER_BYTES, MAX_CIPHER_BYTES, read_header
 from evit_jax.search import model_change, web
 from evit_jax.search.index import Index, Upload
-from evit_jax.search.parts import (
+from evit_jax.search.protocol import (
+    API_VERSION,
+    DELETED,
     DIGEST,
+    MAX_BATCH,
+    MAX_K,
     MAX_MANIFEST_BYTES,
     MAX_PART_BYTES,
-    SERVED,
-    PartStore,
+    Tokens,
     digest_of,
-    is_sealed_index,
+    is_loopback,
 )
-from evit_jax.search.protocol import API_VERSION, DELETED, MAX_BATCH, MAX_K, Tokens, is_loopback
-from evit_jax.search.store import CorruptFileError
+from evit_jax.search.store import SERVED, CorruptFileError, PartStore, is_sealed_index
 from evit_jax.search.web import RAW_BODY, read_body, stream_body
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,18 @@
-"""The cipher files of an index folder, kept in step with its database. It needs no model."""
+"""What a server keeps on disk: cipher files, in step with its database, and a sealed index's parts.
+
+It needs no model and no key.
+"""
 
 import errno
 import fcntl
 import hashlib
 import heapq
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -15,16 +20,35 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO, Literal, Self, TypeVar
 
+from filelock import FileLock
+
 from evit_base.errors import EvitError
-from evit_base.outputs import sync_folder
+from evit_base.outputs import PARTIAL_PREFIX, atomic_file, replace_file, start_of, sync_folder
 from evit_jax.jpeg.folder import DATABASE, IMAGES
 from evit_jax.jpeg.header import Header, check_length, read_file_header
 from evit_jax.search.database import Database, Entry
-from evit_jax.search.protocol import ConflictError, FileState, Trashed, new_deletion, version_of
+from evit_jax.search.protocol import (
+    DIGEST,
+    MANIFEST_FORMAT,
+    MAX_MANIFEST_BYTES,
+    MAX_PART_BYTES,
+    ConflictError,
+    FileState,
+    ManifestHeader,
+    Trashed,
+    digest_of,
+    new_deletion,
+    version_of,
+)
 
 PAGE = 1024
 # Deleting an image writes to the database, so uploads must stop while there is still room for that.
 RESERVED_BYTES = 256 << 10
+
+MANIFEST, PARTS = "manifest", "parts"
+# The folder, in a server's own, that holds the sealed index.
+SERVED = "sealed"
+_SIGNATURE = f'{{"format":"{MANIFEST_FORMAT}",'.encode()
 
 _Row = TypeVar("_Row", Entry, FileState, Trashed)
 _GONE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR
@@ -438,3 +462,82 @@ def _gone(entry: Entry) -> EvitError:
         "its file has gone or changed since it was indexed: run evit index on the cipher "
         "folder where that now is, or push it again"
     )
+
+
+class PartStore:
+    """The folder of a sealed index. Any number of threads and processes may use one at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def manifest(self) -> bytes | None:
+        return _read(self.folder / MANIFEST, MAX_MANIFEST_BYTES)
+
+    def digest(self) -> str | None:
+        """The manifest's SHA-256, if there is one."""
+        return None if (manifest := self.manifest()) is None else digest_of(manifest)
+
+    def part(self, digest: str) -> bytes | None:
+        """None if it is absent or damaged."""
+        data = _read(self.folder / PARTS / digest, MAX_PART_BYTES)
+        return data if data is not None and digest_of(data) == digest else None
+
+    def missing(self, digests: Iterable[str]) -> list[str]:
+        return [digest for digest in digests if self.part(digest) is None]
+
+    def put(self, part: bytes, *, durable: bool = True) -> str:
+        """Stores a part, and returns its SHA-256."""
+        with atomic_file(self.folder / PARTS / (digest := digest_of(part)), durable=durable) as file:
+            file.write(part)
+        return digest
+
+    def commit(self, manifest: bytes, replaces: str | None, grace: float = 0) -> None:
+        """Puts a manifest in place, if the present one has the SHA-256 `replaces`, and drops unlisted parts.
+
+        Those that no manifest has listed yet stay for `grace` seconds, since they may be another upload's.
+        """
+        wanted, listed = set(ManifestHeader.read(manifest).parts), set()
+        self.folder.mkdir(exist_ok=True)
+        with FileLock(self.folder / ".evit-committing"):
+            present = self.manifest()
+            digest = None if present is None else digest_of(present)
+            if present != manifest and digest != replaces:
+                raise ConflictError("the sealed index has changed meanwhile: run the command again")
+            if wanted - {path.name for path in (self.folder / PARTS).glob("*")}:
+                raise EvitError("some of the manifest's parts are not here: upload them first")
+            with suppress(EvitError):
+                listed = set(ManifestHeader.read(present or b"").parts)
+            replace_file(self.folder / MANIFEST, manifest)
+            self.prune(wanted, grace, listed)
+
+    def prune(self, wanted: Collection[str], grace: float = 0, outdated: Collection[str] = ()) -> None:
+        """Deletes partial files and the parts that are not `wanted`, and never a file of another kind.
+
+        Those that were written in the last `grace` seconds stay, unless they are `outdated`.
+        """
+        for path in (self.folder / PARTS).glob("*"):
+            is_ours = re.fullmatch(DIGEST, path.name) or path.name.startswith(PARTIAL_PREFIX)
+            if is_ours and path.name not in wanted:
+                with suppress(FileNotFoundError):
+                    if path.name in outdated or not grace or time.time() - path.stat().st_mtime > grace:
+                        path.unlink()
+
+
+def is_sealed_index(path: str | Path, parts: Iterable[str] | None = None) -> bool:
+    """Whether a folder is a sealed index, or what is left of one. Other programs use its files' names too.
+
+    A manifest that is lost, or is damaged at its very start, shows nothing. The folder must then hold one of
+    `parts` or, if none are expected, any part that has its own SHA-256 for a name.
+    """
+    store = PartStore(Path(path))
+    if (manifest := store.folder / MANIFEST).is_file() and start_of(manifest).startswith(_SIGNATURE):
+        return True
+    held = {part.name for part in (store.folder / PARTS).glob("?" * 64) if part.is_file()}
+    return any(store.part(name) is not None for name in held) if parts is None else not held.isdisjoint(parts)
+
+
+def _read(path: Path, limit: int) -> bytes | None:
+    try:
+        return path.read_bytes() if path.stat().st_size <= limit else b""
+    except (FileNotFoundError, NotADirectoryError):
+        return None

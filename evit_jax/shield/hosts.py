@@ -11,12 +11,11 @@ from evit_base.errors import EvitError
 from evit_base.locations import cache_folder
 from evit_base.outputs import atomic_file
 from evit_jax.client.connection import Connection, ServerError
-from evit_jax.client.sealed.places import is_url, place_name
-from evit_jax.shield.ckks import load_public
+from evit_jax.client.sealed.storage import is_url, place_name
 from evit_jax.shield.enrolment import Legend, legend_of, open_legend
 from evit_jax.shield.files import Gallery, Reader, open_gallery
 from evit_jax.shield.keys import OwnerKeys
-from evit_jax.shield.matching import write_scores
+from evit_jax.shield.matching import load_public, write_scores
 
 MAX_ANSWER_BYTES = 1 << 30
 

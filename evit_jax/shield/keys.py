@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import _sealapi_cpp as seal
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
@@ -24,18 +25,20 @@ from numpy.polynomial import Polynomial, chebyshev
 
 from evit_base.errors import EvitError
 from evit_base.outputs import atomic_file, check_writable
-from evit_jax.shield.ckks import (
+from evit_jax.shield.files import Reader, Writer, open_envelope
+from evit_jax.shield.matching import (
     HASH_DEPTH,
     POLYNOMIAL_DEGREE,
+    ROTATION_STEPS,
     SCHEMES,
-    Cipher,
+    Ciphertext,
     Circuit,
+    Ring,
     binary_factors,
-    new_keys,
+    computed,
     read_scheme,
     to_bytes,
 )
-from evit_jax.shield.files import Reader, Writer, open_envelope
 from evit_jax.shield.vectors import Vectors, load_vectors, name_rows, normalise
 
 logger = logging.getLogger(__name__)
@@ -169,6 +172,38 @@ class InverseRoot:
         return queries @ items.T * Polynomial(self.coefficients)(products - 1)
 
 
+class Cipher:
+    """Encryption and decryption under the secret key."""
+
+    def __init__(self, ring: Ring, secret_key: Any) -> None:
+        self.ring = ring
+        self._encryptor = seal.Encryptor(ring.context, secret_key)
+        self._decryptor = seal.Decryptor(ring.context, secret_key)
+
+    def encrypt(self, values: list[float], depth: int = 0) -> Ciphertext:
+        return computed(self._encryptor.encrypt_symmetric, self.ring.encode(values, depth))
+
+    def encrypt_to_bytes(self, values: list[float]) -> bytes:
+        """Half the size of `encrypt`'s result, since a seed stands for the random half."""
+        return to_bytes(self._encryptor.encrypt_symmetric(self.ring.encode(values, 0)))
+
+    def decrypt(self, ciphertext: Ciphertext) -> list[float]:
+        plain = seal.Plaintext()
+        self._decryptor.decrypt(ciphertext, plain)
+        return self.ring.encoder.decode_double(plain)
+
+
+def _new_keys(ring: Ring) -> tuple[bytes, bytes, bytes]:
+    """A secret key, its relinearisation keys and its rotation keys."""
+    generator = seal.KeyGenerator(ring.context)
+    elements = [pow(3, step, 2 * ring.degree) for step in ROTATION_STEPS]
+    return (
+        to_bytes(generator.secret_key()),
+        to_bytes(generator.create_relin_keys()),
+        to_bytes(generator.create_galois_keys(elements)),
+    )
+
+
 def generate_keys(
     folder: str | Path,
     polyprotect: str | None = None,
@@ -214,7 +249,7 @@ def generate_keys(
     seed = secrets.token_bytes(32)
     header = {"key": _subkey(seed, b"fingerprint")[:8].hex(), "scheme": scheme.name}
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    secret_key, relin_keys, galois_keys = new_keys(scheme.ring)
+    secret_key, relin_keys, galois_keys = _new_keys(scheme.ring)
     with atomic_file(folder / "public") as public, atomic_file(folder / "secret", mode=0o600) as secret:
         Writer(public, "public", {**header, "polynomial": polynomial}).write(relin_keys, galois_keys)
         public.flush()

@@ -12,12 +12,11 @@ import numpy as np
 
 from evit_base.errors import EvitError
 from evit_jax.cipher.keys import Key
-from evit_jax.client.sealed.format import quantised
 from evit_jax.client.sealed.index import encoder_of, query_picture
-from evit_jax.client.sealed.places import Place, fetch_version, is_url, open_place
+from evit_jax.client.sealed.storage import Place, fetch_version, is_url, open_place, quantised
 from evit_jax.models.pretrained import Pretrained
-from evit_jax.search.parts import is_sealed_index
 from evit_jax.search.protocol import Hit
+from evit_jax.search.store import is_sealed_index
 from evit_jax.shield.hosts import Host
 from evit_jax.shield.keys import OwnerKeys
 from evit_jax.shield.remote import ask

@@ -6,7 +6,7 @@ from pathlib import Path
 from evit_base.errors import EvitError
 from evit_jax.cipher.keys import Key
 from evit_jax.client.sealed.index import open_sealed
-from evit_jax.client.sealed.places import is_url
+from evit_jax.client.sealed.storage import is_url
 from evit_jax.shield.vectors import Photos, Vectors, as_vectors
 
 

@@ -9,25 +9,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evit_jax.audit.measures import (
-    best_mirror,
-    examine,
-    grid_shape,
-    histogram_overlap,
-    likeness,
-    npcr,
-    own_features,
-    psnr,
-    uaci,
-)
-from evit_jax.audit.recognition import (
+from evit_jax.audit.attacks import (
     FileDescriptors,
+    Logits,
     _chamfer_distances,
+    best_mirror,
     describe,
     found_by_lengths,
+    grid_shape,
+    likeness,
+    own_features,
     predict_labels,
+    reassemble,
+    right_neighbours,
+    share_of_right_pairs,
 )
-from evit_jax.audit.unshuffling import Logits, reassemble, right_neighbours, share_of_right_pairs
+from evit_jax.audit.audit import examine, histogram_overlap, npcr, psnr, uaci
 from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey
 from evit_jax.cli.main import main

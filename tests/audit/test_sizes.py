@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evit_jax.audit.recognition import (
+from evit_jax.audit.attacks import (
     accuracy_with_ties,
     found_by_size,
     predict_by_size,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import drawn
-from evit_jax.audit.audit import audit, verdict, verdict_text
-from evit_jax.audit.measures import detail, is_flat
+from evit_jax.audit.attacks import detail
+from evit_jax.audit.audit import audit, is_flat, verdict, verdict_text
 from evit_jax.jpeg.rendition import resize
 
 

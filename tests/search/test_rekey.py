@@ -11,19 +11,18 @@ from PIL import Image
 
 from evit_base.errors import EvitError
 from evit_base.versions import Trash
-from evit_jax.cipher import rekey as rekeying
 from evit_jax.cipher.batch import Options, encrypt_tree
 from evit_jax.cipher.codec import decrypt_bytes, encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.cipher.label_file import opaque_label, read_label_rows
 from evit_jax.cipher.stored import opaque_id, read_origins, short_id
+from evit_jax.client import rekey as rekeying
 from evit_jax.client.rekey import rekey
 from evit_jax.client.sealed.index import open_sealed
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.jpeg.folder import cipher_ids, photo_of
 from evit_jax.jpeg.header import read_header
-from evit_jax.search.parts import ManifestHeader, files_digest
-from evit_jax.search.protocol import peek, version_of
+from evit_jax.search.protocol import ManifestHeader, files_digest, peek, version_of
 from evit_jax.search.sync import SyncLog, successors
 
 OLD, NEW, THIRD = (OwnerKey(bytes([number] * 32)) for number in range(3))

@@ -11,8 +11,8 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.client.sealed import update
 from evit_jax.client.sealed.index import open_sealed
 from evit_jax.jpeg.folder import cipher_ids
-from evit_jax.search.parts import PartStore, files_digest
-from evit_jax.search.protocol import peek, version_of
+from evit_jax.search.protocol import files_digest, peek, version_of
+from evit_jax.search.store import PartStore
 
 
 def test_files_with_no_picture_are_counted_once_and_never_found(evit, vault, monkeypatch):
@@ -29,7 +29,7 @@ def test_files_with_no_picture_are_counted_once_and_never_found(evit, vault, mon
     warning, summary = first.err.splitlines()
     assert (first.status, summary) == (0, f"{vault.index}: 0 added, 6 unchanged, 5 unsearchable")
     assert warning.startswith("warning: cut.jpg is not searchable")
-    monkeypatch.setattr(update, "decrypt_file", None)
+    monkeypatch.setattr(update, "decrypt_photo", None)
     assert evit(*vault.update) == (0, "", summary + "\n")
     with open_sealed(vault.index, vault.key) as index:
         assert sorted(index.paths) == sorted(vault.names)

@@ -18,12 +18,12 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, generate_key
 from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.sealed import update
-from evit_jax.client.sealed.format import Manifest, Row, quantised
 from evit_jax.client.sealed.index import Filter, open_sealed
+from evit_jax.client.sealed.storage import Manifest, Row, quantised
 from evit_jax.client.sealed.update import update_sealed_index
 from evit_jax.jpeg.rendition import decode
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.parts import ManifestHeader
+from evit_jax.search.protocol import ManifestHeader
 
 
 def paths(outcome):

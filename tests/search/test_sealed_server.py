@@ -13,8 +13,9 @@ from evit_jax.cipher.codec import encrypt_bytes
 from evit_jax.cipher.keys import OwnerKey, SharedKeys, save_key
 from evit_jax.client.search import open_index, search
 from evit_jax.jpeg.header import read_header
-from evit_jax.search.parts import PartStore, digest_of
+from evit_jax.search.protocol import digest_of
 from evit_jax.search.server import create_app
+from evit_jax.search.store import PartStore
 
 
 @pytest.fixture

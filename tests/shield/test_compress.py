@@ -6,7 +6,8 @@ import safetensors.numpy
 
 from evit_base.errors import EvitError
 from evit_jax.evaluation.files import read_embeddings
-from evit_jax.shield.matryoshka import (
+from evit_jax.shield.study.measures import rank_1
+from evit_jax.shield.transforms import (
     TEMPERATURE,
     fit_projection,
     identity_groups,
@@ -14,7 +15,6 @@ from evit_jax.shield.matryoshka import (
     prefixes,
     read_annotations,
 )
-from evit_jax.shield.study.measures import rank_1
 from evit_jax.shield.vectors import Projection, as_vectors, load_vectors
 from input_pipeline.labels import Meanings
 

@@ -8,8 +8,8 @@ from evit_base.errors import EvitError
 from evit_jax.search.web import base_app
 from evit_jax.shield.enrolment import enroll
 from evit_jax.shield.keys import generate_keys
+from evit_jax.shield.matching import mount
 from evit_jax.shield.queries import encrypt_queries
-from evit_jax.shield.routes import mount
 
 TOKEN = "0123456789abcdef0123456789abcdef"
 

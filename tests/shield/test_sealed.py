@@ -20,8 +20,8 @@ from evit_jax.search.server import create_app
 from evit_jax.shield.files import read_manifest, write_manifest
 from evit_jax.shield.hosts import open_host
 from evit_jax.shield.keys import OwnerKeys, generate_keys
+from evit_jax.shield.matching import mount
 from evit_jax.shield.photos import PhotoGallery
-from evit_jax.shield.routes import mount
 
 PHOTO = "kind1/photo2.jpg"
 

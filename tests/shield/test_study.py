@@ -8,7 +8,7 @@ from sklearn.metrics import roc_curve
 
 from evit_jax.shield import rivals
 from evit_jax.shield.keys import HashSettings
-from evit_jax.shield.matryoshka import Annotations
+from evit_jax.shield.study.comparison import check_report
 from evit_jax.shield.study.measures import (
     Settings,
     attribute_leakage,
@@ -21,7 +21,7 @@ from evit_jax.shield.study.measures import (
     suppression_rate,
     unshuffle_units,
 )
-from evit_jax.shield.study.report import check_report
+from evit_jax.shield.transforms import Annotations
 from evit_jax.shield.vectors import as_vectors
 
 

@@ -26,18 +26,21 @@ from evit_jax.cipher.codec import decrypt_bytes
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.client.connection import ServerError
 from evit_jax.client.results import Card
-from evit_jax.client.sealed.format import (
+from evit_jax.client.sealed.storage import (
     SKETCH_SIDE,
     Batch,
     Columns,
     Manifest,
+    Place,
     Sealer,
+    Server,
     Sketch,
+    fetch_version,
     open_batch,
     open_pack,
+    open_place,
     quantised,
 )
-from evit_jax.client.sealed.places import Place, Server, fetch_version, open_place
 from evit_jax.evaluation.pages import image_uri
 from evit_jax.jpeg.header import is_cipher
 from evit_jax.jpeg.rendition import decode

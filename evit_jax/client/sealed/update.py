@@ -21,27 +21,28 @@ from evit_base.workers import Workers
 from evit_jax.cipher.keys import Key, OwnerKey
 from evit_jax.cipher.report import DONE, FAILED, SKIPPED, VIEWS, Outcome, Report, attempt, counted, progress
 from evit_jax.cipher.sources import has_photo_name
-from evit_jax.cipher.stored import Archive, check_place, decrypt_file
+from evit_jax.cipher.stored import Archive, decrypt_photo
 from evit_jax.client.results import date_of, small_jpeg
-from evit_jax.client.sealed.format import (
+from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key, sketch_of
+from evit_jax.client.sealed.storage import (
     Batch,
+    Folder,
     Manifest,
     Row,
     Sealer,
     Sketch,
+    check_index_folder,
     open_batch,
     open_pack,
     quantised,
     seal_batch,
     seal_pack,
 )
-from evit_jax.client.sealed.index import checked_manifest, encoder_of, owner_key, sketch_of
-from evit_jax.client.sealed.places import Folder, check_index_folder
 from evit_jax.jpeg.folder import CipherFiles, check_complete, check_id, photo_of
 from evit_jax.jpeg.rendition import decode, is_picture
 from evit_jax.models.pretrained import Pretrained, load_pretrained
-from evit_jax.search.parts import ManifestHeader, PartStore, digest_of, is_sealed_index
-from evit_jax.search.protocol import Tally, peek, version_of
+from evit_jax.search.protocol import ManifestHeader, Tally, digest_of, peek, version_of
+from evit_jax.search.store import PartStore, is_sealed_index
 
 logger = logging.getLogger(__name__)
 
@@ -303,15 +304,12 @@ class _Photo(NamedTuple):
 
 
 def _verified(files: CipherFiles, key: OwnerKey, image_id: str) -> Outcome:
-    """Raises unless the file verifies, and belongs under its id. The value is what it holds."""
-    photo = decrypt_file(files.path(image_id), key)
-    check_place(key, image_id, photo.record)
-    return Outcome(image_id, DONE, "", photo)
+    return Outcome(image_id, DONE, "", decrypt_photo(files, image_id, key))
 
 
 def _read_photo(files: CipherFiles, key: OwnerKey, encoder: Pretrained, image_id: str) -> Outcome:
     """A `_Photo` that is done; or the version of a sound file that is skipped, with a picture's cause."""
-    photo = _verified(files, key, image_id).value
+    photo = decrypt_photo(files, image_id, key)
     version = version_of(photo.header)
     if not is_picture(io.BytesIO(photo.data)) and not has_photo_name(photo.path):
         return Outcome(image_id, SKIPPED, "", version)

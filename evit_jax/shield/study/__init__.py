@@ -1,1 +1,1 @@
-"""The paper's comparison of protections. `comparison.evaluate` runs it, `report.write_report` shows it."""
+"""The paper's comparison of protections, and what it measures."""

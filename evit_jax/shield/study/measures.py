@@ -21,8 +21,8 @@ from sklearn.svm import SVC
 
 from evit_base.errors import EvitError
 from evit_jax.shield.keys import HashSettings, PolyProtect
-from evit_jax.shield.matryoshka import Annotations, identity_groups
 from evit_jax.shield.rivals import split_units
+from evit_jax.shield.transforms import Annotations, identity_groups
 from evit_jax.shield.vectors import Vectors, normalise
 from input_pipeline.labels import split_of
 

@@ -21,7 +21,7 @@ from evit_base.errors import EvitError, require_extra
 from evit_base.locations import is_remote, locate
 from evit_base.outputs import check_output, check_replaceable, replace_file, start_of
 from evit_jax.models.encoder import Variables
-from evit_jax.models.model import Model
+from evit_jax.models.model import CLASS_RANKS, Model
 from evit_jax.models.saved import (
     DESCRIPTION,
     FORMAT,
@@ -65,8 +65,8 @@ def read_checkpoint(path: str | Path, heads: int | None = None) -> Model:
         raise EvitError(f"cannot import {path}: {error}") from error
     if isinstance(checkpoint.get("epoch"), int):
         model.head["epoch"] = np.array(checkpoint["epoch"])
-    if "centres" in model.head and not _never_stepped(checkpoint):
-        model.head["numbered"] = np.array(1)
+    if "centres" in model.head and (notes.get("numbered") or not _never_stepped(checkpoint)):
+        model.head[CLASS_RANKS] = np.arange(len(model.head["centres"]))
     if not notes:
         return model
     noted: dict[str, Any] = {name: notes[name] for name in _NOTED} | {"heads": heads}
@@ -151,7 +151,8 @@ def _holds(weights: Path, model: Model) -> bool:
 
 def _describe(model: Model) -> dict[str, Any]:
     unordered = {} if model.config.uses_positions else {"positions": False}
-    return {name: getattr(model.config, name) for name in _NOTED} | unordered | vars(model.tags)
+    numbered = {"numbered": True} if CLASS_RANKS in model.head else {}
+    return {name: getattr(model.config, name) for name in _NOTED} | unordered | numbered | vars(model.tags)
 
 
 def _notes(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -263,7 +264,7 @@ def model_state(model: Model) -> State:
         return {prefix + name: array for name, array in (extras | encoder_state(config, params)).items()}
 
     if "queue" not in head:
-        centres = {"margin.weight": np.array(head["centres"])} if "centres" in head else {}
+        centres = {"margin.weight": model.centres_by_number} if "centres" in head else {}
         return encoder(SUPERVISED, model.variables["params"], "cls_token") | centres
     return {
         "queue": np.array(head["queue"].T, order="C"),

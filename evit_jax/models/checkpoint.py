@@ -15,7 +15,7 @@ from etils import epath
 from evit_base.errors import EvitError
 from evit_base.locations import Location, bucket_path, names_in, sha256_of, temporary_copy
 from evit_jax.models.encoder import encoder_config
-from evit_jax.models.model import Model, Origin
+from evit_jax.models.model import CLASS_RANKS, Model, Origin
 
 COMMITTED, CHECKSUMS, VERSION = "commit_success.txt", "checksums.json", 1
 UNFINISHED = ".orbax-checkpoint-tmp"
@@ -40,7 +40,8 @@ def checkpoint_model(folder: epath.Path, best: Model) -> Model:
     with opened_checkpoint(folder, "choose another step") as item:
         state = ocp.PyTreeCheckpointer().restore(item)
     vote = best.variables.get("classes", {}).get("vote")
-    model = Model.trained(config, state["params"], state["statistics"] or {}, best.tags, vote=vote)
+    ranks = {name: best.head[name] for name in best.head.keys() & {CLASS_RANKS}}
+    model = Model.trained(config, state["params"], state["statistics"] or {}, best.tags, ranks, vote)
     vars(model)["origin"] = Origin(folder, True, "choose another step")
     return model
 

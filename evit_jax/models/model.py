@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     import flax.linen as nn
     from jaxtyping import Array, Float, UInt8
 
-    from evit_jax.features.images import Picture
+    from evit_jax.features.source import Picture
     from evit_jax.models.encoder import EncoderConfig, Variables
 
 logger = logging.getLogger(__name__)
 
 CURE = "copy the model again, or run the evit train that made it again"
+CLASS_RANKS = "class_ranks"
 _STATISTICS_SAMPLE = 8192
 
 
@@ -91,16 +92,30 @@ class Model:
             return self
         return Model(self.config.saved, self.config.to_saved(self.variables), self.tags, self.head)
 
-    def starting_point(self, classes: np.ndarray) -> Model:
-        """The model from which a run on these classes goes on.
+    def with_classes(self, classes: np.ndarray) -> Model:
+        """The model of a run on these classes. If they are numbers, it notes each centre's place among them.
 
         A run orders its classes as text, so 10 before 2. The authors' code orders them by number.
         """
-        head = self.head
-        if "numbered" in head and len(head["centres"]) == len(classes) and all(map(str.isdecimal, classes)):
-            ranks = np.argsort(np.argsort([int(name) for name in classes]))
-            return dataclasses.replace(self.saved, head=head | {"centres": head["centres"][ranks]})
-        return self.saved
+        if len(self.head.get("centres", ())) != len(classes) or not all(map(str.isdecimal, classes)):
+            return self
+        ranks = np.argsort(np.argsort([int(name) for name in classes]))
+        return dataclasses.replace(self, head=self.head | {CLASS_RANKS: ranks}) if len(ranks) else self
+
+    @property
+    def centres_by_number(self) -> np.ndarray:
+        """ArcFace's centres in the order of their classes' numbers, if those are known."""
+        centres = np.asarray(self.head["centres"])
+        return centres[np.argsort(self.head.get(CLASS_RANKS, np.arange(len(centres))))]
+
+    def starting_point(self, classes: np.ndarray) -> Model:
+        """The model from which a run on these classes goes on. A numbered class keeps its own centre."""
+        if CLASS_RANKS not in self.head:
+            return self.saved
+        head = self.with_classes(classes).head
+        return dataclasses.replace(
+            self.saved, head=head | {"centres": self.centres_by_number[head[CLASS_RANKS]]}
+        )
 
     @cached_property
     def origin(self) -> Origin | None:
@@ -214,7 +229,7 @@ class Model:
         A picture is a PIL image, a uint8 array, or a file's path or bytes. Several are a list, or an array
         with four axes.
         """
-        from evit_jax.features.images import picture_features
+        from evit_jax.features.source import picture_features
 
         several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
         pictures: Any = images if several else [images]

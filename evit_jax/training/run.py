@@ -83,7 +83,9 @@ class Run:
         return f"validation_{self.config.validation.metric}"
 
     def model(self, state: TrainState) -> Model:
-        return state_model(self.config, state, self.store.tags, self.vote())
+        return state_model(self.config, state, self.store.tags, self.vote()).with_classes(
+            self.examples.classes
+        )
 
 
 def open_run(

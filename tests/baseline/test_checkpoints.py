@@ -13,6 +13,7 @@ from evit_jax.baseline.checkpoints import model_state, read_checkpoint, state_mo
 from evit_jax.models.model import Model, made_up_images
 from evit_jax.models.saved import load_model, save_model
 from evit_jax.models.vit_recipe import ViTConfig
+from evit_jax.training.loop import train
 from evit_jax.training.run import checked_inputs
 from input_pipeline.records import Catalogue, Tags
 from input_pipeline.store import ArrayStore
@@ -79,7 +80,8 @@ def test_import_then_export_gives_the_same_checkpoint(
     assert evit("baseline", "import", write_pth(state), tmp_path / "model").status == 0
     assert evit("baseline", "export", tmp_path / "model", tmp_path / "back.pth").status == 0
     back = torch.load(tmp_path / "back.pth", weights_only=True)
-    assert (list(back), back["epoch"]) == (["epoch", "state_dict", "optimizer"], 7)
+    notes = ["evit_jax"] * (objective == "arcface")
+    assert (list(back), back["epoch"]) == (["epoch", "state_dict", "optimizer", *notes], 7)
     assert len(back["optimizer"]["param_groups"][0]["params"]) == {"moco": 68, "arcface": 35}[objective]
     assert all(np.array_equal(back["state_dict"][name], array) for name, array in state.items())
 
@@ -145,6 +147,39 @@ def test_each_numbered_class_keeps_the_centre_that_the_baseline_trained(
         read_config("baseline-arcface", ["validation.fraction=0"]), store, tmp_path / "model"
     )
     assert np.array_equal(inputs.init.head["centres"], centres[list(order)])
+
+
+def test_an_export_has_its_centres_by_class_number_and_comes_back_as_it_was(
+    evit, torch, their_state, tmp_path
+):
+    classes = np.array(sorted(map(str, range(12))))
+    centres = np.repeat(classes.astype(np.float32)[:, None], 32, axis=1)
+    model = state_model(their_state("arcface") | {"margin.weight": centres})
+    save_model(model.with_classes(classes), tmp_path / "ours")
+    assert evit("baseline", "export", tmp_path / "ours", tmp_path / "out.pth").status == 0
+    state = torch.load(tmp_path / "out.pth", weights_only=True)["state_dict"]
+    assert state["margin.weight"][:, 0].tolist() == list(range(12))
+    for start in (load_model(tmp_path / "ours"), read_checkpoint(tmp_path / "out.pth")):
+        assert np.array_equal(start.starting_point(classes).head["centres"], centres)
+
+
+@pytest.mark.slow
+def test_a_run_on_numbered_classes_keeps_the_authors_order(evit, torch, their_state, write_pth, tmp_path):
+    centres, rows = np.eye(12, 32, dtype=np.float32), np.arange(12)
+    path = write_pth(their_state("arcface") | {"margin.weight": centres})
+    assert evit("baseline", "import", path, tmp_path / "model").status == 0
+    catalogue = Catalogue(rows.astype(str), rows.astype(str), None, rows)
+    config = read_config("baseline-arcface", ["validation.fraction=0", "steps=1", "batch_size=4"])
+    train(
+        config,
+        ArrayStore(catalogue, made_up_images(12), Tags("baseline")),
+        tmp_path / "run",
+        tmp_path / "model",
+    )
+    for source in ("run", "run/checkpoints/1"):
+        assert evit("baseline", "export", tmp_path / source, tmp_path / "out.pth").status == 0
+        state = torch.load(tmp_path / "out.pth", weights_only=True)["state_dict"]
+        np.testing.assert_allclose(state["margin.weight"], centres, atol=0.1)
 
 
 class Payload:

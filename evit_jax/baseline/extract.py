@@ -14,14 +14,13 @@ from jaxtyping import Float, Int, UInt8
 from PIL import Image
 from tqdm import tqdm
 
-from evit_base.errors import EvitError, printable_name
+from evit_base.errors import EvitError
 from evit_base.workers import Workers
 from evit_jax.cipher.report import DONE, Outcome, Report, attempt, progress
 from evit_jax.cipher.sources import Source
-from evit_jax.features.extract import make_plan
-from evit_jax.features.source import log_sealed
+from evit_jax.features.extract import Extracted, make_plan
 from evit_jax.jpeg.formats import is_named_as_picture
-from evit_jax.jpeg.header import AC_SYMBOLS, DC_SYMBOLS, SealedError, read_cipher_jpeg, read_scan
+from evit_jax.jpeg.header import AC_SYMBOLS, DC_SYMBOLS, read_cipher_jpeg, read_scan
 from evit_jax.jpeg.rendition import decode, resize
 from input_pipeline.labels import LabelFile, read_labels
 from input_pipeline.records import BLOCKS, HUFFMAN, Catalogue, Features, Tags
@@ -204,40 +203,29 @@ def pixel_blocks(jpeg: bytes) -> UInt8[np.ndarray, "384 128"]:
 
 def extract_pixels(
     cipher: str | Path, out: str | Path, labels: LabelFile | None = None, split_column: str | None = None
-) -> tuple[int, int]:
+) -> Extracted:
     """Writes a features `.npz` whose `lengths` are `pixel_blocks`, and whose Huffman counts are zero.
 
-    Returns how many photos were written, and how many files and folders could not be read. Sealed files are
-    counted and passed over.
+    A file or folder that cannot be read is named and left out. Sealed files are counted and passed over.
     """
     check_npz_target(out)
-    plan, sealed, failed = make_plan(cipher, labels, split_column), 0, 0
-
-    def fail(name: str, cause: object) -> None:
-        nonlocal failed
-        failed += 1
-        logger.error("%s: %s", printable_name(name), cause)
+    plan, done = make_plan(cipher, labels, split_column), Extracted()
 
     def images() -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        nonlocal sealed
-        found = None
         for row, photo in enumerate(tqdm(plan.photos, disable=None)):
             try:
                 found = pixel_blocks(read_cipher_jpeg(plan.files.path(photo)))
-            except SealedError:
-                sealed += 1
             except (EvitError, OSError) as error:
-                fail(photo, getattr(error, "strerror", None) or error)
+                done.leave_out(photo, error)
             else:
+                done.photos += 1
                 yield row, found, np.zeros(HUFFMAN, np.int32)
-        if found is None:
+        done.report(plan.files)
+        if not done.photos:
             raise EvitError(f"nothing in {cipher} could be read: give a folder that evit encrypt wrote")
 
-    for failure in plan.files.failures():
-        fail(*failure)
-    written = write_store(out, plan.photos, images(), Tags("pixels"), plan.labels, plan.splits)
-    log_sealed(sealed)
-    return written, failed
+    write_store(out, plan.photos, images(), Tags("pixels"), plan.labels, plan.splits)
+    return done
 
 
 # Writing the `.npz`.
@@ -252,18 +240,29 @@ def label_columns(
             raise EvitError("--split-column names a column of the labels file: give --labels too")
         return None, None
     table = read_labels(labels, split_column)
-    longer = {Path(file).stem: file for file in table.files}
-    names = [
-        name if row >= 0 else longer.get(name, name.rpartition(".")[0] if is_named_as_picture(name) else name)
-        for name, row in zip(ids, table.rows_of(ids), strict=True)
-    ]
-    missing = int((table.rows_of(names) < 0).sum())
-    if missing == len(ids):
+    longer: dict[str, list[str]] = {}
+    for file in table.files:
+        longer.setdefault(Path(file).stem, []).append(file)
+
+    def entry(name: str) -> str:
+        first, *others = longer.get(name, [name.rpartition(".")[0] if is_named_as_picture(name) else name])
+        if others:
+            raise EvitError(f"{labels}: the image {name} may be {first} or {others[0]}: name it just {name}")
+        return first
+
+    names = [name if row >= 0 else entry(name) for name, row in zip(ids, table.rows_of(ids), strict=True)]
+    missing = table.rows_of(names) < 0
+    if missing.all():
         raise EvitError(
             f"{labels} names none of these images: its file column must hold ids such as {ids[0]}"
         )
-    if missing:
-        logger.warning("warning: %s has no row for %d of the %d images", labels, missing, len(ids))
+    if ids[0] == "0" and missing[0] and (last := str(len(ids))) in longer and last not in ids:
+        raise EvitError(
+            f"{labels} counts from 1 to {last} and the rows count from 0, so each would get another's label: "
+            "number its file column from 0"
+        )
+    if missing.any():
+        logger.warning("warning: %s has no row for %d of the %d images", labels, missing.sum(), len(ids))
     return table.select(names)
 
 
@@ -274,21 +273,18 @@ def write_store(
     tags: Tags,
     labels: np.ndarray | None,
     splits: np.ndarray | None,
-) -> int:
-    """Writes `images`, `CHUNK` at a time, and returns their number.
+) -> None:
+    """Writes `images`, `CHUNK` at a time.
 
     Each is its row in `ids`, its lengths and its Huffman counts. Rows that do not come are left out.
     """
-    remaining, written = iter(images), 0
+    remaining = iter(images)
 
     def chunks() -> Iterator[Chunk]:
-        nonlocal written
         while some := list(itertools.islice(remaining, CHUNK)):
             rows, lengths, huffman = map(np.stack, zip(*some, strict=True))
             own_labels, own_splits = (None if column is None else column[rows] for column in (labels, splits))
             own_ids, photos = id_column([ids[row] for row in rows]), np.arange(len(rows))
-            written += len(rows)
             yield Chunk(Catalogue(own_ids, own_labels, own_splits, photos), Features(lengths, huffman), tags)
 
     write_chunks(str(out), chunks(), len(ids), "", Shard())
-    return written

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import quote
 
 import numpy as np
@@ -38,7 +38,7 @@ from evit_jax.baseline.extract import (
     write_store,
 )
 from input_pipeline.labels import LabelFile
-from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, row_checksums
+from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, Tags, row_checksums
 from input_pipeline.store import check_npz_target, is_feature_store, open_features
 from input_pipeline.tables import HEADER_ERRORS, write_table
 
@@ -98,16 +98,23 @@ def import_features(
     )
     if not ids:
         raise EvitError(f"the features in {folder} hold no image")
-    origin, columns, foreign = _read_origin(folder), label_columns(ids, labels, split_column), False
+    (tags, checksums), foreign = _read_origin(folder), False
 
     def images() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         nonlocal foreign
-        for features in origin.checked(batches) if origin else batches:
-            foreign |= not origin and is_counted_otherwise(features.huffman)
+        for features in batches:
+            if checksums is None:
+                foreign |= is_counted_otherwise(features.huffman)
+            elif not checksums.issuperset(row_checksums(features).tolist()):
+                raise EvitError(
+                    f"{folder / ORIGIN} was written for other features than those beside it: "
+                    "convert ours again, or remove it if these are the baseline's own"
+                )
             yield from zip(*features, strict=True)
 
+    columns = label_columns(ids, labels, split_column)
     rows = ((row, *image) for row, image in enumerate(tqdm(images(), total=len(ids), disable=None)))
-    write_store(out, ids, rows, origin.tags if origin else Tags("baseline"), *columns)
+    write_store(out, ids, rows, tags, *columns)
     if foreign:
         logger.warning(
             "warning: these are now tagged as the baseline's, but have counts that it never makes: "
@@ -116,17 +123,14 @@ def import_features(
     return len(ids)
 
 
-def _open(path: Path) -> np.ndarray:
+def _mapped(path: Path, shape: tuple[int, ...], many: bool) -> np.ndarray:
+    """[images, *shape]. Axes of length one make no difference."""
     if not path.is_file():
         raise EvitError(f"{path} is missing: the baseline's features need both {' and '.join(NAMES)}")
     try:
-        return npy.open_memmap(path, "r")
+        array = npy.open_memmap(path, "r")
     except (*HEADER_ERRORS, EOFError) as error:
         raise EvitError(f"{path} is cut short, or is not an .npy file of numbers: copy it again") from error
-
-
-def _shaped(path: Path, array: np.ndarray, shape: tuple[int, ...], many: bool) -> np.ndarray:
-    """[images, *shape]. Axes of length one make no difference."""
     if tuple(size for size in array.shape[many:] if size != 1) != shape:
         wanted = ", ".join(["N"] * many + [str(size) for size in shape])
         raise EvitError(f"{path} has shape {list(array.shape)}, and the baseline's features have [{wanted}]")
@@ -145,7 +149,7 @@ def _whole(path: Path, array: np.ndarray, dtype: type[np.integer]) -> np.ndarray
 
 def _read_matrices(folder: Path) -> tuple[list[str], Iterator[Features]]:
     paths = [folder / f"{name}.npy" for name in NAMES]
-    arrays = [_shaped(path, _open(path), shape, many=True) for path, shape in zip(paths, SHAPES, strict=True)]
+    arrays = [_mapped(path, shape, many=True) for path, shape in zip(paths, SHAPES, strict=True)]
     count = len(arrays[0])
     if len(arrays[1]) != count:
         raise EvitError(f"{paths[0]} has {count} images and {paths[1]} has {len(arrays[1])}: give a pair")
@@ -171,7 +175,7 @@ def _read_folders(folder: Path) -> tuple[list[str], Iterator[Features]]:
 
     def read(chosen: list[str], name: str, shape: tuple[int, ...], dtype: type[np.integer]) -> np.ndarray:
         paths = (folder / name / f"{stem}.npy" for stem in chosen)
-        return np.concatenate([_whole(p, _shaped(p, _open(p), shape, many=False), dtype) for p in paths])
+        return np.concatenate([_whole(p, _mapped(p, shape, many=False), dtype) for p in paths])
 
     chunks = ([ids[start : start + CHUNK]] * 2 for start in range(0, len(ids), CHUNK))
     return ids, (Features(*map(read, chunk, NAMES, SHAPES, DTYPES)) for chunk in chunks)
@@ -190,7 +194,7 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
         raise EvitError(f"{source} is in evit's format already: name a folder for the baseline's files")
     if baseline_folder(folder) or (folder / "rows.csv").exists():
         raise EvitError(f"{folder} holds the baseline's features already: remove them, or name a new folder")
-    _check_origin(folder)
+    check_replaceable(folder / ORIGIN, FORMAT.encode(), "ours")
     if store.tags.scheme != "baseline":
         logger.warning("warning: the baseline counts differently, so its own checkpoints do not fit these")
     catalogue, rows = store.catalogue, store.catalogue.photo_rows
@@ -204,16 +208,13 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
             f"{source} repeats an id, so its images cannot each have a file: use --layout matrices"
         )
     with ExitStack() as stack:
-        batches = _recorded(folder, store.tags, _batches(store, rows))
+        chunks = tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None)
+        batches = _recorded(folder, store.tags, store.stream(chunks))
         (_write_folders if layout == "folders" else _write_matrices)(stack, folder, files, batches)
         columns = {"id": catalogue.ids, "label": catalogue.labels, "split": catalogue.splits}
         known = {name: column[rows].tolist() for name, column in columns.items() if column is not None}
         write_table(stack.enter_context(atomic_file(folder / "rows.csv")), {"file": files, **known})
     return len(rows)
-
-
-def _batches(store: FeatureStore, rows: np.ndarray) -> Iterator[Features]:
-    return store.stream(tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None))
 
 
 def _write_matrices(stack: ExitStack, folder: Path, names: list[str], batches: Iterator[Features]) -> None:
@@ -257,29 +258,6 @@ def _staging(stack: ExitStack, folder: Path) -> Path:
     return staging
 
 
-class Origin(NamedTuple):
-    """How some features were made. The checksums keep that from being said of others put in their place."""
-
-    path: Path
-    tags: Tags
-    checksums: frozenset[int]
-
-    def checked(self, batches: Iterator[Features]) -> Iterator[Features]:
-        """Passes `batches` on. Images may have been dropped or reordered, but not changed."""
-        for features in batches:
-            if not self.checksums.issuperset(row_checksums(features).tolist()):
-                raise EvitError(
-                    f"{self.path} was written for other features than those beside it: "
-                    "convert ours again, or remove it if these are the baseline's own"
-                )
-            yield features
-
-
-def _check_origin(folder: Path) -> None:
-    """Refuses a folder in which `_recorded` would fail, or would replace another's file."""
-    check_replaceable(folder / ORIGIN, FORMAT.encode(), "ours")
-
-
 def _recorded(folder: Path, tags: Tags, batches: Iterator[Features]) -> Iterator[Features]:
     """Passes `batches` on, and writes their origin after the last: so before the files that hold them."""
     checksums: list[int] = []
@@ -290,10 +268,13 @@ def _recorded(folder: Path, tags: Tags, batches: Iterator[Features]) -> Iterator
     replace_file(folder / ORIGIN, json.dumps(record).encode() + b"\n")
 
 
-def _read_origin(folder: Path) -> Origin | None:
-    """None if the folder has no record, as the baseline's own has not."""
+def _read_origin(folder: Path) -> tuple[Tags, frozenset[int] | None]:
+    """The features' tags and, if we wrote them, the checksums that keep those tags from passing to others.
+
+    Images may have been dropped or reordered since, but not changed.
+    """
     if not (path := folder / ORIGIN).exists():
-        return None
+        return Tags("baseline"), None
     try:
         record = json.loads(path.read_bytes())
         if record["format"] != FORMAT:
@@ -303,7 +284,7 @@ def _read_origin(folder: Path) -> Origin | None:
         tags = Tags(**record["tags"])
         if not isinstance(tags.scheme, str | None) or not isinstance(tags.quality, int | None):
             raise TypeError(tags)
-        return Origin(path, tags, frozenset(record["checksums"]))
+        return tags, frozenset(record["checksums"])
     except EvitError:
         raise
     except (ValueError, KeyError, TypeError) as error:

@@ -186,11 +186,18 @@ class Extracted:
     sealed: int = 0
     skipped: bool = False
 
-    def leave_out(self, image: str, error: EvitError) -> None:
+    def leave_out(self, image: str, error: EvitError | OSError) -> None:
         if isinstance(error, SealedError):
             self.sealed += 1
         else:
-            self.failed.append((image, error))
+            self.failed.append((image, EvitError(getattr(error, "strerror", None) or str(error))))
+
+    def report(self, files: CipherFiles) -> None:
+        """Names what was left out, with the folders of `files` that could not be read."""
+        self.failed += files.failures()
+        for image, error in self.failed:
+            logger.error("%s: %s", printable_name(image), error)
+        log_sealed(self.sealed)
 
 
 def extract(
@@ -246,10 +253,7 @@ def extract(
                 # ArrayRecord has started threads if it has checked this shard.
                 may_fork = fork and not holder
                 done = _to_tfds(plan, out, run, part, bar.update, may_fork, compress, source)
-    done.failed += plan.files.failures()
-    for image, error in done.failed:
-        logger.error("%s: %s", printable_name(image), error)
-    log_sealed(done.sealed)
+    done.report(plan.files)
     return done
 
 

@@ -1,4 +1,4 @@
-"""Features of the photos in a cipher file, a cipher folder or a feature store."""
+"""Features of the photos in a cipher file, a cipher folder or a feature store, or of pictures in memory."""
 
 import itertools
 import logging
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from evit_base.errors import EvitError, printable_name
 from evit_base.locations import Location
@@ -22,7 +23,8 @@ from evit_jax.jpeg.folder import (
     refuse_address,
     refuse_only_sealed,
 )
-from evit_jax.jpeg.header import SealedError, read_cipher_jpeg, read_header
+from evit_jax.jpeg.header import SealedError, is_cipher, read_cipher_jpeg, read_header, refuse_sealed
+from evit_jax.jpeg.rendition import check_file_size, decode, render, upright
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features, FeatureStore, Tags, describe
 from input_pipeline.shards import Shard
 from input_pipeline.store import is_feature_store, open_features
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 #: Takes the id of a file that cannot be read, and an error that says why: SealedError, if it is only sealed.
 OnError = Callable[[str, EvitError], None]
 Failure = tuple[str, EvitError]
+Picture = Image.Image | np.ndarray | bytes | str | Path
 
 # Opening files holds the interpreter's lock, so more threads gain nothing.
 _MAX_THREADS = 8
@@ -246,3 +249,38 @@ def _from_cipher(src: Location, batch_size: int, on_error: OnError | None, shard
     for failure in files.failures():
         failures(*failure)
     yield from failures.watch(read_many(files, photos, batch_size, failures))
+
+
+def picture_features(picture: Picture, quality: int) -> Features:
+    """A batch of one: what `evit extract` would read from its cipher file, up to the order of the blocks.
+
+    The cipher keeps code lengths, so nothing is encrypted.
+    """
+    from evit_jax.jpeg.walker import Scan
+
+    lengths, huffman, _ = Scan.unstuff(render(_pixels(picture), quality).scan).measure()
+    return Features(lengths[None], huffman[None])
+
+
+def _pixels(picture: Picture) -> Image.Image:
+    if isinstance(picture, str | Path):
+        check_file_size(Path(picture).stat().st_size)
+        picture = Path(picture).read_bytes()
+    if isinstance(picture, bytes):
+        if is_cipher(picture):
+            refuse_sealed(read_header(picture))
+        return decode(picture)
+    if isinstance(picture, Image.Image):
+        return upright(picture)
+    array = np.asarray(picture)
+    if (
+        array.dtype != np.uint8
+        or array.ndim < 2
+        or array.shape[2:] not in ((), (1,), (3,), (4,))
+        or not array.size
+    ):
+        raise EvitError(
+            f"an array of {array.dtype} {list(array.shape)} is no picture: give uint8 [height, width], "
+            "or [height, width, 3 or 4]"
+        )
+    return upright(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

@@ -160,6 +160,20 @@ def test_missing_and_cut_files_get_one_line(evit, refused, tmp_path):
     refused(evit("baseline", "features", tmp_path, out), "holds neither")
 
 
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ([f"{row}.jpg" for row in range(1, 12)], "from 0"),
+        ([f"{kind}/{row}.jpg" for kind in ("cat", "dog") for row in range(11)], "dog/0.jpg"),
+    ],
+)
+def test_labels_that_could_go_to_other_rows_are_refused(evit, refused, tmp_path, files, words):
+    (labels := tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"{file},a\n" for file in files))
+    refused(
+        evit("baseline", "features", matrices(tmp_path / "in"), tmp_path / "o.npz", "--labels", labels), words
+    )
+
+
 def test_pixels_are_what_a_viewer_shows(evit, photo_folder, tmp_path):
     cipher, out = tmp_path / "cipher", tmp_path / "pixels.npz"
     evit("keygen", tmp_path / "key")

@@ -122,14 +122,7 @@ def _graph(links: np.ndarray) -> tuple[Graph, np.ndarray]:
 
 def _spread(graph: Graph, source: np.ndarray, passed_on: float) -> np.ndarray:
     """Solves (I - passed_on * graph) x = source nearly, by a few steps of conjugate gradients."""
-    solution, residual, direction = np.zeros_like(source), source, source
-    size = start = residual @ residual
-    for _ in range(_ITERATIONS):
-        if size <= 1e-20 * start:
-            break
-        image = direction - passed_on * graph(direction)
-        step = size / (direction @ image)
-        solution, residual = solution + step * direction, residual - step * image
-        previous, size = size, residual @ residual
-        direction = residual + size / previous * direction
-    return solution
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    system = LinearOperator((len(source),) * 2, lambda x: x - passed_on * graph(x), dtype=source.dtype)
+    return cg(system, source, rtol=1e-10, maxiter=_ITERATIONS)[0]

@@ -31,9 +31,9 @@ def measure(variant: str, job: Any, args: argparse.Namespace, parent: Connection
         os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
-    from evit_jax.baseline.compare import image_flops, images_per_second, prepare
+    from evit_jax.baseline.compare import images_per_second, job_config, prepare
     from evit_jax.training.config import read_config
-    from evit_jax.training.log import PEAK_TFLOPS
+    from evit_jax.training.log import PEAK_TFLOPS, step_flops
 
     try:
         config = read_config("paper-moco", [*SHARED, *args.set, *changes])
@@ -50,7 +50,9 @@ def measure(variant: str, job: Any, args: argparse.Namespace, parent: Connection
         run(2)
         count = 1 + int(args.seconds / 3 * images_per_second(run, 1))
         rate = statistics.median(images_per_second(run, config.batch_size, count) for _ in range(3))
-        tflops = rate * image_flops(config, job) / 1e12
+        # What the JAX code computes. The twin does more, since its last layer has all tokens.
+        step = step_flops(job_config(config, job)) / config.batch_size
+        tflops = rate * (config.model.saved.training_flops() if job == "embed" else step) / 1e12
         peak = next((peak for name, peak in PEAK_TFLOPS.items() if name in card), None)
         share = f", {tflops / peak:.1%} of peak" if peak else ""
         line = f"{rate:,.0f} images/s, {tflops:.0f} TFLOP/s{share} (batch {config.batch_size}, {card})"

@@ -19,7 +19,6 @@ from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config, read_config
-from evit_jax.training.log import step_flops
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.run import initial_state, state_model
 from evit_jax.training.step import TrainState
@@ -209,13 +208,6 @@ def job_config(config: Config, job: Job) -> Config:
     """`config` with the job's objective, and a queue long enough for its batch."""
     moco = dataclasses.replace(config.moco, queue_size=max(config.moco.queue_size, 2 * config.batch_size))
     return dataclasses.replace(config, objective="moco" if job == "moco" else "arcface", moco=moco)
-
-
-def image_flops(config: Config, job: Job) -> float:
-    """What the JAX code computes for one image. The twin does more, since its last layer has all tokens."""
-    if job == "embed":
-        return config.model.saved.training_flops()
-    return step_flops(job_config(config, job)) / config.batch_size
 
 
 def prepare(contender: str, job: Job, config: Config, device: str = "cpu") -> Runner:

@@ -2,7 +2,10 @@
 
 import json
 import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from evit_base.errors import EvitError
 from evit_jax.cli.arguments import (
     EXCLUDE,
     JOBS,
@@ -16,6 +19,9 @@ from evit_jax.cli.arguments import (
     labels_in,
 )
 from evit_jax.cli.training import SET, TRAINED_ON
+
+if TYPE_CHECKING:
+    from evit_jax.experiments.design import Stage, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -100,9 +106,9 @@ def evit_baseline_pixels(args: Args) -> int:
     """Store the cipher files' scrambled pixels in place of features, for the paper's Table 7."""
     from evit_jax.baseline.extract import extract_pixels
 
-    count, failed = extract_pixels(args.cipher, args.out, labels_in(args), args.split_column)
-    logger.info("wrote the pixels of %d images to %s", count, args.out)
-    return int(failed > 0)
+    done = extract_pixels(args.cipher, args.out, labels_in(args), args.split_column)
+    logger.info("wrote the pixels of %d images to %s", done.photos, args.out)
+    return int(bool(done.failed))
 
 
 @command(
@@ -173,18 +179,59 @@ def evit_baseline_compare(args: Args) -> int:
     Arg("--json", "print the cells as a JSON list"),
 )
 def evit_baseline_sweep(args: Args) -> int:
-    """Run the ablations of the paper's Tables 4 to 7, or resume them, and print the tables."""
-    from evit_jax.baseline.sweep import format_tables, plan, sweep
-    from evit_jax.experiments.design import datasets_from
+    """Run the ablations of the paper's Tables 4 to 7, or resume them, and print the tables.
 
-    data, pixels = datasets_from(args.data), datasets_from(args.pixels)
-    cells = plan(data, pixels, args.tables, args.size, args.overrides, args.trained_on, args.workdir)
-    cells = cells if args.dry_run else sweep(cells, args.workdir, args.jobs)
+    This is evit experiment ablations, or ablations-paper, for the tables that you choose.
+    """
+    from evit_jax.experiments.design import Dataset, datasets_from, expand, read_experiment
+    from evit_jax.experiments.experiment import as_text, recorded, result_rows, run_experiment
+    from evit_jax.training.cluster import leave_accelerators
+
+    if args.dry_run or args.jobs > 1:
+        leave_accelerators()
+    paths, pixels = datasets_from(args.data), datasets_from(args.pixels)
+    if unknown := set(pixels) - set(paths):
+        raise EvitError(f"--pixels names the column {min(unknown)!r}, and no --data does: use the same NAME=")
+    paths |= {f"{name}-pixels": path for name, path in pixels.items()}
+    data = {name: Dataset.open(path, args.trained_on) for name, path in paths.items()}
+    for name, features in data.items():
+        if name.endswith("-pixels") != (features.tags.scheme == "pixels"):
+            raise EvitError(f"{features.path}: give features to --data, and cipher pixels to --pixels")
+    whole = read_experiment("ablations-paper" if args.size == "paper" else "ablations")
+    # Here a column may have any name, and gets every table.
+    whole = replace(whole, stages=[replace(stage, datasets=()) for stage in whole.stages])
+    experiment = whole.only([stage.name for stage in whole.stages if _table_of(stage) in args.tables])
+    trials, failed = expand(experiment, data, args.overrides, args.workdir), 0
+    if not args.dry_run:
+        failed = run_experiment(experiment, data, args.workdir, args.overrides, args.jobs).failed
+    runs = [trial.run for trial in trials if trial.run]
+    results = {run.name: run.name if args.dry_run else recorded(run, args.workdir) or "" for run in runs}
+    trials = [trial for trial in trials if _table_of(trial.stage) in args.tables]
     if args.json:
-        print(json.dumps([cell._asdict() | {"run": cell.run and cell.run.name} for cell in cells]))
+        print(json.dumps([_cell(trial, trial.run and results[trial.run.name]) for trial in trials]))
     else:
-        print(format_tables(cells))
-    return int(any(cell.run and cell.note for cell in cells))
+        print(as_text(result_rows(trials, results)))
+    return int(bool(failed))
+
+
+def _table_of(stage: "Stage") -> int:
+    return int(stage.table.removeprefix("Table ").partition(".")[0])
+
+
+def _cell(trial: "Trial", result: object) -> dict[str, object]:
+    """One entry of a table, whose row has the paper's name. `result` is its scores, or a note."""
+    names = {"model.depth": "L = {}", "arcface.scale": "s = {}", "arcface.margin": "margin {}"}
+    point, run = trial.point, trial.run and trial.run.name
+    row = ", ".join(names[name].format(point[name]) for name in names if name in point) or trial.stage.name
+    scores = result if isinstance(result, dict) else None
+    return {
+        "table": _table_of(trial.stage),
+        "row": f"{row}, seed {point['seed']}" if "seed" in point else row,
+        "column": trial.dataset,
+        "run": run,
+        "scores": scores,
+        "note": "needs --pixels" if not run else "" if scores or result == run else "failed",
+    }
 
 
 @command(

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -128,6 +128,13 @@ class Experiment:
         for grid in (self.grid, *(stage.grid for stage in self.stages)):
             if empty := [name for name, values in grid.items() if not values]:
                 raise EvitError(f"the grid has no value for {empty[0]}: list some, or leave it out")
+
+    def only(self, names: Collection[str]) -> "Experiment":
+        """With just these stages, and those that they follow."""
+        wanted = set(names)
+        for stage in reversed(self.stages):
+            wanted |= {stage.earlier} if stage.name in wanted else set()
+        return dataclasses.replace(self, stages=[stage for stage in self.stages if stage.name in wanted])
 
     @property
     def inline(self) -> str:

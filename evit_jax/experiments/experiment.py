@@ -84,7 +84,7 @@ class Results(NamedTuple):
 
 def run_experiment(
     experiment: Experiment | str | Path,
-    data: Mapping[str, str | Path],
+    data: Mapping[str, str | Path | Dataset],
     workdir: Location,
     overrides: Sequence[str] = (),
     jobs: int = 1,
@@ -111,16 +111,15 @@ def run_experiment(
     with together():
         if is_leader():
             check_results(workdir)
-        trials = expand(
-            experiment,
-            {name: Dataset.open(path, trained_on) for name, path in data.items()},
-            overrides,
-            workdir,
-        )
+        datasets = {
+            name: each if isinstance(each, Dataset) else Dataset.open(each, trained_on)
+            for name, each in data.items()
+        }
+        trials = expand(experiment, datasets, overrides, workdir)
     runs = distinct_runs(trials)
     own = part(runs, shard or Shard(), depth)
     labels = {trial.run.name: trial.label for trial in trials if trial.run}
-    for run, result in run_all(own if train else [], workdir, jobs, inits=False):
+    for run, result in run_all(own if train else [], workdir, jobs):
         logger.info("%s (%s): %s", printable(labels[run.name]), run.name, summary(result))
     results = {run.name: end for run in runs if (end := recorded(run, workdir))}
     rows, left = result_rows(trials, results), len(runs) - len(results)
@@ -138,16 +137,14 @@ class Stopped(KeyboardInterrupt):
         self.signal = number
 
 
-def run_all(
-    runs: Sequence[Run], workdir: Location, jobs: int = 1, *, inits: bool = True
-) -> Iterator[tuple[Run, Scores | str]]:
-    """Yields each distinct run as it ends, with its scores or with the reason why it failed.
+def run_all(runs: Sequence[Run], workdir: Location, jobs: int = 1) -> Iterator[tuple[Run, Scores | str]]:
+    """Yields each run as it ends, with its scores or with the reason why it failed.
 
-    `inits` adds the runs that these follow. With `jobs` above 1, that many processes share the devices.
+    With `jobs` above 1, that many processes share the devices.
     """
     if jobs < 1:
         raise EvitError(f"--jobs is {jobs}: give 1 or more")
-    left = {each.name: each for run in runs for each in [*run.ancestors * inits, run]}
+    left = {run.name: run for run in runs}
     if jobs == 1:
         return ((run, _attempt(run, locate(workdir))) for run in left.values())
     if _is_on_tpu(os.environ):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from evit_base.errors import EvitError
-from evit_jax.baseline.sweep import plan
 from evit_jax.experiments import experiment as runs
+from evit_jax.experiments.design import Dataset, distinct_runs, expand, read_experiment
 
 TINY = ["steps=4", "batch_size=4", "model.width=8", "model.mlp=8", "moco.queue_size=8"]
 # The classes differ in their lengths, and the counts are noise.
@@ -15,25 +15,31 @@ LEARNING = ["steps=30", "model.huffman_token=false", "model.heads=1"]
 OPTIONS = [f"--set={option}" for option in TINY]
 
 
-def test_every_row_of_a_table_is_another_run(make_features):
-    data, pixels = {"b": make_features()}, {"b": make_features("pixels")}
-    for size, counts in {"small": (4, 12, 13, 8), "paper": (4, 4, 12, 8)}.items():
-        cells = plan(data, pixels, size=size, overrides=["model.heads=2"])
-        for table, count in enumerate(counts, 4):
-            assert len({cell.run.name for cell in cells if cell.table == table}) == count
+def planned(features, name="ablations", overrides=()):
+    return expand(read_experiment(name), {"b": Dataset.open(features)}, overrides)
+
+
+@pytest.mark.parametrize(("size", "counts"), [("small", (4, 12, 13, 8)), ("paper", (4, 4, 12, 8))])
+def test_every_row_of_a_table_is_another_run(evit, make_features, tmp_path, size, counts):
+    places = "--data", make_features(), "--pixels", make_features("pixels"), "--workdir", tmp_path / "sweep"
+    outcome = evit("baseline", "sweep", *places, "--size", size, "--set=model.heads=2", "--dry-run", "--json")
+    cells = json.loads(outcome.out)
+    assert [len({cell["run"] for cell in cells if cell["table"] == n}) for n in (4, 5, 6, 7)] == [*counts]
+    assert {"L = 4", "s = 32, margin 0.4"} <= {cell["row"] for cell in cells}
 
 
 def test_at_the_papers_size_arcface_starts_from_the_matching_moco_run(make_features):
-    cells = plan({"b": make_features()}, size="paper")
-    named = {cell.row: cell.run for cell in cells}
-    assert {cell.run.init for cell in cells if cell.table == 6} == {named["L = 6"]}
+    trials = planned(make_features(), "ablations-paper")
+    named = {trial.stage.name: trial.run for trial in trials}
+    assert {trial.run.init for trial in trials if trial.stage.name == "arcface"} == {trials[2].run}
+    assert trials[2].point == {"model.depth": 6}
     assert named["arcface, ResNet-50, lengths"].init == named["moco, ResNet-50, lengths"]
 
 
-def test_cells_that_cannot_be_filled_say_why(evit, make_features, tmp_path):
-    places = "--data", make_features("shuffled"), "--workdir", tmp_path / "sweep"
-    outcome = evit("baseline", "sweep", *places, "--tables", 7, "--dry-run")
-    assert (outcome.out.count("needs --pixels"), outcome.out.count("needs --scheme paper")) == (4, 4)
+def test_a_dry_run_names_each_folder_and_what_is_missing(evit, make_features, tmp_path):
+    places = "--data", make_features(), "--workdir", tmp_path / "sweep"
+    out = evit("baseline", "sweep", *places, "--size=paper", "--tables", 6, 7, "--dry-run").out
+    assert (out.count("test-pixels"), out.count("vit-arcface-"), "Table 5" in out) == (4, 13, False)
     assert not (tmp_path / "sweep").exists()
 
 
@@ -68,11 +74,17 @@ def test_a_sweep_goes_on_after_a_failure_and_resumes(evit, make_features, monkey
         4,
     )
     first = evit(*command)
-    assert (first.status, "it diverged" in first.err, "| L = 2 | failed" in first.out) == (1, True, True)
+    assert (first.status, "it diverged" in first.err, "it diverged" in first.out) == (1, True, True)
     broken.clear()
-    second = evit(*command)
+    second = evit(*command, "--json")
     assert (second.status, started) == (0, [1, 2, 3, 4, 2])
-    assert "| L = 3 | 0.300 / 0.000 |" in second.out
+    cell = json.loads(second.out)[2]
+    assert (cell["row"], cell["column"], cell["scores"]["map_at_100_hits"], cell["note"]) == (
+        "L = 3",
+        "b",
+        0.3,
+        "",
+    )
     evit(*command, "--set", "seed=1")
     assert len(started) == 9
 
@@ -89,15 +101,16 @@ def test_two_jobs_run_side_by_side_and_each_run_waits_for_its_start(make_feature
     monkeypatch.setattr(runs, "process_pool", lambda jobs, task: ThreadPoolExecutor(jobs))
     monkeypatch.setattr(runs, "run_task", stand_in)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    cells = plan({"b": make_features()}, size="paper", tables=[7])
-    later = [cell.run for cell in cells if cell.run and cell.run.init]
-    results = {run.name: result for run, result in runs.run_all(later, tmp_path, jobs=2)}
+    trials = [trial for trial in planned(make_features(), "ablations-paper") if "lengths" in trial.stage.name]
+    results = {
+        run.name: result for run, result in runs.run_all(distinct_runs(trials)[::-1], tmp_path, jobs=2)
+    }
     assert len(results) == 4
     assert results == {name: name for name in ended}
 
 
 def test_a_run_is_trained_and_scored_on_test_rows(make_features, tmp_path):
-    run = plan({"b": make_features()}, tables=[4], overrides=[*TINY, *LEARNING])[0].run
+    run = planned(make_features(), overrides=[*TINY, *LEARNING])[0].run
     ((_, scores),) = runs.run_all([run], tmp_path / "sweep")
     assert scores["queries"] == 12
     assert scores["map_at_100_hits"] > 0.5

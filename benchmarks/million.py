@@ -27,7 +27,7 @@ from evit_jax.models.histogram import HistogramConfig
 from evit_jax.models.model import Model
 from evit_jax.search.database import Entry
 from evit_jax.search.index import Index
-from evit_jax.search.neighbours import SNAPSHOT
+from evit_jax.search.neighbours import EXACT_LIMIT, SNAPSHOT
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Tags
 
 DIM, CENTRES, QUERIES, K, CHUNK = 256, 10_000, 1000, 10, 10_000
@@ -128,6 +128,8 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--count", type=int, default=1_000_000)
     args = parser.parse_args()
+    if args.count <= EXACT_LIMIT:
+        parser.error(f"a smaller index is searched exactly: give a --count over {EXACT_LIMIT}")
     if args.stage == "fill":
         fill(args.scratch, args.count)
     else:

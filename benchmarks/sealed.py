@@ -37,7 +37,7 @@ def _build(args: argparse.Namespace) -> Path:
     ]
     prefix = "validation-" if args.validation else ""
     photos, vault, index = (
-        args.scratch / f"{prefix}{name}" for name in ("photos", "vault", f"{args.model}.index")
+        args.scratch / f"{prefix}{name}" for name in ("photos", "vault", f"{Path(args.model).name}.index")
     )
     photos.mkdir(parents=True, exist_ok=True)
     for row in chosen[:: 7 if args.validation else 1]:
@@ -49,12 +49,13 @@ def _build(args: argparse.Namespace) -> Path:
 
 def scores(index: SealedIndex, corel: Path) -> None:
     vectors, number = index.vectors(), {path: row for row, path in enumerate(index.paths)}
-    for split in "ab":
-        tested = [row for row in rows(corel) if row[f"split_{split}"] == "test"]
+    indexed = [row for row in rows(corel) if row["file"] in number]
+    splits = {f"split {split}": [row for row in indexed if row[f"split_{split}"] == "test"] for split in "ab"}
+    for name, tested in (splits if any(splits.values()) else {"validation": indexed}).items():
         found = retrieval_scores(
             vectors[[number[row["file"]] for row in tested]], [row["label"] for row in tested]
         )
-        print(f"split {split}: hits {found['map_at_100_hits']:.4f}, strict {found['map_at_100']:.4f}")
+        print(f"{name}: hits {found['map_at_100_hits']:.4f}, strict {found['map_at_100']:.4f}")
 
 
 def words(index: SealedIndex, corel: Path) -> None:

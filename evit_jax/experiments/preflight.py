@@ -25,6 +25,7 @@ from evit_jax.experiments.experiment import check_results, recorded
 from evit_jax.experiments.job import Facts, Job
 from evit_jax.experiments.plan import check, check_memory
 from evit_jax.models.saved import model_files
+from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.training.config import Config, config_fields, flat_fields, read_config, shipped_configs
 from evit_jax.training.run import Data, with_architecture_of
 from evit_jax.training.workdir import Workdir
@@ -210,6 +211,7 @@ def _from_shipped(job: Job) -> tuple[str, list[str]]:
         name for name in (f"compact-{config.objective}", "compact-arcface") if name in shipped_configs()
     )
     kinds = [f"model.kind={config.model.kind}", f"objective={config.objective}"]
+    kinds += [f"augment.kind={config.augment.kind}"] * (config.augment.kind != AugmentConfig.kind)
     shipped = flat_fields(read_config(base, kinds))
     changes = [f"{name}={value}" for name, value in flat_fields(config).items() if shipped[name] != value]
     return base, [*kinds, *changes]

@@ -6,12 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
+from typing import ClassVar
 
 import kubernetes_validate
 import pytest
 import yaml
 
 from evit_jax.cli.main import build_parser
+from evit_jax.objectives.augment import AugmentConfig
 from evit_jax.training.config import read_config
 
 AWKWARD = '/a b/it\'s "$HOME" $(touch hacked) `id` $$ \\ %j: #é😀\n{{ 7 }}'
@@ -297,7 +300,15 @@ def test_the_manifest_is_a_valid_indexed_job(dry_run, resources):
 
 
 def test_a_config_file_travels_to_hosts_that_cannot_read_it(dry_run, tmp_path):
-    (tmp_path / "own.toml").write_text('base = "paper-arcface"\nremat = true\n[model]\ndepth = 2')
+    @dataclass(frozen=True)
+    class Fade(AugmentConfig):
+        kind: ClassVar[str] = "fade"
+        strength: float = 0.5
+
+    text = (
+        'base = "paper-arcface"\nremat = true\nmodel.depth = 2\naugment = { kind = "fade", strength = 0.25 }'
+    )
+    (tmp_path / "own.toml").write_text(text)
     _, job = yaml.safe_load_all(dry_run("k8s", tmp_path / "own.toml", *RUN[1:]))
     args = build_parser().parse_args(job["spec"]["template"]["spec"]["containers"][0]["command"][1:])
     assert read_config(args.config, args.overrides) == read_config(

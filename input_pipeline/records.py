@@ -149,6 +149,11 @@ class FeatureStore(ABC):
                 self.read, chain([first], batches), readers + 1, ThreadPoolExecutor(readers)
             )
 
+    def in_batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[slice, Features]]:
+        """Streams `rows`, `size` at a time. Each batch comes with its place among them."""
+        places = [slice(start, start + size) for start in range(0, len(rows), size)]
+        return zip(places, self.stream(rows[place] for place in places), strict=True)
+
 
 FORMAT_VERSION = 1
 #: The arrays that hold a catalogue and its tags.

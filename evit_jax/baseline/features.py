@@ -208,8 +208,8 @@ def export_features(source: str | Path, folder: str | Path, layout: Layout = "ma
             f"{source} repeats an id, so its images cannot each have a file: use --layout matrices"
         )
     with ExitStack() as stack:
-        chunks = tqdm(np.split(rows, range(CHUNK, len(rows), CHUNK)), disable=None)
-        batches = _recorded(folder, store.tags, store.stream(chunks))
+        chunks = tqdm(store.in_batches(rows, CHUNK), total=-(-len(rows) // CHUNK), disable=None)
+        batches = _recorded(folder, store.tags, (features for _, features in chunks))
         (_write_folders if layout == "folders" else _write_matrices)(stack, folder, files, batches)
         columns = {"id": catalogue.ids, "label": catalogue.labels, "split": catalogue.splits}
         known = {name: column[rows].tolist() for name, column in columns.items() if column is not None}

@@ -83,6 +83,15 @@ class Photos(NamedTuple):
     read: Callable[[str], bytes | None]
 
 
+class _Options(NamedTuple):
+    model: Any
+    dim: int | None
+    batch_size: int | None = None
+    dtype: str = "float32"
+    shard: Shard = Shard()
+    on_error: OnError = lambda *_: None
+
+
 class _Job(NamedTuple):
     """`inputs` are this shard's ids, with what `embed` takes. `images` identifies those of all shards.
 
@@ -147,11 +156,11 @@ def embed_shard(
         failed.add(image)
         logger.error("%s: %s", image, getattr(error, "strerror", None) or error)
 
-    options = shard, on_error, model, dim, batch_size, dtype
+    options = _Options(model, dim, batch_size, dtype, shard, on_error)
     if isinstance(model, Pretrained) or is_pretrained(model):
-        job = _photos_job((photos_in or plain_photos)(src, on_error), *options)
+        job = _photos_job((photos_in or plain_photos)(src, on_error), options)
     else:
-        job = _cipher_job(src, *options)
+        job = _cipher_job(src, options)
 
     def embed_batch(batch: tuple[Sequence[str], Any]) -> Batch:
         return Batch(batch[0], job.embed(batch[1]), None if job.record.is_empty else job.record.marks(*batch))
@@ -203,19 +212,12 @@ def embed_shard(
 def check_embedding(src: str | Path, model: str | Path | None, dim: int | None) -> None:
     """Refuses a source and a model of ours that do not suit each other, by their first image."""
     if not is_pretrained(model):
-        next(_cipher_job(src, Shard(), lambda *_: None, model, dim, None, "float32").inputs, None)
+        next(_cipher_job(src, _Options(model, dim)).inputs, None)
 
 
-def _cipher_job(
-    src: str | Path,
-    shard: Shard,
-    on_error: OnError,
-    model: Any,
-    dim: int | None,
-    size: int | None,
-    dtype: str,
-) -> _Job:
-    named, model = model, model if isinstance(model, Model) else load_model(model)
+def _cipher_job(src: str | Path, options: _Options) -> _Job:
+    named, dim, size, dtype, shard, on_error = options
+    model = named if isinstance(named, Model) else load_model(named)
     source, check = open_source(src), cache(model.check_features)
     store = source if isinstance(source, FeatureStore) else None
     embedder = Embedder(model, dim, size, dtype)
@@ -256,15 +258,8 @@ def _cipher_job(
     )
 
 
-def _photos_job(
-    photos: Photos,
-    shard: Shard,
-    on_error: OnError,
-    model: Any,
-    dim: int | None,
-    size: int | None,
-    dtype: str,
-) -> _Job:
+def _photos_job(photos: Photos, options: _Options) -> _Job:
+    model, dim, size, dtype, shard, on_error = options
     if not isinstance(model, Pretrained):
         model = load_pretrained(model, batch_size=size, dtype=dtype)
     elif size is not None or dtype not in ("float32", model.dtype):

@@ -236,10 +236,7 @@ def embed_rows(model: Path, store: FeatureStore, rows: np.ndarray) -> Embedded:
     embedder, record, ids = Embedder(load_model(model)), read_provenance(model, store), store.catalogue.ids
     embedder.model.check_features(store.tags)
     vectors, marks = np.empty((len(rows), embedder.dim), np.float32), np.empty(len(rows), np.uint8)
-    batches = [
-        slice(start, start + embedder.batch_size) for start in range(0, len(rows), embedder.batch_size)
-    ]
-    for batch, features in zip(batches, store.stream(rows[batch] for batch in batches), strict=True):
+    for batch, features in store.in_batches(rows, embedder.batch_size):
         vectors[batch], marks[batch] = embedder(features), record.marks(ids[rows[batch]].tolist(), features)
     return Embedded(ids[rows], vectors, marks, workdir_of(model))
 

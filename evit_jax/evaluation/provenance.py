@@ -95,8 +95,7 @@ def write_provenance(
     folder, earlier, catalogue = locate(workdir), read_provenance(start, store), store.catalogue
     photos, contents = np.intersect1d(rows, catalogue.photo_rows), [earlier.contents]
     if not (earlier.contents.size and workdir_of(start) == workdir_of(folder)):
-        batches = (photos[first : first + _READ_AT_ONCE] for first in range(0, len(photos), _READ_AT_ONCE))
-        contents += [_content_digests(store.read(batch)) for batch in batches]
+        contents += [_content_digests(features) for _, features in store.in_batches(photos, _READ_AT_ONCE)]
     ids = catalogue.ids[photos].tolist()
     # Bare features have row numbers for ids, which any other bare features have too.
     is_numbered = all(name == str(row) for name, row in zip(ids, photos.tolist(), strict=True))

@@ -230,14 +230,10 @@ def open_source(src: Location | FeatureStore) -> Location | FeatureStore:
 
 
 def _from_store(store: FeatureStore, batch_size: int, shard: Shard) -> Iterator[Batch]:
-    def read(rows: np.ndarray) -> Batch:
-        return Batch(store.catalogue.ids[rows].tolist(), store.read(rows), store.tags)
-
     photos = store.catalogue.photo_rows
     photos = photos[shard.take(range(len(photos)))]
-    batches = (photos[start : start + batch_size] for start in range(0, len(photos), batch_size))
-    threads = min(usable_cores(), _MAX_THREADS)
-    return read_ahead(read, batches, threads, ThreadPoolExecutor(threads))
+    for place, features in store.in_batches(photos, batch_size):
+        yield Batch(store.catalogue.ids[photos[place]].tolist(), features, store.tags)
 
 
 def _from_cipher(src: Location, batch_size: int, on_error: OnError | None, shard: Shard) -> Iterator[Batch]:

@@ -1,13 +1,16 @@
-"""Corel10K as features, in each setting that the results use. Whatever is already made is reused."""
+"""Corel10K as features, in each setting that the results use. They are made once, in the current folder."""
 
 import csv
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from PIL import Image, ImageOps
 
-SETTINGS = ("usual", "views", "harder")
+from benchmarks.results import write_lines
+
+KEY = Path("owner.key")
 VIEWS = 4
 
 
@@ -33,16 +36,38 @@ def without_traces(corel: Path, folder: Path) -> Path:
     return folder
 
 
-def features(corel: Path, scratch: Path, setting: str, split: str) -> Path:
-    """The `.npz` of one setting, with the labels and the split column of split `a` or `b`."""
-    out, cipher, key = scratch / f"{setting}-{split}.npz", scratch / setting, scratch / "key"
-    if out.exists():
-        return out
-    scratch.mkdir(parents=True, exist_ok=True)
-    if not key.exists():
-        evit("keygen", key)
-    photos = without_traces(corel, scratch / "resampled") if setting == "harder" else corel / "images"
-    views = ["--views", VIEWS] if setting == "views" else []
-    evit("encrypt", photos, cipher, "--key", key, "--search-only", "--labels", corel / "splits.csv", *views)
-    evit("extract", cipher, out, "--split-column", f"split_{split}")
+def encrypted(corel: Path, variant: str = "", scheme: str = "paper") -> str:
+    """The cipher folder of the photos, of their `harder` copies, or of the photos with `views`."""
+    if not KEY.exists():
+        evit("keygen", KEY)
+    photos = without_traces(corel, Path("resampled")) if variant == "harder" else corel / "images"
+    folder, views = f"cipher-{variant}".rstrip("-"), ["--views", VIEWS] if variant == "views" else []
+    # This finishes a folder that was begun, and passes quickly over one that is whole.
+    evit(
+        "encrypt", photos, folder, "--key", KEY, "--scheme", scheme, "--labels", corel / "splits.csv", *views
+    )
+    return folder
+
+
+def fewer_photos(column: str, count: int) -> Path:
+    """Labels in which a split keeps only its first `count` training photos, as many of each class."""
+    with open("cipher/labels.csv", newline="") as file:
+        lines, kept = list(csv.DictReader(file)), Counter[str]()
+    training = [line for line in lines if line[column] == "train"]
+    each = count // len({line["label"] for line in training})
+    for line in training:
+        kept[line["label"]] += 1
+        line[column] = "train" if kept[line["label"]] <= each else ""
+    write_lines(path := Path(f"labels-{count}.csv"), lines)
+    return path
+
+
+def features(corel: Path, name: str, scheme: str = "paper") -> str:
+    """The features `a` or `b`, or a variant: `b-harder`, `b-views`, `b-pixels`, or `b-900` photos."""
+    split, _, variant = name.partition("-")
+    if not Path(out := f"{name}.npz").exists():
+        folder = encrypted(corel, variant if variant in ("harder", "views") else "", scheme)
+        command = ["baseline", "pixels"] if variant == "pixels" else ["extract"]
+        labels = ["--labels", fewer_photos(f"split_{split}", int(variant))] if variant.isdigit() else []
+        evit(*command, folder, out, "--split-column", f"split_{split}", *labels)
     return out

@@ -8,6 +8,7 @@ copies, with that model beside them.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import io
 import random
@@ -18,8 +19,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import corel, drawn
-from benchmarks.accuracy import test_scores
 from benchmarks.sealed import ALTERATIONS
+from evit_jax import evaluate
 from evit_jax.cipher.codec import encrypt_query
 from evit_jax.jpeg.rendition import decode
 from evit_jax.jpeg.walker import read_features
@@ -27,14 +28,21 @@ from evit_jax.models.embedder import Embedder
 from evit_jax.models.saved import PACKAGED, load_model, save_model
 from input_pipeline.records import Features
 
-MODELS = {"default": ("default-model", "views"), "histogram": ("histogram", "usual")}
+MODELS = {"default": ("default-model", "a-views"), "histogram": ("histogram", "a")}
 FEW_COPIES = 300
 
 
+def features(images: Path, scratch: Path, name: str) -> Path:
+    scratch.mkdir(parents=True, exist_ok=True)
+    images = images.resolve()
+    with contextlib.chdir(scratch):
+        return scratch / corel.features(images, name, "shuffled")
+
+
 def retrain(images: Path, scratch: Path) -> None:
-    for name, (config, setting) in MODELS.items():
-        data, workdir = corel.features(images, scratch, setting, "a"), scratch / f"packaged-{name}"
-        corel.evit("train", config, "--data", data, "--workdir", workdir)
+    for name, (config, data) in MODELS.items():
+        workdir = scratch / f"packaged-{name}"
+        corel.evit("train", config, "--data", features(images, scratch, data), "--workdir", workdir)
         save_model(dataclasses.replace(load_model(workdir), head={}), PACKAGED / name, half=True)
 
 
@@ -102,9 +110,12 @@ def main() -> None:
                 first = (embedder(queries) @ originals.T).argmax(axis=1) == rows
                 cells.append(f"{first.mean():.1%} of {len(rows)} {kind}")
             print(f"{name} at {dim}: the original is first for", ", ".join(cells), flush=True)
-        for setting in () if args.photos or args.model else ("usual", "harder"):
-            scores = test_scores(name, corel.features(args.corel, args.scratch, setting, "a"))
-            print(f"{name}, {setting}:", *(f"{key} {value:.3f}" for key, value in scores.items()), flush=True)
+        for data in () if args.photos or args.model else ("a", "a-harder"):
+            path = features(args.corel, args.scratch, data)
+            scores = evaluate(PACKAGED / name, data=path)
+            print(
+                f"{name} on {data}: {scores['map_at_100_hits']:.3f} / {scores['map_at_100']:.3f}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -3,19 +3,18 @@
 python -m benchmarks.reproduce COREL OUT [--only PART ...] [--jobs N]
 
 COREL holds `images/` and `splits.csv`. Whatever OUT has already is not made again, so the same command
-resumes. OUT/reproducing.md is the manual's page with your own scores in its tables.
+resumes. OUT/reproducing.md and OUT/results.md are the manual's pages, with your own scores in their tables.
 """
 
 import argparse
 import contextlib
-import csv
 import json
 import logging
 import subprocess
 import sys
 import time
-from collections import Counter
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -28,69 +27,37 @@ from evit_jax.cipher.stored import opaque_id
 from evit_jax.client.query_vector import QueryEncoder
 from evit_jax.evaluation.files import read_embeddings
 from evit_jax.evaluation.summary import map_figure
-from evit_jax.experiments.design import Dataset, Trial, expand, read_experiment
+from evit_jax.experiments.design import Dataset, Experiment, Trial, expand, read_experiment
+from input_pipeline.records import Tags
 
-SMALL = ("table3-small", "ablations", "distillation")
+SMALL = ("table3-small", "ablations", "distillation", "compact", "shortcut")
 LARGE = ("table3-cpu", "distillation-large")
-KEY, RUNS = Path("owner.key"), Path("runs")
+RUNS = Path("runs")
+opened = cache(Dataset.open)
 
 
-def made(output: str, *command: object) -> str:
-    """Runs the command unless its output is there. Every command writes its output whole or not at all."""
-    if not Path(output).exists():
-        corel.evit(*command)
-    return output
-
-
-def cipher(source: Path, name: str = "cipher") -> str:
-    """`encrypt` finishes a folder that was begun, and passes quickly over one that is whole."""
-    made(str(KEY), "keygen", KEY)
-    photos = source / "images" if name == "cipher" else corel.without_traces(source, Path("resampled"))
-    corel.evit("encrypt", photos, name, "--key", KEY, "--scheme", "paper", "--labels", source / "splits.csv")
-    return name
-
-
-def fewer_photos(count: int) -> Path:
-    """Labels in which split b keeps only its first `count` training photos, as many of each class."""
-    with open("cipher/labels.csv", newline="") as file:
-        lines, kept = list(csv.DictReader(file)), Counter[str]()
-    each = count // len({line["label"] for line in lines})
-    for line in (line for line in lines if line["split_b"] == "train"):
-        kept[line["label"]] += 1
-        line["split_b"] = "train" if kept[line["label"]] <= each else ""
-    results.write_lines(path := Path(f"labels-{count}.csv"), lines)
-    return path
-
-
-def features(source: Path, name: str) -> str:
-    """The features `a` or `b`, or a variant of them such as `b-pixels`."""
-    split, _, variant = name.partition("-")
-    if not Path(out := f"{name}.npz").exists():
-        folder = cipher(source, "cipher-harder" if variant == "harder" else "cipher")
-        command = ["baseline", "pixels"] if variant == "pixels" else ["extract"]
-        labels = ["--labels", fewer_photos(int(variant))] if variant.isdigit() else []
-        corel.evit(*command, folder, out, "--split-column", f"split_{split}", *labels)
-    return out
+def datasets_of(experiment: Experiment) -> list[str]:
+    """The names of the features that it reads."""
+    trials = expand(experiment, {split: Dataset(split, split, Tags()) for split in "ab"})
+    return sorted({f"{trial.dataset}-{trial.stage.data}".rstrip("-") for trial in trials})
 
 
 def inputs(source: Path, name: str) -> dict[str, str]:
     """Makes the features and the teachers that an experiment reads, and gives its `--data`."""
-    stages = read_experiment(name).stages
-    for teacher in {stage.set.get("distil.teacher", "") for stage in stages} - {""}:
+    experiment = read_experiment(name)
+    for teacher in {stage.set.get("distil.teacher", "") for stage in experiment.stages} - {""}:
         if not Path(teacher).exists():
-            model = Path(teacher).stem
-            corel.evit(
-                "embed", cipher(source), teacher, "--key", KEY, "--model", model, "--dtype", "bfloat16"
-            )
-    names = ["a", "b", *sorted({f"b-{stage.data}" for stage in stages if stage.data})]
-    return {each: features(source, each) for each in names}
+            model = ["--model", Path(teacher).stem, "--dtype", "bfloat16"]
+            corel.evit("embed", corel.encrypted(source), teacher, "--key", corel.KEY, *model)
+    return {each: corel.features(source, each) for each in datasets_of(experiment)}
 
 
 def trials_of(name: str) -> list[Trial]:
     """The experiment's trials, on whichever features are there."""
-    names = ["a", "b", *{f"b-{stage.data}" for stage in read_experiment(name).stages if stage.data}]
-    data = {each: Dataset.open(f"{each}.npz") for each in names if Path(f"{each}.npz").exists()}
-    return expand(read_experiment(name), data) if data else []
+    experiment = read_experiment(name)
+    paths = {each: Path(f"{each}.npz") for each in datasets_of(experiment)}
+    data = {each: opened(path) for each, path in paths.items() if path.exists()}
+    return expand(experiment, data) if data else []
 
 
 def figure_9() -> None:
@@ -108,7 +75,7 @@ def figure_9() -> None:
 def figure_10(source: Path, run: Path) -> None:
     """A t-SNE map of the test photos of ten classes."""
     ids, vectors, _ = read_embeddings(run / "test-embeddings.npz")
-    key = load_owner_key(KEY)
+    key = load_owner_key(corel.KEY)
     label_of = {opaque_id(key, row["file"]): f"class {row['label']}" for row in corel.rows(source)}
     labels = np.array([label_of[each] for each in ids])
     shown = np.isin(labels, np.random.default_rng(0).choice(np.unique(labels), 10, replace=False))
@@ -152,8 +119,8 @@ def report() -> None:
     if lines:
         results.write_lines(Path("results.csv"), lines)
         results.plot_curve(lines, Path("training-photos.png"))
-        page = (results.DOCS / "reproducing.md").read_text("utf-8")
-        Path("reproducing.md").write_text(results.filled(page, lines), "utf-8")
+        for page in results.PAGES:
+            Path(page.name).write_text(results.filled(page.read_text("utf-8"), lines), "utf-8")
 
 
 def main() -> int:

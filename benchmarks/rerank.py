@@ -1,10 +1,9 @@
-"""What re-ranking gains on Corel10K's split a, and what it costs an index.
+"""What re-ranking gains for trained runs, and what it costs an index.
 
-    python -m benchmarks.rerank scores COREL SCRATCH [--seeds 0 1 2]
+    python -m benchmarks.rerank scores WORKDIR...
     python -m benchmarks.rerank cost SCRATCH [--count 100000]
 
-`scores` uses the runs of `benchmarks.accuracy`, and trains those that are missing. `cost` uses the synthetic
-vectors of `benchmarks.million`.
+`cost` uses the synthetic vectors of `benchmarks.million`.
 """
 
 import argparse
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import accuracy, million
+from benchmarks import million
 from evit_jax.evaluation.evaluate import load_runs
 from evit_jax.evaluation.metrics import measure
 from evit_jax.search.database import Entry
@@ -23,20 +22,15 @@ from evit_jax.search.index import Index
 
 
 def scores(args: argparse.Namespace) -> None:
-    for config in ("compact-moco", "compact-arcface-open"):
-        results: dict[tuple[bool, bool], list] = {}
-        for seed in args.seeds:
-            accuracy.measure(args, config, "a", seed)
-            (run,) = load_runs([args.scratch / f"usual-{config}-a-{seed}"])
-            for outside, rerank in itertools.product((False, True), repeat=2):
-                queries = np.arange(len(run.labels)) % 5 == 0 if outside else None
-                found = measure(run.embeddings, run.labels, queries, rerank=rerank).scores
-                means = [found[name].mean() for name in ("map_at_100_hits", "map_at_100", "precision_at_1")]
-                results.setdefault((outside, rerank), []).append(means)
-        for (outside, rerank), means in results.items():
+    for name, run in zip(args.runs, load_runs(args.runs), strict=True):
+        for outside, rerank in itertools.product((False, True), repeat=2):
+            queries = np.arange(len(run.labels)) % 5 == 0 if outside else None
+            found = measure(run.embeddings, run.labels, queries, rerank=rerank).scores
+            hits, strict, first = (
+                found[s].mean() for s in ("map_at_100_hits", "map_at_100", "precision_at_1")
+            )
             words = "queries outside" if outside else "queries inside", "re-ranked" if rerank else "cosine"
-            hits, strict, first = np.mean(means, axis=0)
-            print(config, *words, f"{hits:.3f} / {strict:.3f}, precision at 1 {first:.3f}", sep=" | ")
+            print(name, *words, f"{hits:.3f} / {strict:.3f}, precision at 1 {first:.3f}", sep=" | ")
 
 
 def cost(args: argparse.Namespace) -> None:
@@ -74,10 +68,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
     first, second = parts.add_parser("scores"), parts.add_parser("cost")
-    first.add_argument("corel", type=Path)
-    first.add_argument("scratch", type=Path)
-    first.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    first.set_defaults(run=scores, setting="usual", set=[])
+    first.add_argument("runs", nargs="+", type=Path)
+    first.set_defaults(run=scores)
     second.add_argument("scratch", type=Path)
     second.add_argument("--count", type=int, default=10_000)
     second.set_defaults(run=cost)

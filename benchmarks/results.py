@@ -1,6 +1,6 @@
 """The results file, which has a line for each run, and the tables and plot that the docs make from it.
 
-python -m benchmarks.results    # fills the tables of docs/reproducing.md from docs/results.csv
+python -m benchmarks.results    # fills the manual's tables from docs/results.csv
 """
 
 import csv
@@ -16,6 +16,7 @@ from evit_jax.experiments.experiment import recorded
 from evit_jax.training.config import flat_fields
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = DOCS / "reproducing.md", DOCS / "results.md"
 CURVE = "Training photos"
 Line = dict[str, str]
 # A page marks each table with its experiment and the start of its title.
@@ -119,8 +120,9 @@ def plot_curve(lines: Sequence[Line], path: Path) -> None:
 
 
 def main() -> None:
-    page, lines = DOCS / "reproducing.md", read_lines()
-    page.write_text(filled(page.read_text("utf-8"), lines), "utf-8")
+    lines = read_lines()
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8"), lines), "utf-8")
     plot_curve(lines, DOCS / "training-photos.png")
 
 

@@ -12,7 +12,7 @@ LINES = results.read_lines()
 
 
 def test_the_page_shows_every_run_of_the_results_file():
-    page = (results.DOCS / "reproducing.md").read_text("utf-8")
+    page = "".join(path.read_text("utf-8") for path in results.PAGES)
     assert results.filled(page, LINES) == page, "run make docs"
     for line in (line for line in LINES if line["table"] != results.CURVE):
         assert results.filled(page, [each for each in LINES if each is not line]) != page, line

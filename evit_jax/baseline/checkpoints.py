@@ -117,6 +117,8 @@ def export_checkpoint(source: str | Path, checkpoint: str | Path) -> None:
         content[NOTES] = {"version": NOTES_VERSION, **notes}
     if notes["huffman_activation"] != "gelu":
         logger.warning("warning: this model's Huffman token uses ReLU: change the baseline's GELU to match")
+    if "classes" in model.variables:
+        logger.warning("warning: the baseline will embed with the ViT alone, without class probabilities")
     if model.tags.scheme not in ("baseline", None):
         logger.warning(
             "warning: it was trained on evit's features: convert those with evit baseline features"

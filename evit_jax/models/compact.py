@@ -1,8 +1,8 @@
 """The compact encoder: one token, made of the Huffman counts and a summary, attends to unordered blocks.
 
-Three of its parts are fitted in closed form, before the first step. The summary is the blocks' histogram and
+Two of its parts are fitted in closed form, before the first step. The summary is the blocks' histogram and
 the logarithm of their covariance. The metric on summaries shrinks what varies between like photos, and gives
-the embedding's anchor. The vote is kernel ridge regression from the summary to the class.
+the embedding's anchor.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jaxtyping import Array, Float, UInt8
 
 from evit_base.errors import EvitError
@@ -25,8 +24,6 @@ from evit_jax.settings import setting
 from input_pipeline.records import BLOCKS, HUFFMAN, LENGTHS, Features
 
 HUFFMAN_COMPONENTS = 96
-# With more classes, the voters hold too few photos of each.
-VOTE_CLASSES = 1024
 AXES = 48
 COVARIANCES = (AXES + 1) * (AXES + 2) // 2
 DESCRIPTOR = BINS * LENGTHS + COVARIANCES
@@ -40,8 +37,6 @@ _LEAD_SHARE = 0.3
 _NEIGHBOURS = 5
 _METRIC_RIDGE = 0.2
 
-_VOTE_AXES = 160
-_VOTE_RIDGE = 0.02
 _free = partial(setting, free=True)
 
 
@@ -107,16 +102,6 @@ class CompactConfig(EncoderConfig):
     def fits_labels(self) -> bool:
         return self.anchor_labels
 
-    def votes(self, classes: int) -> bool:
-        return bool(self.posterior and self.vote) and classes <= VOTE_CLASSES
-
-    def fit_vote(
-        self, summaries: np.ndarray, photos: np.ndarray, labels: np.ndarray, share: float
-    ) -> Variables:
-        # The network sees every photo, so it counts for more as the voters become a smaller part of them.
-        fitted = fit_vote(summaries, photos, labels.argmax(axis=1), labels.shape[1])
-        return fitted | {"share": np.float32(self.vote * share)}
-
     @property
     def summary_width(self) -> int:
         return self.summary
@@ -130,34 +115,11 @@ class CompactConfig(EncoderConfig):
     def pick_blocks(self, ranks: Array, keys: Array, summarised: bool) -> Array | None:
         return spread_places(keys, self.blocks) if summarised and self.blocks < BLOCKS else None
 
-    def head_variables(self, head: Variables, vote: Variables | None) -> Variables:
-        if not (self.posterior and "centres" in head):
-            return {}
-        return {"classes": {"centres": head["centres"]} | ({"vote": vote} if vote else {})}
-
     def training_flops(self) -> float:
         pooled = self.heads * self.block_width
         block = LENGTHS * LENGTHS + self.block_width * (LENGTHS + self.block_width) + 2 * self.depth * pooled
         start = self.summary * (self.mlp + self.width) + self.width * (self.mlp + self.block_width)
         return 2.0 * (self.blocks * block + start + 2 * self.depth * self.width * (pooled + self.mlp))
-
-    def finish(
-        self, variables: Variables, encoded: Float[Array, "batch width"], lengths: Array
-    ) -> Float[Array, "batch width"]:
-        if "classes" not in variables:
-            return encoded
-        classes = variables["classes"]
-        encoded, centres = unit(encoded), unit(classes["centres"])
-        scores = jnp.dot(encoded, centres.T, precision="highest")
-        if "vote" in classes:
-            # The compiler merges this summary with the module's own.
-            votes = cast_votes(classes["vote"], self.summarise(variables["statistics"], lengths))
-            scores += classes["vote"]["share"] * (votes - scores)
-        belief = nn.softmax(self.posterior * scores)
-        # The dot product of two beliefs is the chance that the photos share a class. What an unsure belief
-        # lacks in length is made up by the photo's own vector, which also orders photos within a class.
-        doubt = jnp.sqrt(1.5 - jnp.sum(belief**2, axis=1, keepdims=True))
-        return belief @ centres + 0.3 * doubt * encoded
 
 
 def _root(pooled: Array) -> Array:
@@ -240,7 +202,7 @@ class CompactEncoder(nn.Module):
         return jnp.concatenate([config.anchor**0.5 * anchor, (1 - config.anchor) ** 0.5 * learned], axis=1)
 
 
-# The summary, the metric and the vote. Each is fitted in float32 or better, and asks for that precision
+# The summary and the metric. Each is fitted in float32 or better, and asks for that precision
 # wherever JAX computes it, since a TPU would otherwise multiply in bfloat16.
 
 
@@ -359,29 +321,3 @@ def _project(samples: np.ndarray, scatter: np.ndarray, width: int, power: float)
     shrink = axes / np.sqrt(np.maximum(variances, 0) + _METRIC_RIDGE + (len(scatter) / len(samples)) ** 2)
     matrix = shrink @ fit_whitening(samples @ shrink, min(width, len(shrink)), power)["matrix"]
     return np.pad(matrix, ((0, 0), (0, width - matrix.shape[1])))
-
-
-def fit_vote(
-    summaries: Float[np.ndarray, "count components"], photos: np.ndarray, labels: np.ndarray, classes: int
-) -> Variables:
-    """Regresses one-hot labels on a Gaussian kernel, under the metric that shrinks each class.
-
-    `photos` is as for `fit_metric`. Time is cubic in the count, and memory quadratic.
-    """
-    metric = fit_metric(summaries, photos, labels, min(_VOTE_AXES, summaries.shape[1]), view_weight=0.0)
-    voters = np.asarray(unit(summaries @ metric))
-    kernel = voters @ voters.T - 1
-    np.exp(kernel, out=kernel)
-    kernel[np.diag_indices(len(kernel))] += _VOTE_RIDGE
-    targets = np.eye(classes, dtype=np.float32)[labels] - np.float32(1 / classes)
-    factor = scipy.linalg.cho_factor(kernel.T, overwrite_a=True, check_finite=False)
-    return {"metric": metric, "voters": voters, "weights": scipy.linalg.cho_solve(factor, targets)}
-
-
-def cast_votes(
-    fitted: Variables, summaries: Float[Array, "batch components"]
-) -> Float[Array, "batch classes"]:
-    """Near 1 for an image's class and near 0 for the others, where the voters agree."""
-    # The weights are large and cancel, which an accelerator's short products would spoil.
-    with jax.default_matmul_precision("highest"):
-        return jnp.exp(unit(summaries @ fitted["metric"]) @ fitted["voters"].T - 1) @ fitted["weights"]

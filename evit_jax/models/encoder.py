@@ -32,6 +32,7 @@ class EncoderConfig(Section):
         uses_positions: The order of the blocks matters, so the `shuffled` cipher is refused.
         learns: Without it there are only statistics to fit, and no steps.
         matches_on_counts: It would pair two views of a file by their equal Huffman counts.
+        posterior, vote: A subclass makes these fields to embed class probabilities, as `posterior.py` does.
     """
 
     section: ClassVar[str] = "model"
@@ -40,6 +41,8 @@ class EncoderConfig(Section):
     learns: ClassVar[bool] = True
     matches_on_counts: ClassVar[bool] = False
     width: int
+    posterior: float = 0.0
+    vote: float = 0.0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -111,16 +114,6 @@ class EncoderConfig(Section):
         """Whether `fit_statistics` needs classes under any objective."""
         return False
 
-    def votes(self, classes: int) -> bool:
-        """Whether a supervised run on this many classes calls `fit_vote`. It needs a summary."""
-        return False
-
-    def fit_vote(
-        self, summaries: np.ndarray, photos: np.ndarray, labels: np.ndarray, share: float
-    ) -> Variables:
-        """What `head_variables` gets as `vote`, from a `share` of the photos, with one-hot `labels`."""
-        raise NotImplementedError
-
     # What is cached: a summary of each image, which the module then takes as a fourth argument.
 
     @property
@@ -168,17 +161,9 @@ class EncoderConfig(Section):
         """The inverse of `to_saved`, given `statistics` that are fitted to the new run's data."""
         return variables
 
-    def head_variables(self, head: Variables, vote: Variables | None) -> Variables:
-        """Further collections, made from the objective's head, for `finish`."""
-        return {}
-
     def activations(self, intermediates: Variables) -> dict[str, Any]:
         """What `Model.activations` gives, from all that Flax's `capture_intermediates` found."""
         return intermediates
-
-    def finish(self, variables: Variables, encoded: Array, lengths: Array) -> Array:
-        """Turns the module's output for `lengths` into the vector that is searched."""
-        return encoded
 
 
 def config_class(kind: str) -> type[EncoderConfig]:

@@ -77,7 +77,8 @@ class Model:
         """The model to save from a run's parameters, which are `encoder` and the objective's own."""
         head = {name: params[name] for name in params if name != "encoder"} | (memory or {})
         variables = config.to_saved({"params": params["encoder"], "statistics": statistics})
-        variables |= config.head_variables(head, vote)
+        if config.posterior and "centres" in head:
+            variables["classes"] = {"centres": head["centres"]} | ({"vote": vote} if vote else {})
         return cls(config.saved, {name: tree for name, tree in variables.items() if tree}, tags, head)
 
     @property
@@ -191,6 +192,7 @@ class Model:
         import jax
 
         from evit_jax.models.encoder import unit
+        from evit_jax.models.posterior import posterior_embedding
 
         encode: Callable[..., Any] = partial(self.config.build(dtype).apply, variables)
 
@@ -202,7 +204,9 @@ class Model:
             encoded = jax.lax.platform_dependent(lengths, huffman, cpu=in_turn, default=encode)
         else:
             encoded = encode(lengths, huffman)
-        return unit(self.config.finish(variables, encoded, lengths)[:, : self.check_dim(dim)])
+        if "classes" in variables:
+            encoded = posterior_embedding(self.config, variables, encoded, lengths)
+        return unit(encoded[:, : self.check_dim(dim)])
 
     def activations(self, lengths: UInt8[Array, "batch 384 128"], huffman: Array) -> dict[str, Any]:
         """What the encoder computes on the way to its output.

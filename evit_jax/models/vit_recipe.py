@@ -69,6 +69,8 @@ class ViTConfig(EncoderConfig):
     batching: Literal["auto", "whole"] = _recipe("auto", "`whole` makes a CPU take an accelerator's step.")
     closing_share: float = _recipe(0.0, "The last part of the run that shows `closing_blocks`.", most=1)
     closing_blocks: int = _recipe(BLOCKS, "Takes the place of `blocks` in that part.", above=0, most=BLOCKS)
+    posterior: float = _recipe(0.0, "If set, an ArcFace model embeds class probabilities, at this scale.")
+    vote: float = _recipe(0.0, "The share of class probabilities that comes from ridge regression.", most=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,7 +83,7 @@ class ViTConfig(EncoderConfig):
 
     @property
     def signature(self) -> list[Any]:
-        return [self.heads, self.huffman_activation, None, None, *self.added_to(ViTConfig)]
+        return [self.heads, self.huffman_activation, None, self.posterior or None, *self.added_to(ViTConfig)]
 
     @property
     def uses_positions(self) -> bool:  # type: ignore[override]

@@ -16,6 +16,8 @@ from etils import epath
 
 from evit_base.errors import EvitError
 from evit_base.outputs import atomic_file
+from evit_jax.models import posterior
+from evit_jax.models.compact import CompactConfig, fit_summary
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks
 from evit_jax.models.fitting import nearest
 from evit_jax.objectives.objective import Batch, Files
@@ -235,14 +237,21 @@ def fit_statistics(examples: Examples, store: FeatureStore) -> Variables:
 def fit_vote(examples: Examples, store: FeatureStore, statistics: Variables) -> Variables | None:
     """The encoder's vote, if it has one. It follows from the seed, so no checkpoint holds it."""
     encoder, catalogue = examples.config.model, store.catalogue
-    if not (examples.config.supervised and encoder.votes(len(examples.classes))):
+    wanted = examples.config.supervised and encoder.posterior and encoder.vote
+    if not wanted or len(examples.classes) > posterior.VOTE_CLASSES:
         return None
     photos, views = _sample(examples, store)
     rows = np.sort(np.concatenate([photos, views])[:STATISTICS_SAMPLE])
-    summaries = _summaries_at(examples, store, statistics, rows)
-    labels = np.asarray(catalogue.labels)[catalogue.photos[rows]][:, None] == examples.classes[None]
+    vote: Variables = {}
+    if encoder.summary_width:
+        summaries = _summaries_at(examples, store, statistics, rows)
+    else:
+        vote["summary"], summaries = fit_summary(store.read(rows).lengths, CompactConfig.summary)
+    labels = np.searchsorted(examples.classes, np.asarray(catalogue.labels)[catalogue.photos[rows]])
     owners = np.searchsorted(rows, catalogue.photos[rows])
-    return encoder.fit_vote(summaries, owners, labels, len(photos) / examples.photos)
+    # The network sees every photo, so it counts for more as the voters become a smaller part of them.
+    vote["share"] = np.float32(encoder.vote * len(photos) / examples.photos)
+    return vote | posterior.fit_vote(summaries, owners, labels, len(examples.classes))
 
 
 def _sample(examples: Examples, store: FeatureStore) -> tuple[np.ndarray, np.ndarray]:

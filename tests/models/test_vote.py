@@ -2,7 +2,7 @@ import numpy as np
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import normalize
 
-from evit_jax.models.compact import cast_votes, fit_vote
+from evit_jax.models.posterior import cast_votes, fit_vote
 
 
 def opposite_pairs(seed, count=400):

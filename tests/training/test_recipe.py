@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from evit_jax.evaluation.metrics import retrieval_scores
 from evit_jax.models.encoder import unit, variable_shapes
 from evit_jax.models.sampling import ranked_blocks, varied_places
 from evit_jax.models.saved import load_model
@@ -42,6 +43,29 @@ def test_it_learns_and_saves_the_authors_architecture_alone(run, log_of):
     assert model.config == dataclasses.replace(plain, positions=False)
     assert jax.tree.map(np.shape, model.variables) == jax.tree.map(np.shape, variable_shapes(plain))
     assert not model.variables["params"]["positions"].any()
+
+
+def test_a_vote_sorts_the_classes_that_a_barely_trained_vit_cannot(shuffled, tmp_path):
+    voting = [
+        *SHORT,
+        "model.width=32",
+        "steps=1",
+        "model.closing_share=0",
+        "model.posterior=24",
+        "model.vote=1",
+    ]
+    train(read_config("vit-arcface", voting), shuffled, tmp_path, devices=jax.devices()[:1])
+    model, rows = load_model(tmp_path), np.arange(64)
+
+    def score(variables):
+        vectors = np.asarray(jax.jit(model.embed)(variables, *shuffled.read(rows)))
+        return retrieval_scores(vectors, shuffled.catalogue.labels[rows])["map_at_100"]
+
+    assert score(model.variables) > 0.99 > score({"params": model.variables["params"]})
+    assert (
+        dataclasses.replace(model, config=dataclasses.replace(model.config, posterior=12)).fingerprint
+        != model.fingerprint
+    )
 
 
 def test_the_preconditioner_folds_away_and_unfolds_on_other_data(run, make_store):

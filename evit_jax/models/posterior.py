@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from evit_jax.models.compact import fit_metric, summarise
+from evit_jax.models.compact import CompactConfig, fit_metric, fit_summary, summarise
 from evit_jax.models.encoder import EncoderConfig, Variables, unit
 
 # With more classes, the voters hold too few photos of each.
@@ -38,6 +38,11 @@ def posterior_embedding(
     # lack in length is made up by its own vector, which also orders photos within a class.
     doubt = jnp.sqrt(1.5 - jnp.sum(chances**2, axis=1, keepdims=True))
     return chances @ centres + 0.3 * doubt * encoded
+
+
+def fit_own_summary(lengths: np.ndarray) -> tuple[Variables, np.ndarray]:
+    """The summary that the vote keeps for an encoder that has none, and the summaries of `lengths`."""
+    return fit_summary(lengths, CompactConfig.summary)
 
 
 def fit_vote(

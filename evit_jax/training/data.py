@@ -17,7 +17,6 @@ from etils import epath
 from evit_base.errors import EvitError
 from evit_base.outputs import atomic_file
 from evit_jax.models import posterior
-from evit_jax.models.compact import CompactConfig, fit_summary
 from evit_jax.models.encoder import EncoderConfig, Variables, in_chunks
 from evit_jax.models.fitting import nearest
 from evit_jax.objectives.objective import Batch, Files
@@ -246,7 +245,7 @@ def fit_vote(examples: Examples, store: FeatureStore, statistics: Variables) -> 
     if encoder.summary_width:
         summaries = _summaries_at(examples, store, statistics, rows)
     else:
-        vote["summary"], summaries = fit_summary(store.read(rows).lengths, CompactConfig.summary)
+        vote["summary"], summaries = posterior.fit_own_summary(store.read(rows).lengths)
     labels = np.searchsorted(examples.classes, np.asarray(catalogue.labels)[catalogue.photos[rows]])
     owners = np.searchsorted(rows, catalogue.photos[rows])
     # The network sees every photo, so it counts for more as the voters become a smaller part of them.

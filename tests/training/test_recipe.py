@@ -46,14 +46,8 @@ def test_it_learns_and_saves_the_authors_architecture_alone(run, log_of):
 
 
 def test_a_vote_sorts_the_classes_that_a_barely_trained_vit_cannot(shuffled, tmp_path):
-    voting = [
-        *SHORT,
-        "model.width=32",
-        "steps=1",
-        "model.closing_share=0",
-        "model.posterior=24",
-        "model.vote=1",
-    ]
+    voting = [*SHORT, "steps=1", "model.width=32", "model.closing_share=0"]
+    voting += ["model.posterior=24", "model.vote=1"]
     train(read_config("vit-arcface", voting), shuffled, tmp_path, devices=jax.devices()[:1])
     model, rows = load_model(tmp_path), np.arange(64)
 
@@ -62,10 +56,8 @@ def test_a_vote_sorts_the_classes_that_a_barely_trained_vit_cannot(shuffled, tmp
         return retrieval_scores(vectors, shuffled.catalogue.labels[rows])["map_at_100"]
 
     assert score(model.variables) > 0.99 > score({"params": model.variables["params"]})
-    assert (
-        dataclasses.replace(model, config=dataclasses.replace(model.config, posterior=12)).fingerprint
-        != model.fingerprint
-    )
+    softer = dataclasses.replace(model.config, posterior=12)
+    assert dataclasses.replace(model, config=softer).fingerprint != model.fingerprint
 
 
 def test_the_preconditioner_folds_away_and_unfolds_on_other_data(run, make_store):

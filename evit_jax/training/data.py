@@ -154,6 +154,11 @@ class Examples:
         useful = config.steps * config.batch_size > len(self.rows) and not reordered
         return width if useful and 4 * len(self.rows) * width <= SUMMARY_BYTES else 0
 
+    def slots(self, rows: np.ndarray) -> np.ndarray:
+        """The slots of these store rows."""
+        order = np.argsort(self.rows)
+        return order[np.searchsorted(self.rows, rows, sorter=order)]
+
     def draw(self, step: int) -> np.ndarray:
         """The slots [batch, sources] of the whole batch at `step`, from 0. They follow from the seed."""
         config = self.config
@@ -246,7 +251,7 @@ def fit_vote(examples: Examples, store: FeatureStore, statistics: Variables) -> 
         summaries = _summaries_at(examples, store, statistics, rows)
     else:
         vote["summary"], summaries = posterior.fit_own_summary(store.read(rows).lengths)
-    labels = np.searchsorted(examples.classes, np.asarray(catalogue.labels)[catalogue.photos[rows]])
+    labels = np.asarray(examples.table.labels)[examples.slots(rows)]
     owners = np.searchsorted(rows, catalogue.photos[rows])
     # The network sees every photo, so it counts for more as the voters become a smaller part of them.
     vote["share"] = np.float32(encoder.vote * len(photos) / examples.photos)
@@ -326,8 +331,7 @@ def _summaries_at(
 ) -> np.ndarray:
     if examples.table.summaries is None:
         return _summaries(examples.config.model, statistics, store, rows)
-    order = np.argsort(examples.rows)
-    return examples.table.summaries[order[np.searchsorted(examples.rows, rows, sorter=order)]]
+    return examples.table.summaries[examples.slots(rows)]
 
 
 def _summaries(

@@ -18,6 +18,7 @@ from evit_jax.training.data import fit_statistics, training_examples
 from evit_jax.training.loop import train
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.run import initial_state, state_model
+from input_pipeline.tables import text_column
 
 SIZES = {"width": 8, "depth": 2, "heads": 2, "mlp": 8, "huffman_width": 8}
 SHORT = [f"model.{name}={size}" for name, size in SIZES.items()]
@@ -45,7 +46,11 @@ def test_it_learns_and_saves_the_authors_architecture_alone(run, log_of):
     assert not model.variables["params"]["positions"].any()
 
 
-def test_a_vote_sorts_the_classes_that_a_barely_trained_vit_cannot(shuffled, tmp_path):
+def test_a_vote_sorts_the_classes_that_a_barely_trained_vit_cannot(make_store, tmp_path):
+    # Labels this long are kept in NumPy's other string type, which its searchsorted gets wrong.
+    shuffled = make_store(scheme="shuffled", views=1)
+    labels = text_column([f"{label} {'x' * 200}" for label in shuffled.catalogue.labels[::-1]])
+    shuffled.catalogue = dataclasses.replace(shuffled.catalogue, labels=labels)
     voting = [*SHORT, "steps=1", "model.width=32", "model.closing_share=0"]
     voting += ["model.posterior=24", "model.vote=1"]
     train(read_config("vit-arcface", voting), shuffled, tmp_path, devices=jax.devices()[:1])

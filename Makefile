@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo docs test test-lowest test-slow lint torch default-model
+.PHONY: demo docs test test-thorough coverage test-lowest test-slow lint torch default-model
 
 demo: $(VENV)/.plots
 	$(BIN)/evit demo --out demo $(if $(value PHOTOS),--photos "$$EVIT_PHOTOS")
@@ -13,9 +13,26 @@ demo: $(VENV)/.plots
 demo: export EVIT_PHOTOS := $(value PHOTOS)
 unexport PHOTOS
 
-# Each worker has one core, and a library's idle threads would spin on the other's.
+# Each worker has one core, and a library's idle threads would spin on the other's. Without bytecode on disk,
+# each process that a test starts would compile the package again.
+test test-thorough coverage: export OMP_NUM_THREADS := 1
+test test-thorough coverage: export OPENBLAS_NUM_THREADS := 1
+test test-thorough coverage: export PYTHONDONTWRITEBYTECODE :=
+PYTEST := pytest -n 2 --dist worksteal
+QUICK := -m 'not slow and not thorough'
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/$(PYTEST) $(QUICK)
+
+test-thorough: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m 'thorough and not slow'
+
+# The lines of the source that `make test` runs, in its own processes and in those that it starts.
+coverage: $(VENV)/.dev
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m $(PYTEST) $(QUICK)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-slow: $(VENV)/.dev $(VENV)/cuda $(VENV)/.services
 	PYTHONPATH=$(abspath $(VENV))/cuda $(BIN)/pytest -m slow tests/training/test_h100.py

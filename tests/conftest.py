@@ -6,7 +6,7 @@ import os
 import tempfile
 import uuid
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,9 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # These two cut what is left of that time to a quarter. XLA aborts on a flag that it no longer has.
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# Naming where each operation came from takes a third of the time of tracing and lowering.
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+os.environ["FLAX_PROFILE"] = "false"
 # One cache for every worker, subprocess and later run.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -47,6 +50,16 @@ gc.set_threshold(100_000, 20, 100)
 @pytest.fixture(autouse=True)
 def _no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(outputs, "_wait_for_disk", lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shapes_traced_once():
+    """`load_model` traces the encoder to check the weights' shapes, and the tests load a few models often."""
+    from evit_jax.models import encoder
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "variable_shapes", cache(encoder.variable_shapes))
+        yield
 
 
 class Outcome(NamedTuple):

@@ -42,6 +42,7 @@ assert main(["launch", "k8s", "vit-arcface-gpu", "--data", "d", "--workdir", "w"
 """
 
 
+@pytest.mark.thorough
 def test_the_wheel_runs_the_main_job(photo_folder, tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -58,6 +58,8 @@ FUNCTIONS = {
 # Two never end, a dry run leaves no status, and `compare` times the paper's model in PyTorch.
 ONLY_PARSED = "serve", "browse", "status", "compare"
 ELSEWHERE = re.compile(r"[A-Z]{3}|://|^0\.0\.0\.0$|^supervised\.pth$")
+# A block that trains, needs a trained run, traces a step or starts a server takes seconds.
+LONG = re.compile(r"\b(train|run|demo|experiment|plan|launch|audit|serve|URL)\b|127\.0\.0\.1")
 # A closing phase would have each step traced and compiled twice.
 SMALL_VIT = "width=16", "depth=1", "heads=1", "mlp=16", "huffman_width=16", "closing_share=0"
 EXPERIMENT = '[[stages]]\nname = "h"\nconfig = "histogram"\nset = { model.width = 4 }\n'
@@ -86,6 +88,10 @@ def command_blocks():
     steps = [block for block in found if block.page == "tutorial.md"]
     tutorial = steps[0]._replace(code="".join(step.code for step in steps))
     return [tutorial, *(block for block in found if block not in steps)]
+
+
+def case(block):
+    return pytest.param(block, id=str(block), marks=[pytest.mark.thorough] * bool(LONG.search(block.code)))
 
 
 def commands(block):
@@ -187,7 +193,7 @@ def makes(words, name):
     return maker[:kind] == words[:kind] and words.index(name) >= maker.index(name)
 
 
-@pytest.mark.parametrize("block", command_blocks(), ids=str)
+@pytest.mark.parametrize("block", list(map(case, command_blocks())))
 def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch):
     serving, complete = (), True
     for program, *words in commands(block):
@@ -216,7 +222,7 @@ def test_the_commands_run(block, provide, server, evit, tiny_siglip, monkeypatch
 
 # The page's server never ends. PostgreSQL's recipe has a slow test of its own.
 @pytest.mark.parametrize(
-    "block", [each for each in blocks("python") if not re.search(r"browse\(|psycopg", each.code)], ids=str
+    "block", [case(each) for each in blocks("python") if not re.search(r"browse\(|psycopg", each.code)]
 )
 def test_the_examples_run(block, provide, tiny_siglip, monkeypatch):
     read = evit_jax.read_config

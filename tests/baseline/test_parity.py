@@ -25,7 +25,15 @@ def test_embeddings_and_logits(their_state, expected):
     assert_allclose(logits, expected["arcface_logits"], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("batching", ["auto", "whole"])
+@pytest.mark.parametrize(
+    ("objective", "batching"),
+    [
+        ("moco", "whole"),
+        ("arcface", "auto"),
+        pytest.param("moco", "auto", marks=pytest.mark.thorough),
+        pytest.param("arcface", "whole", marks=pytest.mark.thorough),
+    ],
+)
 def test_three_steps(objective, batching, parity_run, expected):
     config, model, batch = parity_run
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, batching=batching))

@@ -109,6 +109,7 @@ def test_two_jobs_run_side_by_side_and_each_run_waits_for_its_start(make_feature
     assert results == {name: name for name in ended}
 
 
+@pytest.mark.thorough
 def test_a_run_is_trained_and_scored_on_test_rows(make_features, tmp_path):
     run = planned(make_features(), overrides=[*TINY, *LEARNING])[0].run
     ((_, scores),) = runs.run_all([run], tmp_path / "sweep")

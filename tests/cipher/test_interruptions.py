@@ -119,6 +119,7 @@ def test_a_live_runs_partial_file_is_left_alone(run, photo_folder, tmp_path):
     assert not os.path.exists(partial)
 
 
+@pytest.mark.thorough
 def test_processes_give_what_threads_do(job, run, tmp_path, contents, monkeypatch):
     monkeypatch.setattr(workers, "PROCESS_THRESHOLD", 1)
     assert run(*job[0], "--jobs", 2).status == 0
@@ -128,7 +129,7 @@ def test_processes_give_what_threads_do(job, run, tmp_path, contents, monkeypatc
 def test_a_worker_that_dies_is_reported(monkeypatch):
     monkeypatch.setattr(workers, "PROCESS_THRESHOLD", 1)
     with pytest.raises(EvitError, match="a worker was killed"):
-        list(workers.Workers(2, processes=True).map(os._exit, [1, 1], 2))
+        list(workers.Workers(2, processes=True).map(signal.raise_signal, [signal.SIGKILL] * 2, 2))
 
 
 def test_workers_leave_with_a_killed_parent():

@@ -115,6 +115,7 @@ def test_every_orientation_is_turned_upright(kind, picture, saved):
         assert distance(upright, picture) < 6
 
 
+@pytest.mark.thorough
 def test_orientations_and_depths_find_each_other(
     make_photo, jpegs, saved, folder_of, keyless, evit, tmp_path
 ):

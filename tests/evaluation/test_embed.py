@@ -100,6 +100,7 @@ def test_a_bad_file_is_named_and_the_rest_are_done(evit, cipher_folder, photo_fo
     assert len(read_embeddings(tmp_path / "e.npz").ids) == 24
 
 
+@pytest.mark.thorough
 def test_commands_import_only_what_they_use(feature_file, model_folder, tmp_path):
     (tmp_path / "labels.csv").write_text("file,label\n0.jpg,a\n1.jpg,a\n")
     unused = {"tensorflow", "tensorflow_datasets", "pyarrow", "faiss", "cryptography", "matplotlib", "numba"}
@@ -113,7 +114,9 @@ def test_commands_import_only_what_they_use(feature_file, model_folder, tmp_path
         assert not set(loaded.split()) & (unused | also_unused)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(
+    "suffix", [SUFFIXES[0], *(pytest.param(suffix, marks=pytest.mark.thorough) for suffix in SUFFIXES[1:])]
+)
 def test_the_last_shard_completes_the_output(evit, feature_file, model_folder, expected, tmp_path, suffix):
     out = tmp_path / f"e{suffix}"
 

@@ -42,7 +42,14 @@ def small_folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "dim"), [("default", 64), ("histogram", 128), ("vit", 8), ("resnet", 8), ("vote", None)]
+    ("name", "dim"),
+    [
+        ("default", 64),
+        ("histogram", 128),
+        ("vit", 8),
+        ("resnet", 8),
+        pytest.param("vote", None, marks=pytest.mark.thorough),
+    ],
 )
 def test_every_kind_of_model_runs_at_any_batch_size(
     evit, tmp_path, monkeypatch, other_models, features, name, dim
@@ -62,6 +69,7 @@ def test_every_kind_of_model_runs_at_any_batch_size(
         np.testing.assert_allclose(found, wanted[:size], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_recipe_needs_neither_this_package_nor_jax(evit, tmp_path, model_folder, features, expected):
     assert evit("export", tmp_path / "encoder.onnx", "--model", model_folder).status == 0
     np.savez(tmp_path / "features.npz", lengths=features.lengths[:20], huffman=features.huffman[:20])

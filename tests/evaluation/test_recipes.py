@@ -112,6 +112,7 @@ def test_a_query_is_encrypted_as_the_model_needs(photo_folder, cipher_folder, pa
         encode(cipher_folder / QUERY)
 
 
+@pytest.mark.thorough
 def test_stablehlo_runs_at_any_batch_size_without_this_package(
     evit, tmp_path, model_folder, features, expected
 ):
@@ -131,7 +132,15 @@ def test_stablehlo_runs_at_any_batch_size_without_this_package(
         np.testing.assert_allclose(out["one"], prefix[:1], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["default", "histogram", "vit", "resnet", "vote"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "histogram",
+        "vit",
+        "resnet",
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("default", "vote")),
+    ],
+)
 def test_every_kind_of_export_runs_and_holds_no_cpu_loop(
     evit, tmp_path, monkeypatch, other_models, features, name
 ):

@@ -65,6 +65,7 @@ print(json.dumps([[result[name] for name in names] for result in results]))
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not find_spec("pytorch_metric_learning"), reason="needs make torch")
 def test_scores_equal_pytorch_metric_learnings():
     """In a process of its own, because importing it replaces FAISS's methods."""

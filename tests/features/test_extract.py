@@ -183,6 +183,7 @@ def test_a_bad_file_goes_to_the_callback_or_raises(pristine):
         list(read_many(pristine, ids))
 
 
+@pytest.mark.thorough
 def test_forked_workers_write_what_one_process_does_and_stop_together(pristine, photo_folder, tmp_path):
     (many := tmp_path / "many").mkdir()
     for number in range(2000):
@@ -203,6 +204,11 @@ def test_forked_workers_write_what_one_process_does_and_stop_together(pristine, 
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert "scheme paper" in done.stderr
     assert not (tmp_path / "mixed").exists()
+
+
+def test_a_shard_has_a_file_for_each_thousand_rows_up_to_sixteen():
+    sizes = (1999, 1), (2000, 1), (8000, 2), (10**6, 1)
+    assert [tfds_store.files_per_shard(rows, shards) for rows, shards in sizes] == [1, 2, 4, 16]
 
 
 def test_query_and_gallery_rows_reach_the_store_with_or_without_a_label(photo_folder, out, tmp_path, caplog):

@@ -8,6 +8,7 @@ from evit_base.errors import EvitError
 from evit_jax.models.compact import CompactConfig, summarise
 from evit_jax.models.encoder import in_chunks
 from evit_jax.models.model import Model
+from evit_jax.models.posterior import posterior_embedding
 from input_pipeline.records import Tags
 
 CONFIG = CompactConfig(16, 1, 2, 16, 8, 8, summary=12, anchor=0.75, matryoshka=(4,))
@@ -50,7 +51,7 @@ def test_a_closed_set_model_ranks_by_class_and_then_by_likeness():
     config = dataclasses.replace(CONFIG, posterior=24.0)
     encoded = np.array([[0.5, 0.2, 1, 0], [0.5, 0.2, 0.8, 0.3], [1, 0, 0, 1], [0.2, 0.5, 1, 0]], np.float32)
     classes = {"centres": np.eye(2, 4, dtype=np.float32)}
-    finished = np.array(config.finish({"classes": classes}, encoded, None))
+    finished = np.array(posterior_embedding(config, {"classes": classes}, encoded, None))
     finished /= np.linalg.norm(finished, axis=1, keepdims=True)
     assert np.argsort(-finished @ finished[0]).tolist() == [0, 1, 2, 3]
     assert encoded[3] @ encoded[0] > encoded[2] @ encoded[0]

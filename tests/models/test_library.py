@@ -121,6 +121,7 @@ def test_a_tpu_fits_and_uses_summaries_in_full_float32(features, images, monkeyp
         assert {full for _, full in products} == {True}
 
 
+@pytest.mark.thorough
 def test_the_notebook_runs_and_is_committed_without_outputs(model, photo_folder, tmp_path, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     pytest.importorskip("skimage")

@@ -6,7 +6,12 @@ import pytest
 from evit_jax.models.pretrained import load_pretrained
 from evit_jax.models.pretrained.published import cached_folder
 
-MODELS = ["tiny_dinov2", "tiny_siglip", "dinov2", pytest.param("siglip", marks=pytest.mark.slow)]
+MODELS = [
+    "tiny_dinov2",
+    "tiny_siglip",
+    pytest.param("dinov2", marks=pytest.mark.thorough),
+    pytest.param("siglip", marks=pytest.mark.slow),
+]
 SIZES = [(240, 160), (301, 457), (97, 31)]
 TEXTS = ["A dog,  on a\tBEACH!", "2 cats' café – 雪", "red flowers at night " * 30]  # noqa: RUF001
 

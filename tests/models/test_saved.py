@@ -93,6 +93,7 @@ def test_the_default_model_is_small_and_knows_altered_copies(features, features_
     assert np.mean(first // 8 == np.arange(32) // 8) > 0.9
 
 
+@pytest.mark.thorough
 def test_the_published_vit_has_the_papers_size_and_sorts_photos_of_the_default_cipher(features):
     model = load_model(Path(__file__).parents[2] / "weights" / "vit-arcface-b")
     model.check_features(Tags("shuffled", 100))

@@ -20,6 +20,7 @@ def change(path, place, bit=1):
     path.write_bytes(data)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compressed", [False, True])
 def test_no_changed_byte_of_an_npz_gives_other_features(tmp_path, write, assert_holds, compressed):
     write(path := tmp_path / "f.npz", 1)

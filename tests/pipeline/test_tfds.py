@@ -72,6 +72,7 @@ def test_another_dataset_is_left_alone(tmp_path, write):
         write(tmp_path, 2)
 
 
+@pytest.mark.thorough
 def test_an_endless_stream_starts_and_stops_in_silence(tmp_path, write):
     write(tmp_path, 2)
     script = """

@@ -73,7 +73,9 @@ def test_every_route_needs_the_secret_and_a_loopback_name(page, index, archive):
     routes = ["", "page.js", "about", "health", *(f"{name}?id={FIRST}" for name in ("card", "original"))]
     wrong = ["/", f"/{secret[:-1]}/", f"/{secret}x/", f"/x/{secret}/", "/é/", other.base_url.path]
     answers = [client.get("nothing"), client.get("card"), card(client, "absent.jpg")]
-    assert [answer.status_code for answer in answers] == [404, 422, 400]
+    answers.append(client.get("nothing", headers={"Accept": "text/html"}))
+    assert [answer.status_code for answer in answers] == [404, 422, 400, 404]
+    assert answers[-1].headers["content-type"].startswith("text/html")
     for route in routes:
         admitted = [client.get(route), client.get(route, headers={"Host": "localhost:1234"})]
         refused = [client.get(link.join(start + route)) for start in wrong]

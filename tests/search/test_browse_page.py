@@ -101,6 +101,7 @@ class Page:
         assert not self.all("[onerror]")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [DESKTOP, pytest.param(PHONE, marks=pytest.mark.slow)])
 def test_a_sealed_index_by_keyboard(size, browser, host, vault, make_photo, tmp_path):
     for number in range(30):
@@ -193,6 +194,7 @@ def test_a_keyless_index_and_what_goes_wrong(browser, host, full_index, archive,
     assert page.text("#error").startswith("evit browse does not answer")
 
 
+@pytest.mark.thorough
 def test_a_result_opens_large_and_closes_where_it_was(browser, host, vault, make_photo, tmp_path):
     folder = "2023 Trips/North of the long and winding river"
     vault.put(f"{folder}/big.jpg", make_photo(7, size=(420, 280)).resize((4200, 2800)), year=2023)
@@ -238,6 +240,7 @@ def test_a_result_opens_large_and_closes_where_it_was(browser, host, vault, make
         assert (bool(page.text("h1")), "evit browse printed" in page.text("p")) == (True, True)
 
 
+@pytest.mark.thorough
 def test_a_remote_index_through_an_outage(browser, host, serve, vault, index, new_machine):
     """The server is a process that is killed, and then started again on its port."""
     server, url = serve(index.path)

@@ -80,6 +80,7 @@ def check_server(url, path, possible):
     check_folder(path, sum(map(len, held.values())) + len(trash))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_kills_during_uploads(serve, archive, index, kills):
     index.close()
@@ -186,6 +187,7 @@ def test_a_database_that_cannot_grow_keeps_the_old_file(index, archive):
     check_folder(index.path, len(index))
 
 
+@pytest.mark.thorough
 def test_a_really_full_disk(serve, archive, model, tmp_path):
     mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from evit_jax.jpeg.header import HEADER_BYTES
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(url, full_index, tmp_path, examples):
     options = f"--checks not_a_server_error --max-examples {examples} --seed 0 --generation-database none"

@@ -59,6 +59,7 @@ def test_k_larger_than_the_index_gives_every_image_once(evit, archive, built):
     assert [float(score) for score, _ in lines] == sorted((float(score) for score, _ in lines), reverse=True)
 
 
+@pytest.mark.thorough
 def test_the_packaged_model_is_the_default(evit, archive, tmp_path):
     assert (
         evit(

@@ -190,3 +190,9 @@ def test_racing_writers_of_one_id_leave_its_file_and_vector_in_step(owner, index
     hits = owner.post("/search", content=owner.get("/images/one").content).json()
     assert hits == [{"id": "one", "score": pytest.approx(1, abs=1e-5)}]
     assert len(kept_files(index)) == 1
+
+
+@pytest.mark.parametrize("body", [b"{", b"[1]"])
+def test_a_list_of_ids_that_is_no_json_object_is_refused(http, body):
+    answer = http.post("/missing", content=body)
+    assert (answer.status_code, "JSON object" in answer.json()["detail"]) == (400, True)

@@ -164,6 +164,7 @@ def test_identities_and_attributes_mean_what_labels_do(draw, tmp_path):
     )
 
 
+@pytest.mark.thorough
 def test_the_recommended_setting_on_the_faces(shared_data, cosines):
     faces = load_vectors(shared_data("faces") / "embeddings.npy")
     identities = read_annotations(shared_data("faces") / "labels.csv", faces).identities

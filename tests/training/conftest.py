@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from evit_jax.training.config import read_config
 from input_pipeline.records import Catalogue, Features, Tags
 from input_pipeline.store import ArrayStore, write_npz
+from tests.training.linear import LinearConfig
 
 TINY = Path(__file__).with_name("tiny.toml")
 
@@ -68,6 +70,12 @@ def experiment_file():
 def tiny():
     """The config of tiny.toml, with `--set` changes."""
     return lambda *overrides: read_config(TINY, overrides)
+
+
+@pytest.fixture(scope="session")
+def linear(tiny):
+    """`tiny` with an encoder of one layer, and no validation."""
+    return partial(tiny, f"model.kind={LinearConfig.kind}", "validation.fraction=0")
 
 
 @pytest.fixture(scope="session")

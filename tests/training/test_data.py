@@ -76,9 +76,15 @@ def test_data_without_train_rows_is_refused():
 
 @pytest.mark.parametrize(("batch_size", "validated"), [(8, [3, 6, 9, 12]), (1, [12])])
 def test_evaluations_scale_with_the_run_and_fall_on_logged_steps(
-    tiny, store, log_of, tmp_path, batch_size, validated
+    linear, store, log_of, tmp_path, batch_size, validated
 ):
-    config = tiny("steps=12", "log_every=3", "validation.evaluations=10", f"batch_size={batch_size}")
+    config = linear(
+        "steps=12",
+        "validation.fraction=0.1",
+        "log_every=3",
+        "validation.evaluations=10",
+        f"batch_size={batch_size}",
+    )
     train(config, store, tmp_path, devices=jax.devices()[:1])
     assert [line["step"] for line in log_of(tmp_path) if "validation_map_at_100" in line] == validated
 

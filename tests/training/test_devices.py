@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -35,7 +36,7 @@ def assert_alike(ours, theirs):
     np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("objective", ["moco", "arcface"])
+@pytest.mark.parametrize("objective", ["moco", pytest.param("arcface", marks=pytest.mark.thorough)])
 def test_one_device_matches_four_under_both_wrappers(run, tiny, make_store, objective):
     store = make_store((4, 4), views=1)
     settings = f"objective={objective}", "steps=3", "moco.shuffle_key_huffman=true"
@@ -45,12 +46,13 @@ def test_one_device_matches_four_under_both_wrappers(run, tiny, make_store, obje
     assert_alike(run(tiny(*settings, "parallel=pmap"), store, 4), alone)
 
 
-def test_rows_give_the_same_run_on_the_devices_packed_and_streamed(run, make_store, caplog):
-    """MoCo with neighbours and a closing phase, on 25 rows that take 1.3 MiB, or half that packed."""
+@pytest.mark.parametrize("recipe", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_rows_give_the_same_run_on_the_devices_packed_and_streamed(run, linear, make_store, caplog, recipe):
+    """25 rows take 1.3 MiB, or half that packed. The recipe is MoCo with neighbours and a closing phase."""
     store = make_store((12, 13), scheme="shuffled")
     settings = [*VIT, "steps=3", "log_every=1", "moco.queue_size=16", "moco.symmetric=true"]
-    resident = run(read_config("vit-small-moco", settings), store)
-    packed = read_config("vit-small-moco", [*settings, "input_memory=1"])
+    config = read_config("vit-small-moco", settings) if recipe else linear("steps=3", "moco.neighbours=2")
+    resident, packed = run(config, store), replace(config, input_memory=1)
     with caplog.at_level(logging.INFO, "evit_jax"):
         assert_alike(run(packed, store), resident)
         assert "stream" not in caplog.text
@@ -58,8 +60,10 @@ def test_rows_give_the_same_run_on_the_devices_packed_and_streamed(run, make_sto
         assert "stream" in caplog.text
 
 
-def test_summaries_stream_too_and_lengths_too_large_to_pack_do(run, tiny, make_store, caplog):
-    store, settings = make_store((12, 13)), ("steps=4", "parallel=pmap", "validation.fraction=0")
+@pytest.mark.parametrize("encoder", ["linear", pytest.param("compact", marks=pytest.mark.thorough)])
+def test_summaries_stream_too_and_lengths_too_large_to_pack_do(run, tiny, make_store, caplog, encoder):
+    store = make_store((12, 13))
+    settings = f"model.kind={encoder}", "steps=4", "parallel=pmap", "validation.fraction=0"
     store.features.lengths[-1] += 16
     with caplog.at_level(logging.INFO, "evit_jax"):
         assert_alike(run(tiny(*settings, "input_memory=1"), store), run(tiny(*settings), store))
@@ -67,23 +71,25 @@ def test_summaries_stream_too_and_lengths_too_large_to_pack_do(run, tiny, make_s
 
 
 def test_many_steps_a_dispatch_are_the_same_steps_and_compile_once(
-    run, tiny, store, log_of, tmp_path, monkeypatch, caplog
+    run, linear, store, log_of, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(feed, "DRAWN_STEPS", 7)
     monkeypatch.setattr(feed, "_LOADED_AT_ONCE", 24)
     monkeypatch.setattr("evit_jax.training.loop.DISPATCH_SECONDS", 1e4)
-    settings = "steps=20", "validation.fraction=0", "checkpoint_every=11"
+    # The rate and the augmentation both follow from the step's number.
+    settings = "steps=20", "checkpoint_every=11", "augment.splice=0.5"
     with jax.log_compiles():
-        train(tiny(*settings, "log_every=6"), store, tmp_path, devices=jax.devices()[:1])
+        train(linear(*settings, "log_every=6"), store, tmp_path, devices=jax.devices()[:1])
     assert sum("Compiling" in line and "int32[1,2]" in line for line in caplog.messages) == 1
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["11", "20"]
     monkeypatch.undo()
-    one_by_one = run(tiny(*settings), store)[0]
+    one_by_one = run(linear(*settings), store)[0]
     assert {line["step"]: line["loss"] for line in log_of(tmp_path)} == pytest.approx(
         {step: one_by_one[step] for step in (6, 12, 18, 20)}, rel=1e-5
     )
 
 
+@pytest.mark.thorough
 def test_a_step_reads_only_its_blocks_and_never_copies_the_rows():
     config = read_config("vit-small-moco", [*VIT, "batch_size=64", "model.closing_blocks=20"])
     program = traced_step(config, jax.devices()[:1], check(config).shape).lower().compile()
@@ -96,6 +102,7 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, store, tmp_path
         train(tiny(change), store, tmp_path)
 
 
+@pytest.mark.thorough
 def test_an_npz_that_fits_trains_without_tensorflow_or_pytorch(tiny_file, features_file, tmp_path):
     script = "import sys, evit_jax; evit_jax.train(*sys.argv[1:]); print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script, tiny_file, features_file, tmp_path])

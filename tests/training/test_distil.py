@@ -75,5 +75,6 @@ def test_smoothing_draws_the_vectors_of_a_kind_together_and_keeps_the_kinds_apar
 
 
 def test_a_plan_needs_the_teacher_only_with_the_data(evit, features_file):
-    assert json.loads(evit("plan", "vit-small-distil-tpu", "--device=v5e", "--json").out)["fits"]
+    quick = "--set=model.depth=1", "--set=model.batching=whole"
+    assert json.loads(evit("plan", "vit-small-distil-tpu", "--device=v5e", "--json", *quick).out)["fits"]
     assert "distil.teacher=" in evit("plan", "vit-small-distil", "--data", features_file).err

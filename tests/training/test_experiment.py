@@ -7,6 +7,8 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -87,7 +89,8 @@ def trained(monkeypatch):
 
 
 def test_two_stages_and_two_seeds_end_in_a_table(evit, experiment_file, features_file, tmp_path):
-    done = evit("experiment", experiment_file, "--data", f"b={features_file}", "--workdir", tmp_path)
+    options = "--data", f"b={features_file}", "--workdir", tmp_path, "--set=model.kind=linear"
+    done = evit("experiment", experiment_file, *options)
     assert done.status == 0, done.err
     assert (tmp_path / "results.txt").read_text() == done.out
     moco, arcface = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
@@ -107,7 +110,7 @@ def test_two_stages_and_two_seeds_end_in_a_table(evit, experiment_file, features
     # A later stage that is still to be scored has the model that it starts from mended.
     (tmp_path / arcface["folders"].split()[0] / "scores.json").unlink()
     (folders[0] / "model" / "model.safetensors").write_bytes(b"cut")
-    mended = evit("experiment", experiment_file, "--data", f"b={features_file}", "--workdir", tmp_path)
+    mended = evit("experiment", experiment_file, *options)
     assert (mended.status, mended.out, "made again" in mended.err) == (0, done.out, True)
 
 
@@ -123,7 +126,7 @@ def test_a_stage_teaches_the_next_and_published_scores_stand_beside_ours(
         [[stages]]
         name = "student"
         config = "{tiny_file}"
-        set = {{ objective = "distil", steps = 1 }}
+        set = {{ objective = "distil", steps = 1, model.kind = "linear" }}
         teacher = "teacher"
     """)
     options = file, "--data", f"b={features_file}", "--workdir", tmp_path
@@ -255,6 +258,7 @@ def test_features_that_are_replaced_midway_give_no_score(
     assert not list(tmp_path.rglob("scores.json"))
 
 
+@pytest.mark.thorough
 def test_sigterm_saves_every_run_of_several_jobs(experiment_file, features_file, wait_for, tmp_path):
     options = "--data", features_file, "--workdir", tmp_path, "--jobs=2", "--set=steps=100000"
     command = [sys.executable, "-m", "evit_jax", "experiment", experiment_file, *options]
@@ -268,6 +272,27 @@ def test_sigterm_saves_every_run_of_several_jobs(experiment_file, features_file,
     assert job.returncode == 143
     assert len({path.parents[1] for path in tmp_path.glob("*/checkpoints/[0-9]*")}) == 2
     assert not list(tmp_path.rglob("failure.txt"))
+
+
+def test_a_signal_is_passed_on_to_each_job(evit, grid, features_file, wait_for, tmp_path, monkeypatch):
+    """Threads stand in for the jobs' processes."""
+    told, both = [], threading.Barrier(2, lambda: signal.raise_signal(signal.SIGTERM), timeout=60)
+
+    def train_until_told(run, workdir):
+        both.wait()
+        wait_for(lambda: len(told) == 2, 60)
+        raise Stopped(signal.SIGTERM)
+
+    def threads(jobs, task):
+        monkeypatch.setattr(runs, "run_task", task)
+        return ThreadPoolExecutor(jobs)
+
+    monkeypatch.setattr(runs, "process_pool", threads)
+    monkeypatch.setattr(runs, "_train_and_score", train_until_told)
+    monkeypatch.setattr(os, "kill", lambda process, number: told.append(number))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    outcome = evit("experiment", grid, "--data", features_file, "--workdir", tmp_path, "--jobs=2")
+    assert (outcome.status, told, list(tmp_path.rglob("failure.txt"))) == (143, [signal.SIGTERM] * 2, [])
 
 
 def test_several_jobs_are_refused_on_a_tpu(grid, features_file, tmp_path, monkeypatch):
@@ -374,8 +399,9 @@ def test_a_signal_in_a_runs_last_step_ends_the_experiment(evit, grid, features_f
     assert evit("experiment", grid, "--data", features_file, "--workdir", tmp_path, "--report").status == 0
 
 
-def test_launch_warns_of_paths_that_no_volume_holds(evit, grid, features_file):
-    command = "launch", "k8s", grid, "--data", features_file, "--workdir=/runs/x", "--dry-run"
+def test_launch_warns_of_paths_that_no_volume_holds(evit, experiment_file, features_file):
+    command = "launch", "k8s", experiment_file, "--data", features_file, "--workdir=/runs/x", "--dry-run"
+    command += ("--set=model.kind=linear",)
     outside = evit(*command, "--volume=c:/shared").err
     inside = evit(*command, "--volume=c:/runs", f"--volume=d:{features_file.parent}").err
     for warning in ("will be lost", "is not sent"):

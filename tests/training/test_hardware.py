@@ -42,7 +42,11 @@ def product_batches(text):
 
 
 @pytest.mark.parametrize(
-    "name", [f"{recipe}-{line}" for recipe in RECIPES for line in ("gpu", "8gpu", "tpu")]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.thorough] * (name not in ("vit-moco-gpu", "paper-arcface-tpu")))
+        for name in (f"{recipe}-{line}" for recipe in RECIPES for line in ("gpu", "8gpu", "tpu"))
+    ],
 )
 def test_a_shipped_config_lowers_for_its_hardware_without_the_cpus_tricks(name):
     text = lowered(name, "tpu" if name.endswith("tpu") else "cuda")
@@ -50,6 +54,7 @@ def test_a_shipped_config_lowers_for_its_hardware_without_the_cpus_tricks(name):
     assert product_batches(text) == {read_config(name).batch_size // len(jax.devices())}
 
 
+@pytest.mark.thorough
 def test_a_cpu_takes_one_image_at_a_time_and_no_cudnn():
     text = lowered("paper-arcface-gpu", "cpu")
     assert product_batches(text) == {1}
@@ -83,7 +88,7 @@ def test_auto_does_without_cudnn_where_insisting_on_it_is_refused(changes, cause
         lower("cudnn")
 
 
-@pytest.mark.parametrize("blocks", [384, 15])
+@pytest.mark.parametrize("blocks", [pytest.param(384, marks=pytest.mark.thorough), 15])
 def test_the_padding_that_cudnn_needs_changes_nothing(blocks, monkeypatch):
     """JAX's own attention stands in for the kernel, with the same arguments."""
     config = ViTConfig(width=16, depth=3, heads=2, mlp=8, blocks=blocks, attention="xla")
@@ -111,6 +116,7 @@ def batch(count):
     return Batch(lengths, random.integers(0, 99, (count, 1, 522), np.int32), labels, labels[:, None])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("objective", ["moco", "arcface"])
 def test_parts_remat_and_bfloat16_take_the_plain_step(objective):
     shared = [*TINY, "batch_size=4", "moco.queue_size=8", "optimiser.warmup=0", "model.batching=whole"]

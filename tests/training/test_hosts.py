@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from evit_jax.training.loop import train
+from tests.training import linear
 
 STEPS = 100_000
 # At a constant rate, a run's losses do not depend on its length, so a test may end it wherever it is.
@@ -48,9 +49,9 @@ def ending(process):
 
 @pytest.fixture
 def assert_like_one_process(tiny, store, log_of, tmp_path_factory):
-    def check(workdir, steps, names=("loss",)):
+    def check(workdir, steps, names=("loss",), changes=()):
         alone = tmp_path_factory.mktemp("alone")
-        train(tiny(*SETTINGS, f"steps={steps}", f"checkpoint_every={steps}"), store, alone)
+        train(tiny(*SETTINGS, *changes, f"steps={steps}", f"checkpoint_every={steps}"), store, alone)
         assert [line["step"] for line in log_of(workdir)] == list(range(1, steps + 1))
         for name in names:
             ours, theirs = ([line.get(name, 0) for line in log_of(path)] for path in (workdir, alone))
@@ -59,6 +60,7 @@ def assert_like_one_process(tiny, store, log_of, tmp_path_factory):
     return check
 
 
+@pytest.mark.thorough
 def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
     start, tiny, store, log_of, wait_for, assert_like_one_process, tmp_path
 ):
@@ -84,6 +86,18 @@ def test_two_hosts_match_one_through_a_kill_inside_a_save_and_a_sigterm(
     # The last steps are taken by this process, on its four devices.
     train(tiny(*SETTINGS, f"steps={stopped + 3}"), store, tmp_path)
     assert_like_one_process(tmp_path, stopped + 3)
+
+
+def test_two_hosts_match_one_and_stop_together(
+    start, host_environment, log_of, wait_for, assert_like_one_process, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(host_environment, "EVIT_PLUGINS", linear.__file__)
+    changes = "model.kind=linear", "moco.neighbours=2"
+    hosts = start(*(f"--set={change}" for change in changes))
+    wait_for(lambda: hosts[0].poll() or len(log_of(tmp_path)) > 2)
+    hosts[1].terminate()
+    assert [ending(host)[0] for host in hosts] == [143, 143]
+    assert_like_one_process(tmp_path, log_of(tmp_path)[-1]["step"], changes=changes)
 
 
 def test_a_host_that_never_arrives_ends_the_run_with_one_line(start):

@@ -27,9 +27,10 @@ RUN = [
     "--init",
     f"{AWKWARD}/init",
 ]
-RUN += ["--set", "steps= 5", "--set", 'parallel="pmap"', "--profile"]
+RUN += ["--set", "steps= 5", "--set", 'parallel="pmap"', "--set", "model.kind=linear", "--profile"]
 MISTAKE = ["--mistake-status", "2"]
 NEW_TPU = ["compact-moco", "--data=/f", "--workdir=/run", "--accelerator-type=v5litepod-8", "--restarts=2"]
+NEW_TPU += ["--set=model.kind=linear"]
 RESOURCES = {
     "local": ["--nodes", 2, "--accelerators", 2],
     "slurm": ["--nodes", 2, "--accelerators", 4, "--partition", "gpu", "--time", "1:00:00", "--cpus", 4],
@@ -63,7 +64,7 @@ def shards(evit):
 def test_the_shell_passes_shellcheck(dry_run, target, resources, experiment_file):
     if not shutil.which("shellcheck"):
         pytest.skip("shellcheck is not installed")
-    for run in (RUN, [experiment_file, *RUN[1:5], "--set=batch_size=16"]):
+    for run in (RUN, [experiment_file, *RUN[1:5], "--set=batch_size=16", "--set=model.kind=linear"]):
         script = dry_run(target, *run, *RESOURCES[target] * resources)
         result = subprocess.run(["shellcheck", "-"], input=script, text=True, capture_output=True)
         assert result.returncode == 0, result.stdout
@@ -309,7 +310,7 @@ def test_a_config_file_travels_to_hosts_that_cannot_read_it(dry_run, tmp_path):
         'base = "paper-arcface"\nremat = true\nmodel.depth = 2\naugment = { kind = "fade", strength = 0.25 }'
     )
     (tmp_path / "own.toml").write_text(text)
-    _, job = yaml.safe_load_all(dry_run("k8s", tmp_path / "own.toml", *RUN[1:]))
+    _, job = yaml.safe_load_all(dry_run("k8s", tmp_path / "own.toml", *RUN[1:-3]))
     args = build_parser().parse_args(job["spec"]["template"]["spec"]["containers"][0]["command"][1:])
     assert read_config(args.config, args.overrides) == read_config(
         tmp_path / "own.toml", ["steps=5", "parallel=pmap"]

@@ -22,9 +22,6 @@ from evit_jax.objectives.objective import ObjectiveConfig
 from evit_jax.settings import setting
 from evit_jax.training.config import config_from_fields, flat_fields
 
-PLAIN = "model.kind=vit model.width=8 model.depth=1 model.heads=1 model.mlp=8 model.huffman_width=8"
-PLAIN = [*PLAIN.split(), "model.blocks=4", "model.positions=false", "validation.fraction=0", "steps=2"]
-
 
 @pytest.fixture
 def lines(tmp_path_factory):
@@ -44,12 +41,12 @@ def lines(tmp_path_factory):
     return lines
 
 
-def test_any_optimiser_trains_and_only_one_of_its_shapes_resumes(tiny, store, log_of, tmp_path):
+def test_any_optimiser_trains_and_only_one_of_its_shapes_resumes(linear, store, log_of, tmp_path):
     # The first holds a random key, and the last is given the loss.
     noisy = optax.chain(
         optax.add_noise(0.01, 0.5, key=0), optax.adam(0.01), optax.contrib.reduce_on_plateau()
     )
-    config, seen = tiny(*PLAIN, "steps=4"), {}
+    config, seen = linear("steps=4"), {}
     train(config, store, tmp_path / "whole", optimiser=noisy, callback=seen.__setitem__)
     whole = log_of(tmp_path / "whole")
     assert [{"step": step, **line} for step, line in seen.items()] == whole
@@ -66,9 +63,9 @@ def test_any_optimiser_trains_and_only_one_of_its_shapes_resumes(tiny, store, lo
     assert [line["loss"] for line in log_of(tmp_path / "cut")] == [line["loss"] for line in whole]
 
 
-def test_a_given_optimiser_is_the_one_that_moves_the_weights(tiny, store, tmp_path):
+def test_a_given_optimiser_is_the_one_that_moves_the_weights(linear, store, tmp_path):
     for steps in (1, 2):
-        train(tiny(*PLAIN, f"steps={steps}"), store, tmp_path, optimiser=optax.set_to_zero())
+        train(linear(f"steps={steps}"), store, tmp_path, optimiser=optax.set_to_zero())
     first, second = (load_model(tmp_path / "checkpoints" / step) for step in "12")
     assert first.fingerprint == second.fingerprint
 
@@ -87,12 +84,12 @@ class Spiky(ArcFaceConfig):
         return super().loss(config, head, encoded, labels) + jnp.sqrt(head["smooth"] + zero)
 
 
-def test_an_optimiser_may_skip_a_step_hold_infinity_and_average_its_weights(tiny, store, log_of, tmp_path):
+def test_an_optimiser_may_skip_a_step_hold_infinity_and_average_its_weights(linear, store, log_of, tmp_path):
     unclipped = optax.inject_hyperparams(optax.clip)(np.inf)
     inner = optax.chain(unclipped, optax.contrib.schedule_free_sgd(0.05))
     parts = {"encoder": inner, "centres": optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation()}
     optimiser = optax.apply_if_finite(optax.partition(parts, {name: name for name in parts}), 2)
-    config = tiny(*PLAIN, "objective=spiky", "steps=4", "checkpoint_every=3")
+    config = linear("objective=spiky", "steps=4", "checkpoint_every=3")
 
     def fail(step, metrics):
         if step == 3:
@@ -108,10 +105,10 @@ def test_an_optimiser_may_skip_a_step_hold_infinity_and_average_its_weights(tiny
     assert np.array_equal(kept.head["centres"], last.head["centres"])
 
 
-def test_epochs_win_over_a_recipes_steps_and_can_be_raised(tiny, store, tmp_path):
-    assert train(tiny(*PLAIN, "epochs=0.3"), store, tmp_path).step == 3
-    assert train(tiny(*PLAIN, "epochs=0.5"), store, tmp_path).step == 4
-    assert plan(tiny(*PLAIN, "epochs=5"), store, estimate=True).epochs == 5
+def test_epochs_win_over_a_recipes_steps_and_can_be_raised(linear, store, tmp_path):
+    assert train(linear("steps=2", "epochs=0.3"), store, tmp_path).step == 3
+    assert train(linear("steps=2", "epochs=0.5"), store, tmp_path).step == 4
+    assert plan(linear("steps=2", "epochs=5"), store, estimate=True).epochs == 5
 
 
 class Spreading:
@@ -133,11 +130,11 @@ class SpreadMoco(Spreading, MocoConfig):
 
 
 @pytest.mark.parametrize("base", ["arcface", "moco"])
-def test_the_loss_of_a_subclass_sees_the_whole_batch_and_its_bases_settings(base, lines, tiny, store):
-    settings = *PLAIN, "arcface.scale=5", "moco.temperature=0.7"
-    plain = lines(tiny(*settings, f"objective={base}"), store)
-    whole = lines(tiny(*settings, f"objective=spread_{base}"), store)
-    parts = lines(tiny(*settings, f"objective=spread_{base}", "accumulate=2"), store, 2)
+def test_the_loss_of_a_subclass_sees_the_whole_batch_and_its_bases_settings(base, lines, linear, store):
+    settings = "steps=2", "arcface.scale=5", "moco.temperature=0.7"
+    plain = lines(linear(*settings, f"objective={base}"), store)
+    whole = lines(linear(*settings, f"objective=spread_{base}"), store)
+    parts = lines(linear(*settings, f"objective=spread_{base}", "accumulate=2"), store, 2)
     assert whole[0]["loss"] + whole[0]["term"] == pytest.approx(plain[0]["loss"], 1e-4)
     for name in ("loss", "term", "gradient_norm"):
         assert [line[name] for line in parts] == pytest.approx([line[name] for line in whole], 1e-3)
@@ -171,14 +168,14 @@ def test_a_subclass_takes_its_bases_queue_on_any_hardware(tmp_path):
     assert read_config(tmp_path / "mine-tpu", ["moco.queue_size=9000"]).plugin.queue_size == 9000
 
 
-def test_a_subclass_that_began_without_its_bases_settings_goes_on_without(tiny, store, tmp_path):
-    settings = *PLAIN, "objective=spread_arcface", "arcface.scale=5"
-    config = tiny(*settings)
+def test_a_subclass_that_began_without_its_bases_settings_goes_on_without(linear, store, tmp_path):
+    settings = "steps=2", "objective=spread_arcface", "arcface.scale=5"
+    config = linear(*settings)
     train(replace(config, plugin=SpreadArcFace()), store, tmp_path)
     assert train(config, store, tmp_path).step == 2
     assert json.loads((tmp_path / "run.json").read_text())["config"]["spread_arcface.scale"] == 32
     with pytest.raises(EvitError, match="scale is 6"):
-        train(tiny(*settings, "spread_arcface.scale=6"), store, tmp_path)
+        train(linear(*settings, "spread_arcface.scale=6"), store, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["checkpoints/moco", "checkpoints/4", "checkpoints"])
@@ -216,9 +213,11 @@ class Reporting(ObjectiveConfig):
 
 
 @pytest.mark.parametrize("feed", ["devices", "stream"])
-def test_a_loss_gets_its_rows_and_its_arrays_and_a_view_is_its_photos_positive(feed, lines, tiny, make_store):
+def test_a_loss_gets_its_rows_and_its_arrays_and_a_view_is_its_photos_positive(
+    feed, lines, linear, make_store
+):
     store = make_store(views=1, splits=["train", "test"] * 32)
-    for line in lines(tiny(*PLAIN, "objective=reporting", "batch_size=32", f"feed={feed}"), store, 2):
+    for line in lines(linear("steps=2", "objective=reporting", "batch_size=32", f"feed={feed}"), store, 2):
         assert [line[name] for name in ("by_id", "labels_are_rows", "test_photos", "one_photo")] == [
             1,
             1,
@@ -232,14 +231,24 @@ def test_neighbours_are_of_a_photos_kind_and_a_restart_does_not_search_again(
     tiny, store, log_of, tmp_path, monkeypatch
 ):
     settings = "objective=reporting", "reporting.neighbours=3", "batch_size=64", "validation.fraction=0"
-    train(tiny(*settings, "steps=2"), store, tmp_path)
+    config = tiny(*settings, "steps=4", "checkpoint_every=1")
+
+    def train_until(last):
+        def cut(step, metrics):
+            if step == last:
+                raise ConnectionError
+
+        with pytest.raises(ConnectionError):
+            train(config, store, tmp_path, callback=cut)
+
+    train_until(2)
     with monkeypatch.context() as patch:
         for name in ("nearest", "in_chunks"):
             patch.setattr(f"evit_jax.training.data.{name}", None)
-        train(tiny(*settings, "steps=3"), store, tmp_path)
+        train_until(3)
     kept = (tmp_path / "prepared.npz").read_bytes()
     (tmp_path / "prepared.npz").write_bytes(kept[:900] + bytes(200) + kept[1100:])
-    train(tiny(*settings, "steps=4"), store, tmp_path)
+    train(config, store, tmp_path)
     assert np.load(tmp_path / "prepared.npz")["summaries"].all()
     assert [line["one_photo"] < 0.5 < line["one_class"] for line in log_of(tmp_path)] == [True] * 4
 
@@ -278,9 +287,10 @@ class Stepping(ArcFaceConfig):
         return state.remembering(memory), metrics | memory
 
 
-def test_every_way_to_change_an_image_is_seen_by_its_summary_and_its_blocks(lines, tiny, make_store):
+@pytest.mark.parametrize("encoder", ["linear", pytest.param("compact", marks=pytest.mark.thorough)])
+def test_every_way_to_change_an_image_is_seen_by_its_summary_and_its_blocks(encoder, lines, tiny, make_store):
     """A run of one step caches no summary, and a streamed one ranks no blocks."""
-    store, shared = make_store((4, 4)), ("objective=arcface", "steps=2")
+    store, shared = make_store((4, 4)), (f"model.kind={encoder}", "objective=arcface", "steps=2")
     dividing = *shared, "augment.kind=dividing", "augment.by=2"
     expected = lines(tiny(*dividing, "steps=1", "feed=stream"), store)[0]["loss"]
     assert lines(tiny(*shared), store)[0]["loss"] != pytest.approx(expected, 1e-3)
@@ -311,12 +321,13 @@ def test_an_augmentation_is_part_of_the_config_and_of_the_run(tiny, store, finis
         ({"arrays": lambda *_: {"centres": np.zeros(64)}}, "two entries named 'centres'"),
     ],
 )
-def test_what_a_hook_returns_wrongly_is_named(hooks, cause, tiny, store, tmp_path):
-    config = replace(tiny(*PLAIN, "objective=arcface"), arcface=type("Wrong", (ArcFaceConfig,), hooks)())
+def test_what_a_hook_returns_wrongly_is_named(hooks, cause, linear, store, tmp_path):
+    config = replace(linear("objective=arcface"), arcface=type("Wrong", (ArcFaceConfig,), hooks)())
     with pytest.raises(EvitError, match=cause):
         train(config, store, tmp_path)
 
 
+@pytest.mark.thorough
 def test_the_example_loop_learns_and_saves_a_model(features_file, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_loop.py"))
     small = [f"--set=model.{size}" for size in ("width=8", "depth=1", "heads=1", "mlp=8", "huffman_width=8")]

@@ -116,10 +116,10 @@ def test_a_damaged_checkpoint_is_named(tiny, store, finished):
         train(tiny(), store, finished)
 
 
-def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tiny, store, log_of, tmp_path):
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(linear, store, log_of, tmp_path):
     with pytest.raises(EvitError, match=r"non-finite .* at step") as caught:
         train(
-            tiny("optimiser.learning_rate=1e30", "checkpoint_every=1", "validation.fraction=0"),
+            linear("optimiser.learning_rate=1e30", "checkpoint_every=1"),
             store,
             tmp_path,
         )
@@ -183,11 +183,11 @@ class Failing(ObjectiveConfig):
         return jnp.mean(encoded**2) + head["poison"]
 
 
-def test_a_non_finite_loss_inside_a_dispatch_is_named_by_its_own_step(tiny, store, tmp_path, monkeypatch):
+def test_a_non_finite_loss_inside_a_dispatch_is_named_by_its_own_step(linear, store, tmp_path, monkeypatch):
     monkeypatch.setattr("evit_jax.training.loop.DISPATCH_SECONDS", 1e4)
-    settings = "steps=30", "log_every=10", "checkpoint_every=10", "validation.fraction=0"
+    settings = "steps=30", "log_every=10", "checkpoint_every=10"
     with pytest.raises(EvitError, match=r"non-finite loss .* at step 13,"):
-        train(tiny("objective=failing", *settings), store, tmp_path, devices=jax.devices()[:1])
+        train(linear("objective=failing", *settings), store, tmp_path, devices=jax.devices()[:1])
     assert checkpoints(tmp_path) == ["10"]
 
 
@@ -251,16 +251,16 @@ def test_an_opened_checkpoint_may_start_a_run_and_knows_its_training_photos(
         evaluate(tmp_path / "e.parquet")
 
 
-def test_a_run_that_began_with_minus_one_as_a_class_goes_on_so(tiny, store, tmp_path):
+def test_a_run_that_began_with_minus_one_as_a_class_goes_on_so(linear, store, tmp_path):
     labels = np.where(store.catalogue.labels == "0", "-1", store.catalogue.labels)
     earlier = ArrayStore(replace(store.catalogue, labels=labels), store.features, store.tags)
     arrays = to_arrays(earlier.catalogue, store.tags) | store.features._asdict()
     del arrays["real_labels"]
     np.savez(features := tmp_path / "f.npz", **arrays)
-    train(tiny("objective=arcface", "steps=1"), earlier, tmp_path / "old")
+    train(linear("objective=arcface", "steps=1"), earlier, tmp_path / "old")
     assert open_features(features).fingerprint == earlier.fingerprint
     for name, classes in (("old", 4), ("new", 3)):
-        assert train(tiny("objective=arcface", "steps=2"), features, tmp_path / name).step == 2
+        assert train(linear("objective=arcface", "steps=2"), features, tmp_path / name).step == 2
         assert classes in load_model(tmp_path / name).head["centres"].shape
         assert evaluate(tmp_path / name, trained_on=True)["classes"] == 3
 

@@ -7,10 +7,11 @@ from evit_jax.experiments.job import tpu_slice
 from evit_jax.experiments.plan import plan
 from evit_jax.training.config import read_config
 from evit_jax.training.log import seconds_left
-from evit_jax.training.loop import train
 from input_pipeline.store import write_npz
 
 SHALLOW = "model.depth=2"
+# An accelerator's plan is the same without the CPU's step, which would be traced beside its own.
+QUICK_VIT = f"--set={SHALLOW}", "--set=model.batching=whole"
 
 
 def test_a_cpu_plan_is_compiled_and_counts_the_training_photos(evit, tiny_file, features_file):
@@ -23,7 +24,7 @@ def test_a_cpu_plan_is_compiled_and_counts_the_training_photos(evit, tiny_file, 
 
 def test_a_plan_that_does_not_fit_is_still_printed_and_its_cures_help(evit):
     def planned(*options):
-        command = "plan", "paper-arcface-tpu", "--device=v5e", f"--set={SHALLOW}", "--set=batch_size=4096"
+        command = "plan", "paper-arcface-tpu", "--device=v5e", *QUICK_VIT, "--set=batch_size=4096"
         return evit(*command, *options).out
 
     whole = json.loads(planned("--json"))
@@ -54,10 +55,9 @@ def test_plan_and_launch_refuse_what_train_refuses(evit, make_store, tmp_path, c
 
 
 def test_launch_refuses_another_runs_workdir_and_a_step_that_cannot_fit(
-    evit, tiny, tiny_file, store, features_file, tmp_path
+    evit, tiny_file, features_file, finished
 ):
-    train(tiny(), store, tmp_path)
-    launch = "launch", "slurm", tiny_file, "--data", features_file, "--workdir", tmp_path, "--dry-run"
+    launch = "launch", "slurm", tiny_file, "--data", features_file, "--workdir", finished, "--dry-run"
     assert evit(*launch, "--set=accumulate=2", "--set=remat=true").status == 0
     assert "holds a different run" in evit(*launch, "--set=seed=1").err
     tpu = (
@@ -68,7 +68,7 @@ def test_launch_refuses_another_runs_workdir_and_a_step_that_cannot_fit(
         "--workdir=/run",
         "--accelerator-type=v5litepod-1",
     )
-    refused = evit(*tpu, f"--set={SHALLOW}", "--set=batch_size=8192", "--dry-run")
+    refused = evit(*tpu, *QUICK_VIT, "--set=batch_size=8192", "--dry-run")
     assert (refused.status, "on each v5e: raise accumulate" in refused.err) == (1, True)
 
 
@@ -88,7 +88,7 @@ def test_a_plan_for_photos_sizes_every_stage_and_says_if_an_epoch_is_not_reached
         command = (
             "plan",
             "vit-moco-8gpu",
-            f"--set={SHALLOW}",
+            *QUICK_VIT,
             "--device=h100",
             "--accelerators=8",
             "--estimate",

@@ -49,6 +49,7 @@ def test_the_examples_train_resume_and_embed(
     assert json.loads((tmp_path / "run.json").read_text())["versions"]["jax"] == jax.__version__
 
 
+@pytest.mark.thorough
 def test_a_loss_over_the_whole_batch_is_the_same_on_any_devices_and_in_any_parts(
     examples, tiny, store, log_of, tmp_path
 ):

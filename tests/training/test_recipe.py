@@ -98,6 +98,7 @@ def test_any_kept_checkpoint_is_a_model(run, evit, features_file, tmp_path):
     assert "choose a step from [6, 12]" in refused.err
 
 
+@pytest.mark.thorough
 def test_the_closing_steps_show_more_blocks(shuffled):
     config = read_config(
         "vit-arcface", [*SHORT, "model.depth=1", "optimiser.name=sgd", "model.closing_share=0.25"]

@@ -46,9 +46,10 @@ def test_a_shipped_name_resolves_as_it_did_but_for_mocos_corrections(name):
 
 
 def case(name):
-    """The quick suite trains every recipe, and one of them on every line of hardware."""
+    """CI trains every recipe, and one of them on every line of hardware."""
     slow = name.endswith(("gpu", "tpu")) and not name.startswith("vit-moco")
-    return pytest.param(name, marks=[pytest.mark.slow] * slow)
+    quick = name in ("compact-arcface-open", "histogram")
+    return pytest.param(name, marks=[pytest.mark.slow] * slow + [pytest.mark.thorough] * (not quick))
 
 
 @pytest.mark.parametrize("name", list(map(case, CONFIGS)))

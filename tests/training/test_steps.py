@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from evit_base.errors import EvitError
-from evit_jax.models.vit_recipe import ViTConfig
 from evit_jax.objectives.moco import MocoConfig
 from evit_jax.objectives.objective import Batch
 from evit_jax.training.config import Config
@@ -13,13 +12,17 @@ from evit_jax.training.optimiser import OptimiserConfig
 from evit_jax.training.parallel import Parallel
 from evit_jax.training.run import initial_state, state_model
 from input_pipeline.records import Tags
+from tests.training.linear import LinearConfig
 
-MODEL = ViTConfig(width=8, depth=1, heads=2, mlp=8, dropout=0.0)
+MODEL = LinearConfig(width=8)
 
 
 def moco(**settings):
+    """It takes one image at a time, as a CPU does with the paper's ViT."""
     optimiser = OptimiserConfig("sgd", 0.5, warmup=0.0, decay="constant")
-    return Config("moco", batch_size=3, model=MODEL, optimiser=optimiser, moco=MocoConfig(**settings))
+    return Config(
+        "moco", batch_size=3, accumulate=3, model=MODEL, optimiser=optimiser, moco=MocoConfig(**settings)
+    )
 
 
 def batch(seed, photos=(0, 1, 2)):
@@ -102,8 +105,8 @@ def test_init_keeps_the_weights_and_names_a_difference():
     tuning = dataclasses.replace(config, objective="arcface", seed=1)
     adopted = initial_state(tuning, 3, init=model).params["encoder"]
     jax.tree.map(np.testing.assert_array_equal, adopted, model.variables["params"])
-    with pytest.raises(EvitError, match=r"model\.heads=2"):
-        initial_state(dataclasses.replace(tuning, model=dataclasses.replace(MODEL, heads=4)), 3, init=model)
+    with pytest.raises(EvitError, match=r"model\.width=8"):
+        initial_state(dataclasses.replace(tuning, model=dataclasses.replace(MODEL, width=4)), 3, init=model)
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

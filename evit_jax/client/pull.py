@@ -33,6 +33,7 @@ from evit_jax.jpeg.folder import (
 from evit_jax.jpeg.header import Header
 from evit_jax.search.protocol import (
     ConflictError,
+    DamagedManifestError,
     FileState,
     Step,
     Tally,
@@ -278,7 +279,7 @@ class _IndexDownload:
         self._manifest, self._header = manifest, manifest_header(self._server, manifest, check=not new_index)
         self._store = PartStore(check_index_folder(index, self._header.parts))
         self._present, objection = self._store.manifest(), None
-        with suppress(EvitError):
+        with suppress(DamagedManifestError):
             objection = ManifestVersion.of(self._present or b"").objection(manifest)
         if objection and not new_index:
             raise EvitError(

@@ -41,6 +41,10 @@ class ConflictError(EvitError):
     """What was to be replaced is no longer what is in place."""
 
 
+class DamagedManifestError(EvitError):
+    """A sealed index's manifest is no manifest of any version, so a sound one may replace it."""
+
+
 class Hit(NamedTuple):
     """An image's id, and the cosine between its embedding and the query's, or its re-ranked score."""
 
@@ -227,11 +231,10 @@ class ManifestHeader(NamedTuple):
 
     @classmethod
     def read(cls, manifest: bytes) -> Self:
-        line = manifest[: manifest.find(b"\n") + 1]
+        line, newer = manifest[: manifest.find(b"\n") + 1], False
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             fields = json.loads(line)
-            if fields["format"] == MANIFEST_FORMAT and fields["version"] > _MANIFEST_VERSION:
-                raise EvitError("its sealed index is of a newer format than this program's: upgrade evit-jax")
+            newer = fields["format"] == MANIFEST_FORMAT and fields["version"] > _MANIFEST_VERSION
             header = cls(
                 fields["key"], fields["id"], list(fields["earlier"]), list(fields["parts"]), fields["files"]
             )
@@ -243,7 +246,11 @@ class ManifestHeader(NamedTuple):
                 and all(_is_hex(part, 64) for part in (*header.parts, header.files))
             ):
                 return header
-        raise EvitError("its manifest is damaged: restore the index from a copy, or make a new one")
+        if newer:
+            raise EvitError("its sealed index is of a newer format than this program's: upgrade evit-jax")
+        raise DamagedManifestError(
+            "its manifest is damaged: restore the index from a copy, or make a new one"
+        )
 
 
 def is_loopback(host: str) -> bool:

@@ -33,6 +33,7 @@ from evit_jax.search.protocol import (
     MAX_MANIFEST_BYTES,
     MAX_PART_BYTES,
     ConflictError,
+    DamagedManifestError,
     FileState,
     ManifestHeader,
     Trashed,
@@ -505,7 +506,7 @@ class PartStore:
                 raise ConflictError("the sealed index has changed meanwhile: run the command again")
             if wanted - {path.name for path in (self.folder / PARTS).glob("*")}:
                 raise EvitError("some of the manifest's parts are not here: upload them first")
-            with suppress(EvitError):
+            with suppress(DamagedManifestError):
                 listed = set(ManifestHeader.read(present or b"").parts)
             replace_file(self.folder / MANIFEST, manifest)
             self.prune(wanted, grace, listed)

@@ -361,3 +361,13 @@ def test_pull_mends_a_manifest_that_is_damaged_or_lost(evit, vault, server, push
         manifest.unlink() if damaged is None else manifest.write_bytes(damaged)
         assert evit("pull", server[0], vault.cipher, "--index", vault.index).status == 0
         assert manifest.read_bytes() == sound
+
+
+def test_an_index_of_a_newer_format_is_named_and_never_replaced(evit, vault, server, push):
+    push()
+    manifest = vault.index / "manifest"
+    manifest.write_bytes(newer := manifest.read_bytes().replace(b'"version":1,', b'"version":2,', 1))
+    pull = "pull", server[0], vault.cipher, "--index", vault.index
+    for command in (pull, (*pull, "--new-index"), vault.update, (*vault.update, "--new-index")):
+        refused = evit(*command)
+        assert (refused.status, "upgrade" in refused.err, manifest.read_bytes()) == (1, True, newer), command

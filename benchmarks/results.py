@@ -86,8 +86,8 @@ def table(lines: Sequence[Line]) -> str:
     for name in dict.fromkeys(line["row"] for line in lines):
         own = [line for line in lines if line["row"] == name]
         cells = [_cell([line for line in own if line["split"] == split]) for split in splits]
-        minutes = sum(int(line["cpu_seconds"]) for line in own) / 60
-        rows.append([name, *cells, str(len({line["seed"] for line in own})), f"{minutes:.0f}"])
+        minutes = round(sum(int(line["cpu_seconds"]) for line in own) / 60) or "< 1"
+        rows.append([name, *cells, str(len({line["seed"] for line in own})), str(minutes)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -133,7 +133,7 @@ def main() -> int:
     args, failed = parser.parse_args(), 0
     if not ((args.corel / "images").is_dir() and (args.corel / "splits.csv").is_file()):
         parser.error(f"{args.corel} must hold images/ and splits.csv, which evit split --corel10k writes")
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("evit_jax.experiments").setLevel(logging.INFO)
     args.out.mkdir(parents=True, exist_ok=True)
     # The experiments name their teachers' files relative to this folder.

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -35,6 +36,13 @@ def test_a_plan_that_does_not_fit_is_still_printed_and_its_cures_help(evit):
     )
     assert (parts["fits"], spread["fits"]) == (True, True)
     assert spread["hours"] == pytest.approx(whole["hours"] / 16)
+
+
+def test_a_gpus_memory_is_estimated_without_the_cuda_extra(evit, tiny_file, monkeypatch):
+    for version in 12, 13:
+        monkeypatch.setitem(sys.modules, f"jax_cuda{version}_plugin", None)
+    found = json.loads(evit("plan", tiny_file, "--device=h100", "--set=model.kind=linear", "--json").out)
+    assert (found["fits"], found["memory_from"]) == (True, "estimate")
 
 
 @pytest.mark.parametrize(
